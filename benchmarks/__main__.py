@@ -1,0 +1,27 @@
+"""Runs the benchmarks: `make bench`, or `make bench ARGS="maps training"` for some."""
+
+import argparse
+import importlib
+import os
+import platform
+
+import jax
+
+SUITES = ["maps", "training"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="suite", help=", ".join(SUITES))
+    suites = parser.parse_args().suites or SUITES
+    if unknown := set(suites) - set(SUITES):
+        parser.error(f"no suite named {', '.join(unknown)}; choose from {', '.join(SUITES)}")
+    device = jax.devices()[0].device_kind
+    print(f"JAX {jax.__version__}, Python {platform.python_version()}, {device}", end=", ")
+    print(f"{os.cpu_count()} cores")
+    for suite in suites:
+        importlib.import_module(f"benchmarks.{suite}").main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Timing on a noisy machine: contenders take turns, and each keeps its best time."""
+
+import functools
+import json
+import subprocess
+import sys
+import time
+
+import jax
+
+MIB = 2**20
+
+
+def seconds(fn):
+    started = time.perf_counter()
+    jax.block_until_ready(fn())
+    return time.perf_counter() - started
+
+
+def race(contenders, rounds=15, patience=3.0):
+    """The best seconds of each function. One that has used `patience` seconds sits out."""
+    times = {name: [] for name in contenders}
+    for round_number in range(rounds):
+        for name, fn in contenders.items():
+            if round_number < 2 or sum(times[name]) < patience:
+                times[name].append(seconds(fn))
+    return {name: min(values) for name, values in times.items()}
+
+
+def compiled(fn, *args):
+    """`fn` ready to run on `args`, and the seconds that tracing and compiling took from cold."""
+    jax.clear_caches()
+    started = time.perf_counter()
+    executable = jax.jit(lambda *args: fn(*args)).lower(*args).compile()
+    return functools.partial(executable, *args), time.perf_counter() - started
+
+
+def compile_race(contenders, rounds=3):
+    """Takes `name: (fn, *args)`; gives the runnable functions and their best compile times."""
+    runs, best = {}, {}
+    for _ in range(rounds):
+        for name, (fn, *args) in contenders.items():
+            runs[name], taken = compiled(fn, *args)
+            best[name] = min(taken, best.get(name, taken))
+    return runs, best
+
+
+def in_subprocess(module, function, *args):
+    """Calls a function in a new process, so that no cache is warm, and returns its result."""
+    code = f"import json, {module} as m; print(json.dumps(m.{function}(*{args!r})))"
+    done = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def show(title, times, unit="ms"):
+    scale = {"ms": 1e3, "s": 1, "MiB": 1 / MIB}[unit]
+    print(f"{title} ({unit}): " + ", ".join(f"{k} {v * scale:.4g}" for k, v in times.items()))
+
+
+def check(label, ratio, *, at_most=None, at_least=None):
+    met = ratio <= at_most if at_least is None else ratio >= at_least
+    target = f"<= {at_most:.3g}" if at_least is None else f">= {at_least:.3g}"
+    print(f"  {label}: {ratio:.2f} (target {target}) {'ok' if met else 'MISSED'}", flush=True)

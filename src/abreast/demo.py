@@ -1,0 +1,102 @@
+"""Trains 64 networks at once on handwritten digits: `python -m abreast.demo`."""
+
+import argparse
+import itertools
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+import abreast as ab
+
+RATES = np.geomspace(3e-4, 4e-2, 8)
+SEEDS = 8
+WIDTHS = (64, 64, 10)
+EPOCHS = 40
+
+
+def make_network(key: jax.Array) -> list[dict[str, jax.Array]]:
+    shapes = list(itertools.pairwise(WIDTHS))
+    return [
+        {"w": jax.nn.initializers.he_normal()(key, shape), "b": jax.numpy.zeros(shape[1])}
+        for key, shape in zip(jax.random.split(key, len(shapes)), shapes, strict=True)
+    ]
+
+
+def predict(network: Any, x: Any) -> Any:
+    for layer in network[:-1]:
+        x = jax.nn.relu(x @ layer["w"] + layer["b"])
+    return x @ network[-1]["w"] + network[-1]["b"]
+
+
+def loss(network: Any, batch: Any, key: jax.Array) -> Any:
+    images, labels = batch
+    return optax.softmax_cross_entropy_with_integer_labels(predict(network, images), labels).mean()
+
+
+def load_digits() -> list[np.ndarray]:
+    """Training images, held-out images, training labels and held-out labels."""
+    from sklearn import datasets, model_selection
+
+    images, labels = datasets.load_digits(return_X_y=True)
+    return list(
+        model_selection.train_test_split(
+            images / 16, labels, test_size=0.25, stratify=labels, random_state=0
+        )
+    )
+
+
+def plot_curves(losses: np.ndarray, path: Path) -> None:
+    from matplotlib import colormaps
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    axes = figure.subplots()
+    colors = colormaps["viridis"](np.linspace(0, 0.9, len(RATES)))
+    for rate, color, curves in zip(RATES, colors, np.split(losses, len(RATES), 1), strict=True):
+        lines = axes.plot(np.arange(1, len(losses) + 1), curves, color=color, linewidth=0.8)
+        lines[0].set_label(f"{rate:.2g}")
+    axes.set(xlabel="epoch", ylabel="training loss", yscale="log", title="64 networks, one fit")
+    axes.legend(title="learning rate")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=120)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--picture", type=Path, default="learning_curves.png", help="where to save")
+    picture = parser.parse_args().picture
+    try:
+        import matplotlib  # noqa: F401  (so that its absence shows before the training, not after)
+
+        train_x, test_x, train_y, test_y = load_digits()
+    except ModuleNotFoundError as error:
+        raise SystemExit(
+            f'The demo needs {error.name}: install the "abreast[demo]" extra.'
+        ) from None
+
+    started = time.perf_counter()
+    members = ab.Members.create(make_network, jax.random.split(jax.random.key(0), 8 * SEEDS))
+    hyper = {"learning_rate": np.repeat(RATES, SEEDS)}
+    run = ab.fit(
+        members, loss, optax.adam, (train_x, train_y), epochs=EPOCHS, batch_size=64, hyper=hyper
+    )
+    chances = np.asarray(ab.map(lambda m: jax.nn.softmax(predict(m, test_x)), run.members))
+    seconds = time.perf_counter() - started
+
+    accuracy = (chances.argmax(-1) == test_y).mean(-1).reshape(len(RATES), SEEDS)
+    print(f"\nlearning rate  held-out accuracy (mean and spread of {SEEDS} seeds)")
+    for rate, row in zip(RATES, accuracy, strict=True):
+        print(f"{rate:13.2g}  {row.mean():.1%} +- {row.std():.1%}")
+    print(f"{'ensemble':>13}  {(chances.mean(0).argmax(-1) == test_y).mean():.1%}\n")
+    print(run.plan)
+    plot_curves(run.history["loss"], picture)
+    print(f"\nTrained {len(members)} networks in {seconds:.1f} s, compilation included.")
+    print(f"Learning curves: {picture}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+"""The mapping engine and its maps. Internal: the public names are those `abreast` exports."""
+
+from abreast.mapping._analysis import own_outputs
+from abreast.mapping._explain import explain
+from abreast.mapping._jaxprs import evaluate, inline_jits, trace
+from abreast.mapping._maps import map, vmap
+from abreast.mapping._options import Options, Strategy, checked_count, checked_options
+from abreast.mapping._plan import Plan, summarize
+from abreast.mapping._repeated import RepeatedMap
+from abreast.mapping._tracing import member_type
+
+__all__ = [
+    "Options",
+    "Plan",
+    "RepeatedMap",
+    "Strategy",
+    "checked_count",
+    "checked_options",
+    "evaluate",
+    "explain",
+    "inline_jits",
+    "map",
+    "member_type",
+    "own_outputs",
+    "summarize",
+    "trace",
+    "vmap",
+]

@@ -1,0 +1,233 @@
+"""The arguments of a map: which have members, and what one member sees of each."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from abreast.trees import (
+    Identity,
+    Kind,
+    Members,
+    PyTree,
+    describe,
+    flatten,
+    is_array,
+    is_number,
+    kinds_of,
+    node_types,
+    sort_into_kinds,
+)
+
+
+class Input(NamedTuple):
+    """An array that a program reads, with the axis and the rows that hold its members."""
+
+    array: Any
+    axis: int | None
+    rows: tuple[int, ...] | None = None
+
+
+class View(NamedTuple):
+    """A column as like members see it: its inputs, and how one row of each makes a value."""
+
+    inputs: list[Input]
+    build: Callable[[Sequence[Any]], Any]
+
+
+class Column(Protocol):
+    """A mapped value. `labels` gives the kind of each member, or is None if there is one kind."""
+
+    name: str
+    size: int
+    labels: np.ndarray | None
+
+    def view(self, members: tuple[int, ...]) -> View: ...
+
+
+class ArrayColumn:
+    labels: np.ndarray | None = None
+
+    def __init__(self, name: str, array: Any, axis: int) -> None:
+        self.name, self.array, self.axis = name, array, axis % array.ndim
+        self.size: int = array.shape[axis]
+
+    def view(self, members: tuple[int, ...]) -> View:
+        rows = None if len(members) == self.size else members
+        return View([Input(self.array, self.axis, rows)], lambda row: row[0])
+
+
+class KindsColumn:
+    def __init__(self, name: str, kinds: Sequence[Kind]) -> None:
+        self.name, self.kinds = name, kinds
+        self.size = sum(len(kind.members) for kind in kinds)
+        self.labels: np.ndarray | None = np.zeros(self.size, int) if len(kinds) > 1 else None
+        if self.labels is not None:
+            for label, kind in enumerate(kinds):
+                self.labels[list(kind.members)] = label
+
+    def view(self, members: tuple[int, ...]) -> View:
+        kind = self.kinds[0 if self.labels is None else self.labels[members[0]]]
+        rows = None
+        if len(members) < len(kind.members):
+            rows = tuple(np.searchsorted(kind.members, members).tolist())
+        inputs = [
+            Input(array, 0, rows) if stacked else Input(array, None)
+            for array, stacked in zip(kind.arrays, kind.stacked, strict=True)
+            if array is not None
+        ]
+
+        def build(row: Sequence[Any]) -> Any:
+            given = iter(row)
+            member = kind.structure.build([a if a is None else next(given) for a in kind.arrays])
+            return member.value if isinstance(member, Identity) else member
+
+        return View(inputs, build)
+
+
+@dataclasses.dataclass(frozen=True)
+class Argument:
+    """Part of a call: its mapped values, and how one member's share of each makes the part."""
+
+    name: str
+    columns: list[Column]
+    build: Callable[[Sequence[Any]], Any]
+
+
+def is_sequence_of_members(value: Any) -> bool:
+    return isinstance(value, Members) or (isinstance(value, np.ndarray) and value.dtype == object)
+
+
+def unmapped_argument(name: str, value: Any) -> Argument:
+    """Every member gets `value`, in fresh containers, so no trace writes into the caller's."""
+    try:
+        structure, arrays = flatten(value)
+    except (TypeError, ValueError):  # a dict whose keys do not sort, say
+        return Argument(name, [], lambda _: value)
+    return Argument(name, [], lambda _: structure.build(arrays))
+
+
+def sequence_argument(name: str, sequence: Any) -> Argument:
+    return Argument(name, [sequence_column(name, sequence)], lambda values: values[0])
+
+
+def sequence_column(name: str, sequence: Any) -> Column:
+    """A list, tuple, object array, `Members` or array, with one member at each position."""
+    if isinstance(sequence, Members):
+        return KindsColumn(name, kinds_of(sequence))
+    if is_array(sequence) and sequence.ndim:
+        return ArrayColumn(name, sequence, 0)
+    is_listed = isinstance(sequence, Sequence) and not isinstance(sequence, str | bytes)
+    if not is_listed and not (isinstance(sequence, np.ndarray) and sequence.ndim):
+        raise TypeError(
+            f"{name} must be a sequence of members (a list, a tuple, a Members, an object array "
+            f"or an array with a first axis), but is {describe(sequence)}. To give every member "
+            "the same value, close over it; to map over the arrays in a pytree, use ab.vmap."
+        )
+    if not len(sequence):
+        raise ValueError(
+            f"{name} has no members, so the shape of the result is unknown. Give at least one, "
+            "or an array whose first axis has length 0."
+        )
+    return KindsColumn(name, sort_into_kinds([_flatten_item(item) for item in sequence]))
+
+
+def _flatten_item(item: Any) -> tuple[Any, list[Any]]:
+    """Numbers in plain containers count as arrays. Flags, and numbers in modules, stay static."""
+    if callable(item) and not jax.tree_util.is_tree_node(type(item)):
+        item = Identity(item)  # functions are batched only once their traces prove them alike
+    structure, arrays = flatten(item)
+    if not any(map(is_number, structure.statics)):
+        return structure, arrays
+    is_plain = (
+        all(issubclass(cls, dict | list | tuple) for cls in above)
+        for above in node_types(structure.treedef)
+    )
+    return flatten(
+        item,
+        lambda leaf: (next(is_plain) and type(leaf) in (int, float, complex)) or is_array(leaf),
+    )
+
+
+def axis_argument(name: str, tree: PyTree, axis: int) -> Argument:
+    """Maps every array in `tree` over `axis`, and every `Members` member by member."""
+
+    def is_mapped(leaf: Any) -> bool:
+        return is_array(leaf) or is_sequence_of_members(leaf)
+
+    structure, leaves = flatten(tree, is_mapped, is_leaf=is_sequence_of_members)
+    if any(map(is_number, structure.statics)):
+        for keys, leaf, above in zip(
+            structure.key_paths, structure.statics, node_types(structure.treedef), strict=True
+        ):
+            if is_number(leaf) and all(issubclass(cls, dict | list | tuple) for cls in above):
+                raise ValueError(_no_such_axis(name + jax.tree_util.keystr(keys), leaf, axis))
+
+    columns: list[Column] = []
+    for path, leaf in zip(structure.paths, leaves, strict=True):
+        if is_sequence_of_members(leaf):
+            if isinstance(leaf, np.ndarray) and -leaf.ndim <= axis < leaf.ndim:
+                leaf = np.moveaxis(leaf, axis, 0)
+            elif axis != 0:
+                raise ValueError(
+                    f"{name}{path} has its members on axis 0, but `in_axes` gives {axis}. "
+                    "Use 0, or None to pass it whole."
+                )
+            columns.append(sequence_column(name + path, leaf))
+        elif -leaf.ndim <= axis < leaf.ndim:
+            columns.append(ArrayColumn(name + path, leaf, axis))
+        else:
+            raise ValueError(_no_such_axis(name + path, leaf, axis))
+    return Argument(name, columns, structure.build)
+
+
+def _no_such_axis(name: str, leaf: Any, axis: int) -> str:
+    return (
+        f"`in_axes` maps {name} over axis {axis}, but it is {describe(leaf)}, which has no such "
+        "axis. Give it None in `in_axes`; or, to map over the items of a list, use ab.map."
+    )
+
+
+def common_size(arguments: Sequence[Argument], axis_size: int | None, hint: str = "") -> int:
+    sizes = [(column.name, column.size) for argument in arguments for column in argument.columns]
+    if axis_size is not None:
+        sizes.insert(0, ("`axis_size`", axis_size))
+    if not sizes:
+        raise ValueError(
+            "No argument is mapped, so the number of members is unknown. Map at least one "
+            f"array, or give `axis_size`.{hint}"
+        )
+    first, size = sizes[0]
+    for name, other in sizes:
+        if other != size:
+            raise ValueError(
+                f"{first} has {size} members but {name} has {other}; every mapped argument "
+                f"needs the same number.{hint}"
+            )
+    return size
+
+
+def group_members(arguments: Sequence[Argument], size: int) -> list[tuple[int, ...]]:
+    """The members that are of one kind in every column, in order of first appearance."""
+    labels = [c.labels.tolist() for a in arguments for c in a.columns if c.labels is not None]
+    if not labels:
+        return [tuple(range(size))]
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for member, label in enumerate(zip(*labels, strict=True)):
+        groups.setdefault(label, []).append(member)
+    return [tuple(members) for members in groups.values()]
+
+
+def split_by_prefix(argument: str, prefix: Any, tree: PyTree) -> tuple[Any, list[Any], list[Any]]:
+    """The structure of `prefix`, its `(path, entry)` pairs, and the subtree under each."""
+    treedef: Any
+    entries, treedef = jax.tree.flatten_with_path(prefix, is_leaf=lambda entry: entry is None)
+    try:
+        return treedef, entries, treedef.flatten_up_to(tree)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"`{argument}` must be a pytree prefix of {jax.tree.structure(tree)}, but is "
+            f"{prefix!r}. Give one entry for all, or one for each part."
+        ) from error

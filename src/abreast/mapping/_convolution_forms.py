@@ -1,0 +1,164 @@
+"""Ways to compute `conv_general_dilated` that XLA's CPU backend runs well."""
+
+import dataclasses
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import primitives
+
+_MOST_SLICES = 64  # more cost too much to compile
+_FEWEST_KERNEL_FEATURES = 16  # with fewer, the tuned kernel spends its time gathering inputs
+_SMALL_PATCH_ELEMENTS = 16_384  # below this, a loop over groups is mostly overhead
+
+Shape = tuple[int, ...]
+
+
+def convolve_on_cpu(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
+    """`conv_general_dilated`, as ungrouped, channels-last convolutions or as matrix products."""
+    standard = primitives.conv_general_dilated_p
+    result, _ = standard.abstract_eval(jax.typeof(lhs), jax.typeof(rhs), **params)
+    if 0 in (*lhs.shape, *rhs.shape, *result.shape) or lhs.dtype == bool:
+        return jnp.asarray(standard.bind(lhs, rhs, **params))
+
+    lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
+    x = lhs.transpose(lhs_spec[0], *lhs_spec[2:], lhs_spec[1])
+    kernel = rhs.transpose(*rhs_spec[2:], rhs_spec[1], rhs_spec[0])
+    window = _Window(
+        taps=kernel.shape[:-2],
+        positions=tuple(result.shape[axis] for axis in out_spec[2:]),
+        strides=params["window_strides"],
+        padding=params["padding"],
+        input_dilation=params["lhs_dilation"],
+        kernel_dilation=params["rhs_dilation"],
+        precision=params["precision"],
+        dtype=result.dtype,
+    )
+    y = _grouped(window, x, kernel, params["feature_group_count"], params["batch_group_count"])
+    return y.transpose(np.argsort([out_spec[0], *out_spec[2:], out_spec[1]]).tolist())
+
+
+@dataclasses.dataclass(frozen=True)
+class _Window:
+    """A convolution of `(examples, *space, features)` with `(*taps, features, outputs)`."""
+
+    taps: Shape
+    positions: Shape
+    strides: Shape
+    padding: tuple[tuple[int, int], ...]
+    input_dilation: Shape
+    kernel_dilation: Shape
+    precision: Any
+    dtype: Any
+
+    @property
+    def can_slice(self) -> bool:
+        return min(math.prod(self.taps), math.prod(self.positions)) <= _MOST_SLICES
+
+    def convolve(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        few_features = x.shape[-1] < _FEWEST_KERNEL_FEATURES
+        is_tuned = len(self.taps) in (1, 2) and x.dtype.itemsize <= 4
+        is_tuned = is_tuned and jnp.issubdtype(x.dtype, jnp.floating)
+        prefers_product = math.prod(self.taps) == 1 or not is_tuned
+        prefers_product |= few_features and math.prod(self.taps) <= _MOST_SLICES
+        if self.can_slice and prefers_product:
+            return self.by_product(x, kernel)
+        return self.by_kernel(x, kernel)
+
+    def by_kernel(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        rank, padding, input_dilation = len(self.taps), self.padding, self.input_dilation
+        if 2 * math.prod(self.taps) > math.prod(x.shape[1:-1]):
+            # XLA would swap a large kernel with its input, into a form with no tuned kernel.
+            x = lax.optimization_barrier(self.padded(x))
+            padding, input_dilation = ((0, 0),) * rank, (1,) * rank
+        activations = (0, rank + 1, *range(1, rank + 1))
+        layout = lax.ConvDimensionNumbers(activations, (rank + 1, rank, *range(rank)), activations)
+        return lax.conv_general_dilated(
+            x,
+            kernel,
+            self.strides,
+            padding,
+            input_dilation,
+            self.kernel_dilation,
+            layout,
+            precision=self.precision,
+            preferred_element_type=self.dtype,
+        )
+
+    def by_product(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        """One product of the kernel with all patches, cut by tap or by position: the fewer."""
+        if math.prod(self.taps) <= math.prod(self.positions):
+            patches = jnp.concatenate(self.seen_by_each_tap(x), axis=-1)
+        else:
+            windows = _slices(
+                self.padded(x), self.positions, self.strides, self.taps, self.kernel_dilation
+            )
+            patches = jnp.stack(windows, axis=1)
+        matrix = kernel.reshape(-1, kernel.shape[-1])
+        product = jnp.matmul(
+            patches.reshape(-1, len(matrix)),
+            matrix,
+            precision=self.precision,
+            preferred_element_type=self.dtype,
+        )
+        return product.reshape(len(x), *self.positions, -1)
+
+    def depthwise(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        wide = jnp.promote_types(self.dtype, np.float32)
+        weights = kernel.reshape(-1, kernel.shape[-1]).astype(wide)
+        terms = [view * w for view, w in zip(self.seen_by_each_tap(x), weights, strict=True)]
+        return jnp.asarray(sum(terms[1:], start=terms[0])).astype(self.dtype)
+
+    def seen_by_each_tap(self, x: jax.Array) -> list[jax.Array]:
+        return _slices(
+            self.padded(x), self.taps, self.kernel_dilation, self.positions, self.strides
+        )
+
+    def padded(self, x: jax.Array) -> jax.Array:
+        edges = [(*pad, d - 1) for pad, d in zip(self.padding, self.input_dilation, strict=True)]
+        return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+
+
+def _slices(
+    x: jax.Array, counts: Shape, steps: Shape, lengths: Shape, gaps: Shape
+) -> list[jax.Array]:
+    """`counts` views of the space axes, `steps` apart, each of `lengths` points `gaps` apart."""
+    views = []
+    for index in itertools.product(*map(range, counts)):
+        start = np.multiply(index, steps, dtype=int, casting="unsafe")
+        limit = start + (np.array(lengths, int) - 1) * np.array(gaps, int) + 1
+        views.append(
+            lax.slice(
+                x, (0, *start.tolist(), 0), (len(x), *limit.tolist(), x.shape[-1]), (1, *gaps, 1)
+            )
+        )
+    return views
+
+
+def _grouped(
+    window: _Window, x: jax.Array, kernel: jax.Array, feature_groups: int, batch_groups: int
+) -> jax.Array:
+    groups = feature_groups * batch_groups
+    if groups == 1:
+        return window.convolve(x, kernel)
+    one_to_one = kernel.shape[-2:] == (1, feature_groups) and batch_groups == 1
+    few_taps = math.prod(window.taps) <= _MOST_SLICES
+    if one_to_one and few_taps and jnp.issubdtype(x.dtype, jnp.floating):
+        return window.depthwise(x, kernel)
+
+    if batch_groups > 1:
+        xs = x.reshape(groups, -1, *x.shape[1:])
+    else:
+        xs = jnp.moveaxis(x.reshape(*x.shape[:-1], groups, -1), -2, 0)
+    kernels = jnp.moveaxis(kernel.reshape(*kernel.shape[:-1], groups, -1), -2, 0)
+    patch_elements = xs.shape[1] * math.prod(window.positions) * math.prod(kernel.shape[:-1])
+    is_pointwise = 1 in (math.prod(window.taps), math.prod(window.positions))
+    if window.can_slice and (is_pointwise or patch_elements < _SMALL_PATCH_ELEMENTS):
+        ys = jax.vmap(window.by_product)(xs, kernels)
+    else:
+        ys = lax.map(lambda pair: window.convolve(*pair), (xs, kernels))
+    return jnp.moveaxis(ys, 0, -2).reshape(*ys.shape[1:-1], -1)

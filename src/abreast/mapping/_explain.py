@@ -1,0 +1,48 @@
+"""Finding the plans of the maps inside a function."""
+
+import contextvars
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from abreast.mapping._plan import Plan, Plans
+from abreast.trees import flatten
+
+_recording: contextvars.ContextVar[Plans | None] = contextvars.ContextVar("plans", default=None)
+# Part of the key of JAX's tracing caches, which would otherwise skip a jitted function's body.
+_explanation = jax.make_user_context(0)
+_explanations = itertools.count(1)
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Plans:
+    """Traces `fn(*args, **kwargs)` without running it, and returns the `Plan` of each map in it.
+
+    Arrays may be given as `jax.ShapeDtypeStruct`. An inner map comes before the map around it.
+    The list prints as a table.
+
+    >>> import abreast as ab
+    >>> (plan,) = explain(ab.vmap(jax.numpy.sin, chunk=4), jax.numpy.ones(10))
+    >>> plan.kinds, plan.strategy, plan.chunk
+    (1, 'scan', 4)
+    """
+    structure, arrays = flatten((args, kwargs))
+
+    def call(*arrays: Any) -> None:
+        traced_args, traced_kwargs = structure.build(arrays)
+        fn(*traced_args, **traced_kwargs)
+
+    plans = Plans()
+    token = _recording.set(plans)
+    try:
+        with _explanation(next(_explanations)):
+            jax.eval_shape(call, *arrays)
+    finally:
+        _recording.reset(token)
+    return plans
+
+
+def record(plan: Plan) -> None:
+    if (plans := _recording.get()) is not None:
+        plans.append(plan)

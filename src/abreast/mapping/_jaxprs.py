@@ -1,0 +1,117 @@
+"""Reading and editing jaxprs, in ways that hold across the supported JAX versions."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, Jaxpr | ClosedJaxpr)
+
+
+def opened(jaxpr: Any) -> Jaxpr:
+    """Older versions wrap a jaxpr together with its constants; newer ones have one class."""
+    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
+
+
+def constants(jaxpr: Any) -> Sequence[Any]:
+    return getattr(jaxpr, "consts", ())
+
+
+def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
+    for param in eqn.params.values():
+        for value in param if isinstance(param, tuple) else (param,):
+            if is_jaxpr(value):
+                yield opened(value)
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def trace(fn: Callable[..., Any], types: Sequence[Any], **options: Any) -> tuple[Jaxpr, list[Any]]:
+    """The jaxpr of a flat function, whose last inputs are the arrays it closed over, and those."""
+
+    def fresh(*arrays: Any) -> Any:  # JAX would answer for a known function from its cache
+        return fn(*arrays)
+
+    make_jaxpr: Any = jax.make_jaxpr
+    closed = make_jaxpr(fresh, **options)(*types)
+    jaxpr: Any = opened(closed)
+    return jaxpr.replace(constvars=[], invars=[*jaxpr.invars, *jaxpr.constvars]), closed.consts
+
+
+def evaluate(jaxpr: Jaxpr, *arrays: Any) -> list[Any]:
+    outputs = jax.core.eval_jaxpr(jaxpr, [], *arrays)
+    pairs = zip(outputs, jaxpr.outvars, strict=True)
+    return [jnp.asarray(y) if isinstance(atom, Literal) else y for y, atom in pairs]
+
+
+def rewrite(jaxpr: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:
+    """Applies `change` to the equations at every depth. Untouched jaxprs keep their identity."""
+    done: dict[int, Any] = {}
+
+    def in_value(value: Any) -> Any:
+        if type(value) is tuple:
+            items = tuple(map(in_value, value))
+            return value if _identical(items, value) else items
+        if not is_jaxpr(value):
+            return value
+        if id(value) not in done:
+            done[id(value)] = in_jaxpr(value)
+        return done[id(value)]
+
+    def in_jaxpr(whole: Any) -> Any:
+        body = opened(whole)
+        eqns = [change(in_eqn(eqn)) for eqn in body.eqns]
+        if _identical(eqns, body.eqns):
+            return whole
+        edited = body.replace(eqns=eqns)
+        return edited if whole is body else whole.replace(jaxpr=edited)
+
+    def in_eqn(eqn: JaxprEqn) -> JaxprEqn:
+        params = {name: in_value(value) for name, value in eqn.params.items()}
+        unchanged = _identical(list(params.values()), list(eqn.params.values()))
+        return eqn if unchanged else eqn.replace(params=params)
+
+    return in_jaxpr(jaxpr)
+
+
+def _identical(new: Sequence[Any], old: Sequence[Any]) -> bool:
+    return all(a is b for a, b in zip(new, old, strict=True))
+
+
+def inline_jits(jaxpr: Jaxpr) -> Jaxpr:
+    """Replaces calls of jitted functions, outside loops and branches, with their equations."""
+    eqns: list[JaxprEqn] = []
+
+    def copy(body: Jaxpr, operands: Sequence[Any]) -> list[Any]:
+        renamed = dict(zip(body.invars, operands, strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [atom if isinstance(atom, Literal) else renamed[atom] for atom in atoms]
+
+        for eqn in body.eqns:
+            callee = eqn.params["jaxpr"] if eqn.primitive is primitives.jit_p else None
+            if callee is not None and not constants(callee) and not eqn.effects:
+                results = copy(opened(callee), read(eqn.invars))
+            else:
+                results = [Var(var.aval) for var in eqn.outvars]
+                eqns.append(eqn.replace(invars=read(eqn.invars), outvars=results))
+            renamed.update(zip(eqn.outvars, results, strict=True))
+        return read(body.outvars)
+
+    outvars = copy(jaxpr, jaxpr.invars)
+    inlined: Jaxpr = jaxpr.replace(eqns=eqns, outvars=outvars)
+    return inlined
+
+
+def variables(atoms: Sequence[Any]) -> list[Var]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]

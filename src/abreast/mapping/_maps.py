@@ -1,0 +1,168 @@
+"""`map` and `vmap`."""
+
+import builtins
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+
+from abreast.mapping._arguments import (
+    Argument,
+    axis_argument,
+    common_size,
+    sequence_argument,
+    split_by_prefix,
+    unmapped_argument,
+)
+from abreast.mapping._describing import describe_map
+from abreast.mapping._engine import execute
+from abreast.mapping._options import Options, Strategy, checked_count, checked_options
+from abreast.trees import Members, PyTree, describe
+
+
+def map(
+    fn: Callable[..., PyTree],
+    *sequences: Any,
+    out_axes: Any = 0,
+    chunk: int | None = None,
+    strategy: Strategy = "auto",
+) -> PyTree:
+    """Python's `map` as one computation, with the results stacked in member order.
+
+    Args:
+        fn: takes one member of each sequence.
+        *sequences: each a list, a tuple, a NumPy object array, a `Members`, or an array whose
+            first axis holds the members. Numbers that stand bare or in plain containers become
+            weakly typed arrays; booleans, and numbers inside modules, stay Python values.
+        out_axes: for each part of the result, the axis for the members, `"sum"` or `"mean"`.
+        chunk: the most members that run at once, in the backward pass too.
+        strategy: `"vmap"`, `"scan"`, `"loop"`, or `"auto"` to let the planner choose.
+
+    Returns:
+        The results of `fn`, stacked. A returned module comes back as `Members`.
+
+    >>> map(lambda p, x: p["a"] * x, [{"a": 3}, {"a": 4}], [2, 10]).tolist()
+    [6, 40]
+    """
+    options = checked_options(chunk, strategy)
+    _check_callable(fn)
+    if not sequences:
+        raise TypeError("ab.map needs at least one sequence of members after `fn`.")
+    arguments = [sequence_argument(f"sequences[{i}]", s) for i, s in enumerate(sequences)]
+    size = common_size(arguments, None)
+    return run_map(lambda values: fn(*values), arguments, size, _checked_out(out_axes), options)
+
+
+def vmap(
+    fn: Callable[..., PyTree],
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    axis_name: Hashable | None = None,
+    axis_size: int | None = None,
+    *,
+    chunk: int | None = None,
+    strategy: Strategy = "auto",
+) -> Callable[..., PyTree]:
+    """`jax.vmap` with a planner, chunks, and members of several kinds.
+
+    Args:
+        fn: the function of one member.
+        in_axes: as for `jax.vmap`; keyword arguments are mapped over axis 0. A list is a pytree.
+            A `Members` or an object array is mapped member by member. An unmapped argument may be
+            any Python value.
+        out_axes: as for `jax.vmap`; an entry may also be `"sum"` or `"mean"`.
+        axis_name: names the member axis for collectives. All members must then run in one step.
+        axis_size: the number of members, if no argument is mapped.
+        chunk: as for `map`.
+        strategy: as for `map`.
+
+    >>> vmap(jax.numpy.dot, (0, None), "sum", chunk=2)(jax.numpy.eye(3), jax.numpy.ones(3)).item()
+    3.0
+    """
+    options = checked_options(chunk, strategy)
+    _check_callable(fn)
+    out_axes = _checked_out(out_axes)
+    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    _check_entries("in_axes", in_axes, ())
+    size = None if axis_size is None else checked_count("axis_size", axis_size, least=0)
+
+    @functools.wraps(fn, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> PyTree:
+        if isinstance(in_axes, tuple) and len(in_axes) != len(args):
+            raise ValueError(
+                f"`in_axes` has {len(in_axes)} entries, but the call has {len(args)} positional "
+                "arguments. Give one entry for each."
+            )
+        axes = in_axes if isinstance(in_axes, tuple) else (in_axes,) * len(args)
+        prefix, entries, subtrees = split_by_prefix("in_axes", tuple(axes), args)
+        arguments = [
+            _argument(f"args{jax.tree_util.keystr(path)}", subtree, axis)
+            for (path, axis), subtree in zip(entries, subtrees, strict=True)
+        ]
+        arguments += [_argument(name, value, 0) for name, value in kwargs.items()]
+
+        def call(values: list[Any]) -> PyTree:
+            named = dict(zip(kwargs, values[len(entries) :], strict=True))
+            return fn(*prefix.unflatten(values[: len(entries)]), **named)
+
+        hint = " A list is a pytree here; to map over its items, use ab.map."
+        has_list = any(isinstance(arg, list) for arg in args)
+        members = common_size(arguments, size, hint if has_list else "")
+        return run_map(call, arguments, members, out_axes, options, axis_name)
+
+    return mapped
+
+
+def run_map(
+    call: Callable[[list[Any]], PyTree],
+    arguments: Sequence[Argument],
+    size: int,
+    out_axes: Any,
+    options: Options,
+    axis_name: Hashable | None = None,
+) -> PyTree:
+    job, sources, build = describe_map(call, arguments, size, out_axes, axis_name)
+    return build(execute(job, sources, options))
+
+
+def _argument(name: str, value: Any, axis: int | None) -> Argument:
+    return unmapped_argument(name, value) if axis is None else axis_argument(name, value, axis)
+
+
+def _check_callable(fn: Any) -> None:
+    if not callable(fn):
+        raise TypeError(f"`fn` must be the function of one member, but is {describe(fn)}.")
+
+
+def _checked_out(out_axes: Any) -> Any:
+    _check_entries("out_axes", out_axes, ("sum", "mean"))
+    return out_axes
+
+
+def _check_entries(argument: str, axes: Any, words: tuple[str, ...]) -> None:
+    for entry in jax.tree.leaves(axes):
+        if type(entry) is not int and not (isinstance(entry, str) and entry in words):
+            allowed = ", ".join(["an integer", *builtins.map(repr, words)])
+            raise TypeError(f"Each entry of `{argument}` must be {allowed} or None, not {entry!r}.")
+
+
+def _call_each(members: Members, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PyTree:
+    def call(values: list[Any]) -> PyTree:
+        member, positional, named = values
+        if not callable(member):
+            raise TypeError(
+                f"The members are of type {type(member).__name__}, which cannot be called. "
+                "Apply a function to them with ab.map(fn, members)."
+            )
+        return member(*positional, **named)
+
+    arguments = [
+        sequence_argument("members", members),
+        unmapped_argument("args", args),
+        unmapped_argument("kwargs", kwargs),
+    ]
+    return run_map(call, arguments, len(members), 0, Options())
+
+
+Members._call_each = _call_each

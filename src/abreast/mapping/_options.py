@@ -1,0 +1,35 @@
+"""The keyword arguments that say how a map runs."""
+
+import dataclasses
+import operator
+from typing import Any, Literal, get_args
+
+Strategy = Literal["auto", "vmap", "scan", "loop"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Checked arguments. `differentiable` is False for a map that nobody takes derivatives of."""
+
+    chunk: int | None = None
+    strategy: Strategy = "auto"
+    differentiable: bool = True
+
+
+def checked_options(chunk: Any, strategy: Any) -> Options:
+    if strategy not in get_args(Strategy):
+        choices = ", ".join(map(repr, get_args(Strategy)))
+        raise ValueError(f"`strategy` must be one of {choices}, not {strategy!r}.")
+    return Options(None if chunk is None else checked_count("chunk", chunk), strategy)
+
+
+def checked_count(argument: str, value: Any, least: int = 1) -> int:
+    try:
+        count = operator.index(value)
+    except TypeError:
+        count = None
+    if count is None or isinstance(value, bool):
+        raise TypeError(f"`{argument}` must be a whole number of at least {least}, not {value!r}.")
+    if count < least:
+        raise ValueError(f"`{argument}` must be at least {least}, not {count}.")
+    return count

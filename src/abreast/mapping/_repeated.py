@@ -1,0 +1,53 @@
+"""A map that is called many times, as a training epoch is."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+from abreast.mapping._engine import prepare
+from abreast.mapping._jaxprs import trace
+from abreast.mapping._job import Feed, Job, Piece, Result, Task
+from abreast.mapping._options import Options
+from abreast.mapping._plan import Plan
+from abreast.mapping._tracing import member_type
+from abreast.trees import PyTree, signature
+
+
+class RepeatedMap:
+    """Maps `fn(own, shared)` over axis 0 of `own`, tracing once for each set of shapes.
+
+    Both arguments and the result are pytrees of arrays. `plans` lists what it has planned.
+    """
+
+    def __init__(self, fn: Callable[[PyTree, PyTree], PyTree], options: Options) -> None:
+        self._fn, self._options = fn, options
+        self._runs: dict[Hashable, Callable[[list[Any]], PyTree]] = {}
+        self.plans: list[Plan] = []
+
+    def __call__(self, own: PyTree, shared: PyTree) -> PyTree:
+        arrays, treedef = jax.tree.flatten((own, shared))
+        key = treedef, tuple(map(signature, arrays))
+        if key not in self._runs:
+            self._runs[key] = self._prepare(arrays, treedef, len(jax.tree.leaves(own)))
+        return self._runs[key](arrays)
+
+    def _prepare(self, arrays: list[Any], treedef: Any, own: int) -> Callable[[list[Any]], PyTree]:
+        result_trees = []
+
+        def flat(*member_arrays: Any) -> list[Any]:
+            outputs, tree = jax.tree.flatten(self._fn(*treedef.unflatten(member_arrays)))
+            result_trees.append(tree)
+            return outputs
+
+        types = [member_type(x, 0 if i < own else None) for i, x in enumerate(arrays)]
+        program, closed_over = trace(flat, types)
+        closed_over = jax.device_put(closed_over)
+        sources = [*arrays, *closed_over]
+        feeds = tuple(Feed(i, (0 if i < own else None,)) for i in range(len(sources)))
+        count = len(program.outvars)
+        task = Task(program, (len(arrays[0]),), feeds, (("stack",),) * count)
+        results = tuple(Result((Piece(0, i),)) for i in range(count))
+        plan, run = prepare(Job((task,), results, tuple(map(jax.typeof, sources))), self._options)
+        self.plans.append(plan)
+        return lambda arrays: jax.tree.unflatten(result_trees[0], run(*arrays, *closed_over))

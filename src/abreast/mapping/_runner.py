@@ -1,0 +1,96 @@
+"""Running a job the way its schedules say."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from abreast.mapping._analysis import profile
+from abreast.mapping._convolution import with_fast_convolutions
+from abreast.mapping._fused_gradient import with_fused_gradient
+from abreast.mapping._hoisting import hoist_shared_work
+from abreast.mapping._jaxprs import evaluate
+from abreast.mapping._job import Feed, Job, Result, Task
+from abreast.mapping._plan import Schedule
+from abreast.mapping._sweep import Arrays, Sweep, wide_dtype, widened
+from abreast.trees import interleave, take_rows
+
+
+def run_job(job: Job, schedules: Sequence[Schedule], backend: str, *sources: Any) -> Arrays:
+    outputs = [
+        _run_task(task, schedule, job.axis_name, backend, [_fed(f, sources) for f in task.feeds])
+        for task, schedule in zip(job.tasks, schedules, strict=True)
+    ]
+    return [_assembled(result, job, outputs) for result in job.results]
+
+
+def _fed(feed: Feed, sources: Sequence[Any]) -> Any:
+    """A program's input, with the mapped axes first."""
+    array, axes = sources[feed.source], [axis for axis in feed.axes if axis is not None]
+    if axes != list(range(len(axes))):
+        array = jnp.moveaxis(array, axes, range(len(axes)))
+    return array if feed.rows is None else take_rows(array, feed.rows)
+
+
+def _run_task(
+    task: Task, schedule: Schedule, axis_name: Hashable, backend: str, inputs: Arrays
+) -> Arrays:
+    program = with_fast_convolutions(task.program) if backend == "cpu" else task.program
+    has_axis = [[axis is not None for axis in feed.axes] for feed in task.feeds]
+    has_steps = schedule.chunk < task.members
+    if has_steps and profile(program, task.own_inputs).shared_flops:
+        once, program = hoist_shared_work(program, task.own_inputs)
+        shared = [x for x, own in zip(inputs, task.own_inputs, strict=True) if not own]
+        inputs = [*inputs, *evaluate(once, *shared)]
+        has_axis += [[False] * len(task.sizes)] * len(once.outvars)
+
+    fn: Callable[..., Arrays] = functools.partial(evaluate, program)
+    stepped = [a for a, size in enumerate(task.sizes) if schedule.chunks[a] < size]
+    for axis in reversed(range(len(task.sizes))):
+        if stepped and axis == stepped[-1]:
+            # Widened outside the loops, an input has its gradient summed in the wide type.
+            summed = [not all(flags[a] for a in stepped) for flags in has_axis]
+            fn = _narrowing(fn, [x.dtype for x in inputs])
+            inputs = [widened(x) if flag else x for x, flag in zip(inputs, summed, strict=True)]
+        sweep = Sweep(
+            fn,
+            [flags[axis] for flags in has_axis],
+            [reductions[axis] for reductions in task.reductions],
+            task.sizes[axis],
+            schedule.chunks[axis],
+            schedule.unrolled,
+            schedule.backward == "recomputed" and axis == (stepped or [0])[-1],
+            axis_name,
+        )
+        fn = with_fused_gradient(sweep) if schedule.backward == "fused" else sweep
+    return fn(*inputs)
+
+
+def _narrowing(fn: Callable[..., Arrays], dtypes: Sequence[Any]) -> Callable[..., Arrays]:
+    def narrowed(*arrays: Any) -> Arrays:
+        pairs = zip(arrays, dtypes, strict=True)
+        return fn(*(x if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs))
+
+    return narrowed
+
+
+def _assembled(result: Result, job: Job, outputs: Sequence[Arrays]) -> Any:
+    arrays = [outputs[piece.task][piece.output] for piece in result.pieces]
+    if result.axis is None:
+        return arrays[0]
+    if isinstance(result.axis, int):
+        positions = [piece.members or () for piece in result.pieces]
+        stacked = interleave(arrays, positions) if any(positions) else arrays[0]
+        return jnp.moveaxis(stacked, 0, result.axis) if result.axis else stacked
+
+    total = sum(arrays[1:], start=arrays[0])
+    if result.axis == "mean":
+        count = sum(job.tasks[piece.task].members for piece in result.pieces)
+        total = total / count
+    dtype = jnp.result_type(*(_output_type(job, *piece[:2]) for piece in result.pieces))
+    return total if wide_dtype(dtype) == dtype else total.astype(dtype)
+
+
+def _output_type(job: Job, task: int, output: int) -> Any:
+    return job.tasks[task].program.outvars[output].aval

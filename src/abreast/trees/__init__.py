@@ -1,0 +1,59 @@
+"""Members as pytrees. Internal: the public names are those that `abreast` exports."""
+
+from abreast.trees._arrays import interleave, is_key, stack_arrays, take_row, take_rows
+from abreast.trees._creation import draws_as_in_a_loop
+from abreast.trees._equality import Identity, static_key
+from abreast.trees._kinds import Kind, PathPredicate, sort_into_kinds
+from abreast.trees._members import Members, check_predicate, from_kinds, kinds_of, with_arrays
+from abreast.trees._modules import NodeRules, Opened, PyTree, is_module, register_node
+from abreast.trees._partition import combine, partition
+from abreast.trees._stacking import listed, stack, unstack
+from abreast.trees._structure import (
+    Structure,
+    describe,
+    first_difference,
+    flatten,
+    is_array,
+    is_inexact,
+    is_number,
+    node_types,
+    signature,
+)
+
+__all__ = [
+    "Identity",
+    "Kind",
+    "Members",
+    "NodeRules",
+    "Opened",
+    "PathPredicate",
+    "PyTree",
+    "Structure",
+    "check_predicate",
+    "combine",
+    "describe",
+    "draws_as_in_a_loop",
+    "first_difference",
+    "flatten",
+    "from_kinds",
+    "interleave",
+    "is_array",
+    "is_inexact",
+    "is_key",
+    "is_module",
+    "is_number",
+    "kinds_of",
+    "listed",
+    "node_types",
+    "partition",
+    "register_node",
+    "signature",
+    "sort_into_kinds",
+    "stack",
+    "stack_arrays",
+    "static_key",
+    "take_row",
+    "take_rows",
+    "unstack",
+    "with_arrays",
+]

@@ -1,0 +1,64 @@
+"""Stacking and picking along the member axis, without a compilation for each member."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from abreast.trees._structure import is_number, signature
+
+
+def is_key(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def _is_on_host(value: Any) -> bool:
+    if not isinstance(value, jax.Array):
+        return True
+    if isinstance(value, jax.core.Tracer) or is_key(value):
+        return False
+    return not value.committed and all(d.platform == "cpu" for d in value.devices())
+
+
+def stack_arrays(values: Sequence[Any]) -> Any:
+    """`jnp.stack`, keeping weak types. Shapes stack to a shape."""
+    first = values[0]
+    if isinstance(first, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct((len(values), *first.shape), first.dtype)
+    if not all(map(_is_on_host, values)):
+        return jnp.stack(values)
+    dtype = jnp.result_type(*{type(v) if is_number(v) else signature(v)[1] for v in values})
+    stacked = jax.device_put(np.array([np.asarray(value, dtype) for value in values]))
+    if dtype != np.bool_ and all(is_number(v) or signature(v)[2] for v in values):
+        # An update keeps the weak type of its target; JAX has no public cast to one.
+        weak = jnp.full(stacked.shape, np.zeros((), dtype).item())
+        return weak.at[...].set(stacked)
+    return stacked
+
+
+def take_rows(array: Any, rows: Sequence[int], axis: int = 0) -> Any:
+    """The given positions of an axis, as a slice where they are consecutive."""
+    if isinstance(array, jax.ShapeDtypeStruct):
+        shape = (*array.shape[:axis], len(rows), *array.shape[axis + 1 :])
+        return jax.ShapeDtypeStruct(shape, array.dtype)
+    index: Any = np.asarray(rows, dtype=np.int32)
+    if len(index) and np.array_equal(index, np.arange(index[0], index[0] + len(index))):
+        if len(index) == array.shape[axis]:
+            return array
+        index = slice(int(index[0]), int(index[-1]) + 1)
+    return array[(slice(None),) * axis + (index,)]
+
+
+def take_row(array: Any, row: int) -> Any:
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(array.shape[1:], array.dtype)
+    return array[row]
+
+
+def interleave(pieces: Sequence[Any], positions: Sequence[Sequence[int]]) -> Any:
+    """Joins `pieces` on axis 0, ordering the rows by the positions given for them."""
+    joined = pieces[0] if len(pieces) == 1 else jnp.concatenate(pieces)
+    order = np.argsort(np.concatenate(positions))
+    return take_rows(joined, order.tolist())

@@ -1,0 +1,67 @@
+"""Making many members from one function of a key."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from abreast.trees._arrays import is_key
+from abreast.trees._kinds import Kind, PathPredicate
+from abreast.trees._modules import PyTree
+from abreast.trees._structure import Structure, describe, flatten, is_array
+
+
+def draws_as_in_a_loop(key_dtype: Any) -> bool:
+    """Whether `jax.vmap` over such keys draws what a loop over them draws."""
+    return "rbg" not in str(key_dtype)
+
+
+def create_kind(make: Callable[[Any], PyTree], keys: Any, shared: PathPredicate | None) -> Kind:
+    keys = _checked_keys(keys)
+    structures: list[Structure] = []
+    traced_shared: list[str] = []
+
+    def make_arrays(key: jax.Array) -> tuple[dict[int, Any], dict[int, Any]]:
+        structure, arrays = flatten(make(key))
+        own, common = dict(enumerate(arrays)), {}
+        for i, path in enumerate(structure.paths):
+            if shared is not None and shared(path):
+                common[i] = own.pop(i)
+                if isinstance(common[i], jax.core.Tracer):
+                    traced_shared.append(path)
+        structures.append(structure)
+        return own, common
+
+    try:
+        own, common = jax.vmap(make_arrays, out_axes=(0, None))(keys)
+    except ValueError as error:
+        if not (structures and traced_shared):
+            raise
+        raise ValueError(
+            f"`shared` selects {', '.join(traced_shared)}, which `make` derives from its key, so "
+            "members would differ there. Build shared arrays once, outside `make`."
+        ) from error
+    key_dtype = keys.dtype if is_key(keys) else jax.random.wrap_key_data(keys).dtype
+    if not draws_as_in_a_loop(key_dtype):
+        own = jax.lax.map(lambda key: make_arrays(key)[0], keys)
+    arrays = {**own, **common}
+    return Kind(
+        structures[0],
+        tuple(range(len(keys))),
+        tuple(jnp.asarray(arrays[i]) for i in range(len(arrays))),
+        tuple(i in common for i in range(len(arrays))),
+    )
+
+
+def _checked_keys(keys: Any) -> jax.Array:
+    if isinstance(keys, list | tuple) and keys and all(map(is_array, keys)):
+        keys = jnp.stack(keys)
+    is_raw = is_array(keys) and keys.dtype == np.uint32
+    if not is_array(keys) or keys.ndim < 1 + is_raw or not len(keys):
+        raise ValueError(
+            f"`keys` must hold one key for each member, and at least one, but is {describe(keys)}. "
+            "Make them with jax.random.split(key, members)."
+        )
+    return jnp.asarray(keys)

@@ -1,0 +1,117 @@
+"""Kinds: the sets of members that differ only in the values of their arrays."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from abreast.trees._arrays import interleave, is_key, stack_arrays, take_row, take_rows
+from abreast.trees._modules import PyTree
+from abreast.trees._structure import Structure, signature
+
+PathPredicate = Callable[[str], bool]
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """Members of one structure, with their arrays stacked.
+
+    Attributes:
+        structure: what the members have in common.
+        members: the position, among all members, of each row of the arrays.
+        arrays: one for each of the structure's paths. None marks a leaf that was filtered out.
+        shared: for each array, whether it is stored once, without a member axis.
+    """
+
+    structure: Structure
+    members: tuple[int, ...]
+    arrays: tuple[Any, ...]
+    shared: tuple[bool, ...]
+
+    @property
+    def stacked(self) -> tuple[bool, ...]:
+        """For each array, whether it has a member axis."""
+        pairs = zip(self.arrays, self.shared, strict=True)
+        return tuple(array is not None and not shared for array, shared in pairs)
+
+    def map_stacked(self, change: Callable[[Any], Any]) -> tuple[Any, ...]:
+        pairs = zip(self.arrays, self.stacked, strict=True)
+        return tuple(change(array) if stacked else array for array, stacked in pairs)
+
+    def member(self, row: int) -> PyTree:
+        return self.structure.build(self.map_stacked(lambda array: take_row(array, row)))
+
+    def select(self, rows: Sequence[int], members: Iterable[int]) -> "Kind":
+        """The given rows, renumbered as `members`."""
+        arrays = self.map_stacked(lambda array: take_rows(array, rows))
+        return Kind(self.structure, tuple(members), arrays, self.shared)
+
+    def identity(self) -> Hashable:
+        """Equal for kinds that can be stored as one."""
+        rows = self.map_stacked(lambda array: (array.shape[1:], *signature(array)[1:]))
+        pairs = zip(rows, self.stacked, strict=True)
+        return self.structure, self.shared, tuple(row if flag else None for row, flag in pairs)
+
+
+def sort_into_kinds(
+    flat_members: Sequence[tuple[Structure, Sequence[Any]]], shared: PathPredicate | None = None
+) -> list[Kind]:
+    """Groups flattened members into kinds, in order of first appearance."""
+    groups: dict[Any, list[int]] = {}
+    for member, (structure, leaves) in enumerate(flat_members):
+        types = tuple(signature(x) if hasattr(x, "dtype") else type(x) for x in leaves)
+        groups.setdefault((structure, types), []).append(member)
+
+    kinds = []
+    stored: dict[str, tuple[int, Any]] = {}
+    for members in groups.values():
+        structure = flat_members[members[0]][0]
+        flags = tuple(shared is not None and bool(shared(path)) for path in structure.paths)
+        columns = zip(*(flat_members[member][1] for member in members), strict=True)
+        arrays = []
+        for path, is_shared, column in zip(structure.paths, flags, columns, strict=True):
+            if is_shared:
+                owner, value = stored.setdefault(path, (members[0], column[0]))
+                for member, other in zip(members, column, strict=True):
+                    check_shared_equal(path, value, other, f"members {owner} and {member}")
+            arrays.append(stored[path][1] if is_shared else stack_arrays(column))
+        kinds.append(Kind(structure, tuple(members), tuple(arrays), flags))
+    return kinds
+
+
+def check_shared_equal(path: str, one: Any, other: Any, who: str) -> None:
+    if one is not other and not _equal_arrays(one, other):
+        raise ValueError(
+            f"`shared` selects {path}, but {who} differ there (traced arrays count as equal only "
+            "if they are one object). Give every member the same array, or narrow `shared`."
+        )
+
+
+def _equal_arrays(one: Any, other: Any) -> bool:
+    is_traced = any(isinstance(array, jax.core.Tracer) for array in (one, other))
+    if is_traced or signature(one)[:2] != signature(other)[:2]:
+        return False
+    with jax.core.eval_context():
+        one, other = (jax.random.key_data(x) if is_key(x) else x for x in (one, other))
+        return bool(jnp.array_equal(one, other, equal_nan=True))
+
+
+def merge_kinds(kinds: Iterable[Kind]) -> list[Kind]:
+    """Joins kinds that are alike, and puts kinds and their rows in member order."""
+    groups: dict[Hashable, list[Kind]] = {}
+    for kind in kinds:
+        if kind.members:
+            groups.setdefault(kind.identity(), []).append(kind)
+
+    merged = []
+    for alike in groups.values():
+        first, positions = alike[0], [kind.members for kind in alike]
+        arrays = tuple(
+            interleave(column, positions) if stacked else column[0]
+            for stacked, *column in zip(first.stacked, *(k.arrays for k in alike), strict=True)
+        )
+        members = tuple(sorted(member for kind in alike for member in kind.members))
+        merged.append(Kind(first.structure, members, arrays, first.shared))
+    return sorted(merged, key=lambda kind: kind.members[0])

@@ -1,0 +1,70 @@
+"""The protocol for modules: which types are modules, and which of their leaves are state."""
+
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+PyTree = Any
+
+# Loaded when a type from the framework is first seen, so that importing abreast imports none.
+_ADAPTERS = {"equinox": "abreast.interop.equinox"}
+
+
+class Opened:
+    """Base of the pytrees that stand in for modules whose own flattening would lose something."""
+
+    def close(self) -> Any:
+        """The module again."""
+        raise NotImplementedError
+
+    def mutable_parts(self) -> list[object]:
+        """Objects whose identity ties weights together, which no other module may hold."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class NodeRules:
+    """What abreast needs to know about one type of pytree node.
+
+    Attributes:
+        is_module: whether a map returns such nodes as `Members`.
+        is_state: given the key of a child, whether everything under it is state.
+        open: turns the node into a faithful pytree, if it is not one already.
+    """
+
+    is_module: bool = True
+    is_state: Callable[[Hashable], bool] = lambda key: False
+    open: Callable[[Any], Opened] | None = None
+
+
+_PLAIN = NodeRules(is_module=False)
+_rules: dict[type, NodeRules] = {}
+
+
+def register_node(cls: type, rules: NodeRules) -> None:
+    """Applies `rules` to `cls` and its subclasses."""
+    _rules[cls] = rules
+    rules_for.cache_clear()
+
+
+@functools.lru_cache(maxsize=4096)
+def rules_for(cls: type) -> NodeRules:
+    for base in cls.__mro__:
+        if adapter := _ADAPTERS.get(base.__module__.partition(".")[0]):
+            importlib.import_module(adapter)
+    return next((_rules[base] for base in cls.__mro__ if base in _rules), _PLAIN)
+
+
+def is_module(value: Any) -> bool:
+    """Whether `value` is a framework's module, or any other callable pytree node."""
+    cls: type = type(value)
+    return rules_for(cls).is_module or (callable(value) and jax.tree_util.is_tree_node(cls))
+
+
+def opener(value: Any) -> Callable[[Any], Opened] | None:
+    cls: type = type(value)
+    return rules_for(cls).open

@@ -1,0 +1,80 @@
+"""Converting between a list of like pytrees and one pytree with a member axis."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from abreast.trees._arrays import stack_arrays, take_row
+from abreast.trees._modules import PyTree
+from abreast.trees._structure import (
+    describe,
+    first_difference,
+    flatten,
+    is_array,
+    is_number,
+    signature,
+)
+
+_USE_MEMBERS = "Use ab.Members for members that differ in more than the values of their arrays."
+
+
+def stack(trees: Iterable[PyTree]) -> PyTree:
+    """Stacks like pytrees into one, with the members on axis 0 of every array.
+
+    Arrays and Python numbers stack. Any other leaf must be equal in all trees, and stays once.
+
+    >>> stack([{"w": 1.0, "act": "relu"}, {"w": 2.0, "act": "relu"}])["w"].tolist()
+    [1.0, 2.0]
+    """
+    flat = [flatten(tree, lambda x: is_array(x) or is_number(x)) for tree in listed("trees", trees)]
+    structure, first = flat[0]
+    for member, (other, leaves) in enumerate(flat[1:], start=1):
+        if other != structure:
+            path, expected, found = first_difference(structure, other)
+            raise ValueError(_mismatch(member, path, found, expected))
+        for path, a, b in zip(structure.paths, first, leaves, strict=True):
+            both_arrays = is_array(a) and is_array(b)
+            if np.shape(a) != np.shape(b) or (both_arrays and signature(a)[1] != signature(b)[1]):
+                raise ValueError(_mismatch(member, path or "the root", describe(b), describe(a)))
+    columns = zip(*(leaves for _, leaves in flat), strict=True)
+    return structure.build([stack_arrays(column) for column in columns])
+
+
+def unstack(tree: PyTree) -> list[PyTree]:
+    """Splits every array of `tree` along axis 0, into a list of pytrees.
+
+    >>> [member["w"].item() for member in unstack(stack([{"w": 1}, {"w": 2}]))]
+    [1, 2]
+    """
+    structure, arrays = flatten(tree)
+    if not arrays:
+        raise ValueError("`tree` holds no array, so it has no member axis to unstack.")
+    for path, array in zip(structure.paths, arrays, strict=True):
+        if not array.shape or array.shape[0] != arrays[0].shape[0]:
+            raise ValueError(
+                f"Every array in `tree` needs the members on axis 0, but tree{path} is "
+                f"{describe(array)} and tree{structure.paths[0]} is {describe(arrays[0])}."
+            )
+    size = arrays[0].shape[0]
+    return [structure.build([take_row(array, i) for array in arrays]) for i in range(size)]
+
+
+def listed(argument: str, items: Iterable[Any]) -> list[Any]:
+    """`items` as a list of at least one member."""
+    if isinstance(items, dict | str) or not isinstance(items, Iterable):
+        raise TypeError(
+            f"`{argument}` must be a list with one item for each member, not a "
+            f"{type(items).__name__}. To split a tree that is already stacked, use ab.unstack."
+        )
+    members = list(items)
+    if not members:
+        raise ValueError(f"`{argument}` is empty; give at least one member.")
+    return members
+
+
+def _mismatch(member: int, path: str, found: str, expected: str) -> str:
+    return (
+        f"Cannot stack `trees`: at {path}, member {member} has {found} where member 0 has "
+        f"{expected}. {_USE_MEMBERS}"
+    )

@@ -1,0 +1,53 @@
+import jax
+import jax.numpy as jnp
+
+import abreast as ab
+from tests.helpers import equations
+
+
+def shapes(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def convolve(kernel, x):
+    return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME")
+
+
+CONVNETS = shapes(64, 32, 32, 3, 3), shapes(64, 16, 32, 32, 32)
+
+
+def test_small_products_are_batched_and_large_convolutions_are_not():
+    (small,) = ab.explain(ab.vmap(jnp.matmul), shapes(256, 32, 32), shapes(256, 32, 32))
+    assert (small.strategy, small.chunk) == ("vmap", 256)
+    if jax.default_backend() == "cpu":
+        assert ab.explain(ab.vmap(convolve), *CONVNETS)[0].strategy == "scan"
+
+
+def test_an_accelerator_starts_from_vmap(monkeypatch):
+    monkeypatch.setattr("abreast.mapping._engine.current_backend", lambda: "gpu")
+    assert ab.explain(ab.vmap(convolve), *CONVNETS)[0].strategy == "vmap"
+    names = {eqn.primitive.name for eqn in equations(ab.vmap(convolve), *CONVNETS)}
+    assert "conv_general_dilated" in names
+
+
+def test_explain_sees_every_map_even_in_a_cached_jit():
+    @jax.jit
+    def fn(xs):
+        return ab.map(lambda row: ab.map(jnp.sin, row, chunk=2), xs, strategy="loop")
+
+    fn(jnp.ones((3, 5)))
+    for _ in range(2):
+        plans = ab.explain(fn, jnp.ones((3, 5)))
+        assert [(p.members, p.strategy, p.chunk) for p in plans] == [(5, "scan", 2), (3, "loop", 1)]
+    assert str(plans).splitlines()[1].split()[:5] == ["0", "5", "1", "scan", "2"]
+
+
+def test_program_size_does_not_grow_with_members():
+    def size(members, **how):
+        gradient = jax.grad(lambda *args: ab.map(convolve, *args, **how).sum())
+        return len(
+            equations(gradient, shapes(members, 16, 16, 3, 3), shapes(members, 8, 16, 32, 32))
+        )
+
+    for how in ({}, {"chunk": 3}, {"strategy": "scan"}):
+        assert size(64, **how) == size(1024, **how)

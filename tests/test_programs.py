@@ -1,0 +1,54 @@
+"""The demo and the examples, run as a user runs them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from examples.deep_ensembles import read_table
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*arguments, cwd=ROOT):
+    done = subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_demo(tmp_path):
+    output = run("-m", "abreast.demo", cwd=tmp_path)
+    assert float(re.search(r"ensemble +([\d.]+)%", output)[1]) >= 97
+    assert (tmp_path / "learning_curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_deep_ensembles_reach_the_noise_floor(tmp_path):
+    generator = np.random.default_rng(0)
+    x = generator.standard_normal((400, 3))
+    y = 10 * np.abs(x[:, 0]) + x[:, 1] + generator.standard_normal(400)
+    np.savetxt(tmp_path / "table.txt", np.column_stack([x, np.ones(400), y]))
+    output = run("examples/deep_ensembles.py", tmp_path / "table.txt")
+    assert 0.8 < float(re.search(r"RMSE ([\d.]+)", output)[1]) < 1.3
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "encoding"),
+    [
+        ("", "1.5 \t-2\n\n", "utf-8"),
+        ("a,b\r\n", '"1.5","-2"\r\n', "utf-8-sig"),
+        ("A title\na;b\n", "1,5;-2\n", "utf-16"),
+    ],
+)
+def test_tables_are_read_as_people_save_them(tmp_path, header, row, encoding):
+    (tmp_path / "t").write_bytes((header + row * 10).encode(encoding))
+    assert read_table(tmp_path / "t").tolist() == [[1.5, -2]] * 10
+
+
+@pytest.mark.parametrize("row", ["1 2 3", "1 ?", "1 nan"])
+def test_a_bad_row_is_named(tmp_path, row):
+    (tmp_path / "t").write_text("1 2\n" * 10 + row)
+    with pytest.raises(ValueError, match="line 11"):
+        read_table(tmp_path / "t")
