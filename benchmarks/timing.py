@@ -24,6 +24,8 @@ def race(contenders, rounds=15, patience=3.0):
         for name, fn in contenders.items():
             if round_number < 2 or sum(times[name]) < patience:
                 times[name].append(seconds(fn))
+                if times[name][-1] < 0.1:  # again, now that the cache is its own and not a rival's
+                    times[name].append(seconds(fn))
     return {name: min(values) for name, values in times.items()}
 
 

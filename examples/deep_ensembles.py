@@ -7,6 +7,7 @@ hidden layer that predict a mean and a variance.
 
 import argparse
 import re
+import unicodedata
 from pathlib import Path
 
 import jax
@@ -26,8 +27,8 @@ def read_table(path):
     is_utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")
     text = raw.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
     rows = []
-    for number, line in enumerate(text.splitlines(), start=1):
-        line = line.partition("#")[0].replace('"', "").strip(" \t,;\x1a")
+    for number, line in enumerate(unicodedata.normalize("NFKC", text).splitlines(), start=1):
+        line = line.partition("#")[0].replace('"', "").strip().rstrip(",;\x1a")
         # Where something else parts the cells, a comma is a decimal mark.
         if re.search(r";|\t|\d +[-\d]", line) and "." not in line:
             line = line.replace(",", ".")
@@ -35,7 +36,8 @@ def read_table(path):
         try:
             row = [float(cell) for cell in cells]
         except ValueError as error:
-            if rows or re.match(r"[-+.]?\d[\d.]*[\s,;]+[-+.]?\d", line):
+            numbers = sum(bool(re.match(r"[-+.]?\d", cell)) for cell in cells)
+            if rows or 2 * numbers >= len(cells):  # not a header
                 raise ValueError(f"line {number}: {error}") from None
             continue
         if row and not np.isfinite(row).all():

@@ -191,7 +191,7 @@ def test_a_returned_module_comes_back_as_members():
     nets = [
         eqx.nn.MLP(2, 2, 3, depth, key=key) for depth, key in zip([1, 2, 1], keys(3), strict=True)
     ]
-    for shared in (None, lambda path: "bias" in path):
+    for shared in (None, lambda path: "[0].bias" in path):
         nets = [jax.tree.map(lambda x: x * (x.ndim - 1) if eqx.is_array(x) else x, n) for n in nets]
         members = ab.Members(nets, shared)
         _, returned = ab.map(lambda net: (1.0, net), members, chunk=1)

@@ -1,8 +1,9 @@
 import jax
 import jax.numpy as jnp
+import pytest
 
 import abreast as ab
-from tests.helpers import equations
+from tests.helpers import assert_close, equations, normal
 
 
 def shapes(*shape):
@@ -51,3 +52,42 @@ def test_program_size_does_not_grow_with_members():
 
     for how in ({}, {"chunk": 3}, {"strategy": "scan"}):
         assert size(64, **how) == size(1024, **how)
+
+
+def wide_loss(w, x, scale, finish=lambda y: y):
+    return jnp.mean(finish(jnp.tanh(jnp.outer(x, w) * scale)) ** 2)
+
+
+@pytest.mark.parametrize("out_axes", [0, "sum", "mean"])
+def test_gradients_taken_in_the_forward_loop_equal_jax(out_axes):
+    args = normal(0, 11, 512), normal(1, 11, 512), jnp.float32(0.7)
+    ours = ab.vmap(wide_loss, (0, 0, None), out_axes)
+    assert jax.default_backend() != "cpu" or "gradient" in ab.explain(ours, *args)[0].reason
+
+    def theirs(*args):
+        losses = jax.vmap(wide_loss, (0, 0, None))(*args)
+        return losses if out_axes == 0 else getattr(losses, out_axes)()
+
+    def derivatives(fn):
+        def total(*args):
+            return 1000 * jnp.sin(fn(*args)).sum()
+
+        gradient = jax.grad(total, (0, 1))
+        return (
+            jax.grad(total, (0, 2))(*args),
+            jax.jvp(fn, args, args),
+            jax.jvp(gradient, args, args),
+        )
+
+    assert_close(jax.jit(lambda: derivatives(ours))(), jax.jit(lambda: derivatives(theirs))(), 1e-4)
+
+
+def test_a_backward_rule_that_clips_sees_the_real_cotangent():
+    clip = jax.custom_vjp(lambda y: y)
+    clip.defvjp(lambda y: (y, None), lambda _, g: (jnp.clip(g, -1e-3, 1e-3),))
+
+    def gradient(vmap):
+        mapped = vmap(lambda w: wide_loss(w, w, 1.0, clip))
+        return jax.grad(lambda ws: 1e4 * mapped(ws).sum())(normal(0, 11, 512))
+
+    assert_close(gradient(ab.vmap), gradient(jax.vmap))

@@ -25,8 +25,9 @@ class Profile:
         mergeable_flops: in products of an own and a shared operand, which batching makes one.
         shared_flops: in products that are the same for every member.
         convolution_flops: the part of the first two that is in convolutions.
-        products: how many matrix products and convolutions run, counting loop iterations.
         value_bytes: all own intermediate values, counting loop iterations.
+        loops: how many loops it has.
+        gradient_scales: whether reverse mode works on it and is linear in the cotangent.
         hazard: why a batched run would differ from the loop, if it would.
     """
 
@@ -34,9 +35,9 @@ class Profile:
     mergeable_flops: int = 0
     shared_flops: int = 0
     convolution_flops: int = 0
-    products: int = 0
     value_bytes: int = 0
     loops: int = 0
+    gradient_scales: bool = True
     hazard: str | None = None
 
     @property
@@ -75,6 +76,7 @@ def _visit(jaxpr: Jaxpr, own_inputs: Sequence[bool], found: Profile, repeats: in
 
 def _visit_eqn(eqn: JaxprEqn, own: list[bool], found: Profile, repeats: int) -> list[bool]:
     inner = list(inner_jaxprs(eqn))
+    found.gradient_scales &= _gradient_scales(eqn)
     if eqn.primitive is primitives.scan_p:
         return _visit_scan(eqn, own, found, repeats)
     if eqn.primitive is primitives.cond_p:
@@ -92,6 +94,14 @@ def _visit_eqn(eqn: JaxprEqn, own: list[bool], found: Profile, repeats: int) -> 
         _visit(body, [any(own)] * len(body.invars), found, repeats)
     _count(eqn, own, found, repeats)
     return [any(own) or eqn.primitive is primitives.axis_index_p] * len(eqn.outvars)
+
+
+def _gradient_scales(eqn: JaxprEqn) -> bool:
+    # A custom backward rule may clip, and float16 gradients rely on a scaled loss.
+    if eqn.effects or eqn.primitive in (primitives.while_p, primitives.custom_vjp_call_p):
+        return False
+    dtypes = (str(getattr(var.aval, "dtype", "")) for var in eqn.outvars)
+    return not any(dtype.startswith(("float16", "float8")) for dtype in dtypes)
 
 
 def _is_called_with(body: Jaxpr, eqn: JaxprEqn) -> bool:
@@ -119,7 +129,6 @@ def _count(eqn: JaxprEqn, own: list[bool], found: Profile, repeats: int) -> None
         found.shared_flops += flops
         return
     if flops:
-        found.products += repeats
         if all(own):
             found.own_flops += flops
         else:

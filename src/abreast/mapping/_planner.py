@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 from abreast.mapping._analysis import Profile, profile, size_in_bytes
 from abreast.mapping._job import Job, Task
@@ -10,6 +11,7 @@ from abreast.mapping._plan import Backward, Schedule
 from abreast.trees import is_inexact
 
 _CACHE_BYTES = 8 << 20  # a step whose values fit in this stays in the CPU's last cache
+_SMALL_CONVOLUTIONS = 1 << 20  # flops a member, below which a loop's overhead dominates
 
 
 def plan_job(job: Job, options: Options, backend: str) -> tuple[Schedule, ...]:
@@ -51,15 +53,43 @@ def _plan_task(task: Task, options: Options, backend: str) -> Schedule:
     elif backend != "cpu":
         chunk, reason = task.members, "an accelerator is fastest on one wide batch"
     else:
-        return _fastest_on_cpu(task, work)
+        return _fastest_on_cpu(task, work, options)
     return make_schedule(task, work, chunk, reason, backward, unrolled)
 
 
-def _fastest_on_cpu(task: Task, work: Profile) -> Schedule:
-    fitting = max(1, _CACHE_BYTES // max(1, work.value_bytes))
-    if work.convolution_flops and fitting < task.members:
-        return make_schedule(task, work, 1, "convolutions run fastest one member at a time")
-    return make_schedule(task, work, task.members, "batched products are fastest at this size")
+def _fastest_on_cpu(task: Task, work: Profile, options: Options) -> Schedule:
+    own, shared = (_input_bytes(task, mapped) for mapped in (True, False))
+    each = max(1, work.value_bytes + own)
+    # A recurrence needs width for its small steps; shared weights are read again at each step.
+    room = max(_CACHE_BYTES * (4 if work.loops else 1), 4 * shared)
+    fused = options.differentiable and _has_one_gradient(task, work)
+    backward: Backward = "fused" if fused else "stored"
+    if each * task.members <= 2 * room and work.convolution_flops < _SMALL_CONVOLUTIONS:
+        return make_schedule(task, work, task.members, "all members fit in the cache at once")
+    if work.convolution_flops >= _SMALL_CONVOLUTIONS:
+        reason = "convolutions run fastest one member at a time"
+        return make_schedule(task, work, 1, reason, backward)
+    if fused:
+        reason = "each step takes its gradient while its values are in the cache"
+        return make_schedule(task, work, _even_chunk(task, room // each), reason, backward)
+    return make_schedule(task, work, task.members, "a loop would only add copies")
+
+
+def _has_one_gradient(task: Task, work: Profile) -> bool:
+    outputs: list[Any] = [var.aval for var in task.program.outvars]
+    is_scalar = len(outputs) == 1 and not outputs[0].shape and outputs[0].dtype.kind == "f"
+    return is_scalar and work.gradient_scales and task.reductions[0] in (("stack",), ("sum",))
+
+
+def _even_chunk(task: Task, most: int) -> int:
+    """Near `most`, and dividing the members if possible: a short last step compiles apart."""
+    most = max(1, most)
+    return next((c for c in range(most, most // 2, -1) if task.members % c == 0), most)
+
+
+def _input_bytes(task: Task, mapped: bool) -> int:
+    pairs = zip(task.program.invars, task.feeds, strict=True)
+    return sum(size_in_bytes(var.aval) for var, feed in pairs if feed.is_mapped == mapped)
 
 
 def make_schedule(
