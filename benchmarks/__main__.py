@@ -7,7 +7,7 @@ import platform
 
 import jax
 
-SUITES = ["maps", "training"]
+SUITES = ["maps", "training", "memory"]
 
 
 def main():

@@ -47,6 +47,12 @@ def compile_race(contenders, rounds=3):
     return runs, best
 
 
+def scratch(fn, *args):
+    """The compiler's scratch in bytes, with the CPU fusions that would hide some switched off."""
+    hidden = {"xla_cpu_experimental_ynn_fusion_type": ""}
+    return jax.jit(fn).lower(*args).compile(hidden).memory_analysis().temp_size_in_bytes
+
+
 def in_subprocess(module, function, *args):
     """Calls a function in a new process, so that no cache is warm, and returns its result."""
     code = f"import json, {module} as m; print(json.dumps(m.{function}(*{args!r})))"

@@ -48,12 +48,6 @@ def equations(fn, *args):
     return list(walk(jax.make_jaxpr(fn)(*args).jaxpr))
 
 
-def scratch(fn, *args):
-    """The compiler's scratch in bytes, with the fusions that would hide some switched off."""
-    options = {"xla_cpu_experimental_ynn_fusion_type": ""}
-    return jax.jit(fn).lower(*args).compile(options).memory_analysis().temp_size_in_bytes
-
-
 @contextlib.contextmanager
 def compilations():
     """Collects one entry for each compilation inside the block."""

@@ -4,9 +4,11 @@ from abreast.mapping._analysis import own_outputs
 from abreast.mapping._explain import explain
 from abreast.mapping._jaxprs import evaluate, inline_jits, trace
 from abreast.mapping._maps import map, vmap
+from abreast.mapping._multihead import chunked_multihead_map
 from abreast.mapping._options import Options, Strategy, checked_count, checked_options
 from abreast.mapping._plan import Plan, summarize
 from abreast.mapping._repeated import RepeatedMap
+from abreast.mapping._route import route
 from abreast.mapping._tracing import member_type
 
 __all__ = [
@@ -16,12 +18,14 @@ __all__ = [
     "Strategy",
     "checked_count",
     "checked_options",
+    "chunked_multihead_map",
     "evaluate",
     "explain",
     "inline_jits",
     "map",
     "member_type",
     "own_outputs",
+    "route",
     "summarize",
     "trace",
     "vmap",

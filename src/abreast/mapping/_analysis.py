@@ -26,6 +26,7 @@ class Profile:
         shared_flops: in products that are the same for every member.
         convolution_flops: the part of the first two that is in convolutions.
         value_bytes: all own intermediate values, counting loop iterations.
+        step_bytes: the same, counting each loop body once.
         loops: how many loops it has.
         gradient_scales: whether reverse mode works on it and is linear in the cotangent.
         hazard: why a batched run would differ from the loop, if it would.
@@ -36,6 +37,7 @@ class Profile:
     shared_flops: int = 0
     convolution_flops: int = 0
     value_bytes: int = 0
+    step_bytes: int = 0
     loops: int = 0
     gradient_scales: bool = True
     hazard: str | None = None
@@ -136,7 +138,9 @@ def _count(eqn: JaxprEqn, own: list[bool], found: Profile, repeats: int) -> None
         if eqn.primitive is not primitives.dot_general_p:
             found.convolution_flops += flops
     if eqn.primitive.name not in _VIEWS:
-        found.value_bytes += repeats * sum(size_in_bytes(var.aval) for var in eqn.outvars)
+        size = sum(size_in_bytes(var.aval) for var in eqn.outvars)
+        found.value_bytes += repeats * size
+        found.step_bytes += size
     if _draws_differently_when_batched(eqn):
         found.hazard = "batched rbg keys would draw other values than a loop does"
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from abreast.mapping._budget import hold_to_budget
 from abreast.mapping._explain import record
 from abreast.mapping._job import Job
 from abreast.mapping._options import Options
@@ -38,7 +39,7 @@ def current_backend() -> str:
 # compiled code and a changed global never does.
 @functools.lru_cache(maxsize=256)
 def _prepare(job: Job, options: Options, backend: str) -> Prepared:
-    schedules = plan_job(job, options, backend)
+    schedules = hold_to_budget(job, plan_job(job, options, backend), options, backend)
 
     def abreast_map(*sources: Any) -> list[Any]:
         return run_job(job, schedules, backend, *sources)

@@ -26,6 +26,7 @@ def map(
     *sequences: Any,
     out_axes: Any = 0,
     chunk: int | None = None,
+    memory: int | float | str | None = None,
     strategy: Strategy = "auto",
 ) -> PyTree:
     """Python's `map` as one computation, with the results stacked in member order.
@@ -37,6 +38,8 @@ def map(
             weakly typed arrays; booleans, and numbers inside modules, stay Python values.
         out_axes: for each part of the result, the axis for the members, `"sum"` or `"mean"`.
         chunk: the most members that run at once, in the backward pass too.
+        memory: a budget for the scratch of this call and of its first reverse derivative: bytes,
+            or text such as `"512MiB"`.
         strategy: `"vmap"`, `"scan"`, `"loop"`, or `"auto"` to let the planner choose.
 
     Returns:
@@ -45,7 +48,7 @@ def map(
     >>> map(lambda p, x: p["a"] * x, [{"a": 3}, {"a": 4}], [2, 10]).tolist()
     [6, 40]
     """
-    options = checked_options(chunk, strategy)
+    options = checked_options(chunk, memory, strategy)
     _check_callable(fn)
     if not sequences:
         raise TypeError("ab.map needs at least one sequence of members after `fn`.")
@@ -62,6 +65,7 @@ def vmap(
     axis_size: int | None = None,
     *,
     chunk: int | None = None,
+    memory: int | float | str | None = None,
     strategy: Strategy = "auto",
 ) -> Callable[..., PyTree]:
     """`jax.vmap` with a planner, chunks, and members of several kinds.
@@ -75,12 +79,13 @@ def vmap(
         axis_name: names the member axis for collectives. All members must then run in one step.
         axis_size: the number of members, if no argument is mapped.
         chunk: as for `map`.
+        memory: as for `map`.
         strategy: as for `map`.
 
     >>> vmap(jax.numpy.dot, (0, None), "sum", chunk=2)(jax.numpy.eye(3), jax.numpy.ones(3)).item()
     3.0
     """
-    options = checked_options(chunk, strategy)
+    options = checked_options(chunk, memory, strategy)
     _check_callable(fn)
     out_axes = _checked_out(out_axes)
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes

@@ -4,6 +4,8 @@ import dataclasses
 import operator
 from typing import Any, Literal, get_args
 
+from abreast.mapping._sizes import parse_bytes
+
 Strategy = Literal["auto", "vmap", "scan", "loop"]
 
 
@@ -12,15 +14,20 @@ class Options:
     """Checked arguments. `differentiable` is False for a map that nobody takes derivatives of."""
 
     chunk: int | None = None
+    memory: int | None = None
     strategy: Strategy = "auto"
     differentiable: bool = True
 
 
-def checked_options(chunk: Any, strategy: Any) -> Options:
+def checked_options(chunk: Any, memory: Any, strategy: Any, differentiable: bool = True) -> Options:
     if strategy not in get_args(Strategy):
         choices = ", ".join(map(repr, get_args(Strategy)))
         raise ValueError(f"`strategy` must be one of {choices}, not {strategy!r}.")
-    return Options(None if chunk is None else checked_count("chunk", chunk), strategy)
+    if chunk is not None and memory is not None:
+        raise ValueError("Give `chunk` or `memory`, not both: a budget decides the chunk.")
+    chunk = None if chunk is None else checked_count("chunk", chunk)
+    memory = None if memory is None else parse_bytes("memory", memory)
+    return Options(chunk, memory, strategy, differentiable)
 
 
 def checked_count(argument: str, value: Any, least: int = 1) -> int:

@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+from abreast.mapping._sizes import format_bytes
+
 # How the backward pass gets a step's values: kept from the forward pass, worked out again, or not
 # needed, since the forward pass took the gradient too.
 Backward = Literal["stored", "recomputed", "fused"]
@@ -86,14 +88,6 @@ def summarize(schedules: Sequence[Schedule | Plan]) -> Plan:
     largest = max(schedules, key=lambda schedule: schedule.members)
     members, size = sum(s.members for s in schedules), sum(s.bytes for s in schedules)
     return Plan(members, len(schedules), largest.strategy, largest.chunk, size, largest.reason)
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} TiB"
 
 
 def format_table(rows: Sequence[Sequence[object]]) -> str:

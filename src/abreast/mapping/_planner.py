@@ -1,123 +1,156 @@
-"""Choosing how each kind of member runs, from its program, its shapes and the backend."""
+"""Choosing how each kind of member runs, from its program, its shapes and the backend.
+
+Nothing here runs or compiles.
+"""
 
 import dataclasses
-import math
+from collections.abc import Sequence
 from typing import Any
 
-from abreast.mapping._analysis import Profile, profile, size_in_bytes
+import jax.numpy as jnp
+
+from abreast.mapping._analysis import profile, size_in_bytes
 from abreast.mapping._job import Job, Task
 from abreast.mapping._options import Options
 from abreast.mapping._plan import Backward, Schedule
-from abreast.trees import is_inexact
 
 _CACHE_BYTES = 8 << 20  # a step whose values fit in this stays in the CPU's last cache
+_FULL_FLOATS = (jnp.dtype("float32"), jnp.dtype("float64"))
 _SMALL_CONVOLUTIONS = 1 << 20  # flops a member, below which a loop's overhead dominates
 
 
 def plan_job(job: Job, options: Options, backend: str) -> tuple[Schedule, ...]:
-    """One schedule for each task. Runs and compiles nothing."""
+    """For each task, the schedule that was asked for, or else the fastest."""
+    planners = [_Planner(task, options, backend) for task in job.tasks]
     if job.axis_name is not None:
-        return (_all_at_once(job, options),)
-    return tuple(_plan_task(task, options, backend) for task in job.tasks)
+        return (planners[0].for_collectives(job),)
+    return tuple(planner.fastest() for planner in planners)
 
 
-def _all_at_once(job: Job, options: Options) -> Schedule:
-    task = job.tasks[0]
-    work = profile(task.program, task.own_inputs)
-    obstacle = work.hazard
-    if len(job.tasks) > 1:
-        obstacle = f"the members are of {len(job.tasks)} kinds, which run apart"
-    elif options.chunk is not None and options.chunk < task.members:
-        obstacle = f"chunk={options.chunk} splits the {task.members} members; leave `chunk` out"
-    elif options.strategy in ("scan", "loop") and (options.chunk or 1) < task.members:
-        obstacle = f'strategy="{options.strategy}" runs them one at a time; use "auto" or "vmap"'
-    if obstacle:
-        raise ValueError(
-            f"axis_name={job.axis_name!r} needs all members to run in one step, but {obstacle}."
+def plan_within(
+    job: Job, fastest: Sequence[Schedule], options: Options, backend: str, size: float, limit: str
+) -> tuple[Schedule, ...]:
+    """The fastest schedules predicted to take `size` bytes together, or else the smallest."""
+    if job.axis_name is not None:
+        return tuple(fastest)
+    total = max(1, sum(schedule.bytes for schedule in fastest))
+    return tuple(
+        _Planner(task, options, backend).within(
+            schedule, size * max(1, schedule.bytes) / total, limit, len(job.tasks) == 1
         )
-    return make_schedule(task, work, task.members, "collectives need every member in one step")
-
-
-def _plan_task(task: Task, options: Options, backend: str) -> Schedule:
-    work = profile(task.program, task.own_inputs)
-    unrolled = options.strategy == "loop"
-    is_bounded = options.chunk is not None or options.strategy == "scan"
-    backward: Backward = "recomputed" if is_bounded else "stored"
-    if work.hazard:
-        chunk, reason = 1, work.hazard
-    elif options.chunk is not None:
-        chunk, reason = options.chunk, f"chunk={options.chunk} was given"
-    elif options.strategy != "auto":
-        chunk = task.members if options.strategy == "vmap" else 1
-        reason = f'strategy="{options.strategy}" was given'
-    elif backend != "cpu":
-        chunk, reason = task.members, "an accelerator is fastest on one wide batch"
-    else:
-        return _fastest_on_cpu(task, work, options)
-    return make_schedule(task, work, chunk, reason, backward, unrolled)
-
-
-def _fastest_on_cpu(task: Task, work: Profile, options: Options) -> Schedule:
-    own, shared = (_input_bytes(task, mapped) for mapped in (True, False))
-    each = max(1, work.value_bytes + own)
-    # A recurrence needs width for its small steps; shared weights are read again at each step.
-    room = max(_CACHE_BYTES * (4 if work.loops else 1), 4 * shared)
-    fused = options.differentiable and _has_one_gradient(task, work)
-    backward: Backward = "fused" if fused else "stored"
-    if each * task.members <= 2 * room and work.convolution_flops < _SMALL_CONVOLUTIONS:
-        return make_schedule(task, work, task.members, "all members fit in the cache at once")
-    if work.convolution_flops >= _SMALL_CONVOLUTIONS:
-        reason = "convolutions run fastest one member at a time"
-        return make_schedule(task, work, 1, reason, backward)
-    if fused:
-        reason = "each step takes its gradient while its values are in the cache"
-        return make_schedule(task, work, _even_chunk(task, room // each), reason, backward)
-    return make_schedule(task, work, task.members, "a loop would only add copies")
-
-
-def _has_one_gradient(task: Task, work: Profile) -> bool:
-    outputs: list[Any] = [var.aval for var in task.program.outvars]
-    is_scalar = len(outputs) == 1 and not outputs[0].shape and outputs[0].dtype.kind == "f"
-    return is_scalar and work.gradient_scales and task.reductions[0] in (("stack",), ("sum",))
-
-
-def _even_chunk(task: Task, most: int) -> int:
-    """Near `most`, and dividing the members if possible: a short last step compiles apart."""
-    most = max(1, most)
-    return next((c for c in range(most, most // 2, -1) if task.members % c == 0), most)
-
-
-def _input_bytes(task: Task, mapped: bool) -> int:
-    pairs = zip(task.program.invars, task.feeds, strict=True)
-    return sum(size_in_bytes(var.aval) for var, feed in pairs if feed.is_mapped == mapped)
-
-
-def make_schedule(
-    task: Task,
-    work: Profile,
-    chunk: int,
-    reason: str,
-    backward: Backward = "stored",
-    unrolled: bool = False,
-) -> Schedule:
-    """A schedule with at most `chunk` members in a step."""
-    chunks, room = [], chunk
-    for size in reversed(task.sizes):
-        chunks.append(max(1, min(room, size)))
-        room //= max(1, size)
-    if chunk >= task.members:
-        backward = "stored"  # a single step would recompute all that it stores
-    schedule = Schedule(task.sizes, tuple(reversed(chunks)), unrolled, backward, reason=reason)
-    return dataclasses.replace(schedule, bytes=_predicted_bytes(task, work, schedule))
-
-
-def _predicted_bytes(task: Task, work: Profile, schedule: Schedule) -> int:
-    alive = schedule.chunk if schedule.backward != "stored" else task.members
-    if schedule.strategy == "vmap":
-        return alive * work.value_bytes
-    sliced = sum(
-        size_in_bytes(var.aval) * (1 + is_inexact(var.aval))
-        for var, feed in zip(task.program.invars, task.feeds, strict=True)
-        if feed.is_mapped
+        for task, schedule in zip(job.tasks, fastest, strict=True)
     )
-    return alive * work.value_bytes + math.prod(schedule.chunks) * sliced
+
+
+class _Planner:
+    def __init__(self, task: Task, options: Options, backend: str) -> None:
+        self.task, self.options, self.backend = task, options, backend
+        self.work = profile(task.program, task.own_inputs)
+        pairs = list(zip(task.program.invars, task.own_inputs, strict=True))
+        self.own_bytes = sum(size_in_bytes(var.aval) for var, own in pairs if own)
+        self.shared_bytes = sum(size_in_bytes(var.aval) for var, own in pairs if not own)
+        # Only a derivative taken from outside keeps the values of every iteration of a loop.
+        self.value_bytes = self.work.value_bytes if options.differentiable else self.work.step_bytes
+
+    def for_collectives(self, job: Job) -> Schedule:
+        members, chunk, strategy = self.task.members, self.options.chunk, self.options.strategy
+        obstacle = self.work.hazard
+        if len(job.tasks) > 1:
+            obstacle = f"the members are of {len(job.tasks)} kinds, which run apart"
+        elif chunk is not None and chunk < members:
+            obstacle = f"chunk={chunk} splits the {members} members; leave `chunk` out"
+        elif strategy in ("scan", "loop") and (chunk or 1) < members:
+            obstacle = f'strategy="{strategy}" runs them one at a time; use "auto" or "vmap"'
+        if obstacle:
+            raise ValueError(
+                f"axis_name={job.axis_name!r} needs all members to run in one step, but {obstacle}."
+            )
+        return self.schedule(members, "collectives need every member in one step")
+
+    def fastest(self) -> Schedule:
+        chunk, strategy = self.options.chunk, self.options.strategy
+        backward: Backward = "recomputed" if chunk or strategy == "scan" else "stored"
+        if self.work.hazard:
+            return self.schedule(1, self.work.hazard, backward)
+        if chunk is not None:
+            return self.schedule(chunk, f"a chunk of {chunk} was given", backward)
+        if strategy != "auto":
+            chunk = self.task.members if strategy == "vmap" else 1
+            return self.schedule(chunk, f'strategy="{strategy}" was given', backward)
+        if self.backend != "cpu":
+            return self.schedule(self.task.members, "an accelerator is fastest on one wide batch")
+        return self._fastest_on_cpu()
+
+    def within(self, fastest: Schedule, size: float, limit: str, is_alone: bool) -> Schedule:
+        # Whether such a plan is fused depends on which inputs are differentiated later.
+        is_certain = fastest.backward != "fused" or self._always_fuses()
+        if 0 < size >= fastest.bytes and is_certain:
+            return dataclasses.replace(fastest, reason=f"{fastest.reason}; it fits {limit}")
+        most = int(size // max(1, self._bytes_in_a_step()))
+        most = min(most, fastest.chunk, max(1, self.task.members // 2))
+        reason = f"the largest even step that fits {limit}"
+        if self.backend == "cpu" and self.options.strategy == "auto" and self._cached() < most:
+            most, reason = self._cached(), f"all at once is over {limit}; this step fits the cache"
+        schedule = self.schedule(self._even_chunk(most), reason, "recomputed")
+        return schedule if is_alone else dataclasses.replace(schedule, backward="recomputed")
+
+    def _fastest_on_cpu(self) -> Schedule:
+        members = self.task.members
+        fused = self.options.differentiable and self._has_one_gradient()
+        backward: Backward = "fused" if fused else "stored"
+        if self.work.convolution_flops >= _SMALL_CONVOLUTIONS:
+            return self.schedule(1, "convolutions run fastest one member at a time", backward)
+        if members <= 2 * self._cached():
+            return self.schedule(members, "all members fit in the cache at once")
+        if fused:
+            reason = "each step takes its gradient while its values are in the cache"
+            return self.schedule(self._even_chunk(self._cached()), reason, backward)
+        return self.schedule(members, "a loop would only add copies")
+
+    def _cached(self) -> int:
+        """How many members a step can take and stay in the cache."""
+        # A recurrence needs width for its small steps; shared weights are read again at each step.
+        room = max(_CACHE_BYTES * (4 if self.work.loops else 1), 4 * self.shared_bytes)
+        return room // max(1, self.value_bytes + self.own_bytes)
+
+    def _has_one_gradient(self) -> bool:
+        outputs: list[Any] = [var.aval for var in self.task.program.outvars]
+        is_scalar = len(outputs) == 1 and not outputs[0].shape and outputs[0].dtype in _FULL_FLOATS
+        is_one_axis = self.task.reductions in ((("stack",),), (("sum",),))
+        return is_scalar and is_one_axis and self.work.gradient_scales
+
+    def _always_fuses(self) -> bool:
+        inputs: Any = zip(self.task.program.invars, self.task.own_inputs, strict=True)
+        shared = [jnp.issubdtype(var.aval.dtype, jnp.inexact) for var, own in inputs if not own]
+        return self.task.reductions == (("sum",),) or not any(shared)
+
+    def _even_chunk(self, most: int) -> int:
+        """At most `most`, in even steps: a short last one compiles apart, and copies the inputs."""
+        most, inner = max(1, most), self.task.sizes[-1] or 1
+        if len(self.task.sizes) > 1 and most >= inner:
+            return inner * _divisor(self.task.sizes[0], most // inner, self.options.memory)
+        return _divisor(inner, most, self.options.memory)
+
+    def _bytes_in_a_step(self) -> int:
+        return self.value_bytes + 2 * self.own_bytes  # its slice of the inputs, and the gradient
+
+    def schedule(self, chunk: int, reason: str, backward: Backward = "stored") -> Schedule:
+        """A schedule with at most `chunk` members in a step."""
+        members, chunks, room = self.task.members, [], chunk
+        for size in reversed(self.task.sizes):
+            chunks.append(max(1, min(room, size)))
+            room //= max(1, size)
+        unrolled = self.options.strategy == "loop"
+        schedule = Schedule(self.task.sizes, tuple(reversed(chunks)), unrolled, reason=reason)
+        if chunk >= members:  # a single step would recompute all that it stores
+            return dataclasses.replace(schedule, bytes=members * self.value_bytes)
+        stored = members - schedule.chunk if backward == "stored" else 0
+        size = schedule.chunk * self._bytes_in_a_step()
+        size += stored * self.value_bytes * self.options.differentiable
+        return dataclasses.replace(schedule, backward=backward, bytes=size)
+
+
+def _divisor(count: int, most: int, budget: int | None) -> int:
+    """The largest divisor of `count` up to `most`; `most` itself if that would be much smaller."""
+    found = next(c for c in range(min(most, max(1, count)), 0, -1) if count % c == 0)
+    return found if found * (2 if budget is None else 8) > most else most

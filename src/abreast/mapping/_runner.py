@@ -13,7 +13,7 @@ from abreast.mapping._hoisting import hoist_shared_work
 from abreast.mapping._jaxprs import evaluate
 from abreast.mapping._job import Feed, Job, Result, Task
 from abreast.mapping._plan import Schedule
-from abreast.mapping._sweep import Arrays, Sweep, wide_dtype, widened
+from abreast.mapping._sweep import Arrays, Sweep, wide_dtype
 from abreast.trees import interleave, take_rows
 
 
@@ -46,13 +46,7 @@ def _run_task(
         has_axis += [[False] * len(task.sizes)] * len(once.outvars)
 
     fn: Callable[..., Arrays] = functools.partial(evaluate, program)
-    stepped = [a for a, size in enumerate(task.sizes) if schedule.chunks[a] < size]
     for axis in reversed(range(len(task.sizes))):
-        if stepped and axis == stepped[-1]:
-            # Widened outside the loops, an input has its gradient summed in the wide type.
-            summed = [not all(flags[a] for a in stepped) for flags in has_axis]
-            fn = _narrowing(fn, [x.dtype for x in inputs])
-            inputs = [widened(x) if flag else x for x, flag in zip(inputs, summed, strict=True)]
         sweep = Sweep(
             fn,
             [flags[axis] for flags in has_axis],
@@ -60,19 +54,12 @@ def _run_task(
             task.sizes[axis],
             schedule.chunks[axis],
             schedule.unrolled,
-            schedule.backward == "recomputed" and axis == (stepped or [0])[-1],
+            schedule.backward == "recomputed"
+            and (axis == 0 or schedule.chunks[axis] < task.sizes[axis]),
             axis_name,
         )
         fn = with_fused_gradient(sweep) if schedule.backward == "fused" else sweep
     return fn(*inputs)
-
-
-def _narrowing(fn: Callable[..., Arrays], dtypes: Sequence[Any]) -> Callable[..., Arrays]:
-    def narrowed(*arrays: Any) -> Arrays:
-        pairs = zip(arrays, dtypes, strict=True)
-        return fn(*(x if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs))
-
-    return narrowed
 
 
 def _assembled(result: Result, job: Job, outputs: Sequence[Arrays]) -> Any:

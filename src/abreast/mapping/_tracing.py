@@ -68,10 +68,10 @@ def trace_kind(
             argument.build([view.build([next(given) for _ in view.inputs]) for view in row])
             for argument, row in zip(arguments, views, strict=True)
         ]
-        before = [_snapshot(value) for value in values]
+        before = [snapshot(value) for value in values]
         result = call(values)
-        for argument, value, snapshot in zip(arguments, values, before, strict=True):
-            _check_no_change_is_lost(argument.name, snapshot, value, result)
+        for argument, value, old in zip(arguments, values, before, strict=True):
+            check_no_change_is_lost(argument.name, old, value, result)
         shared = {id(x): i.array for x, i in zip(arrays, inputs, strict=True) if i.axis is None}
         outputs: list[Any] = []
         found.extend(_flatten_result(result, out_axes, shared, outputs))
@@ -123,15 +123,15 @@ def _numbers_as_arrays(tree: Any) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(x) if is_number(x) else x, tree, is_leaf=is_module)
 
 
-def _snapshot(value: Any) -> tuple[Structure, list[Any]] | None:
+def snapshot(value: Any) -> tuple[Structure, list[Any]] | None:
     try:
         return flatten(value)
     except (TypeError, ValueError):
         return None
 
 
-def _check_no_change_is_lost(name: str, before: Any, value: Any, result: Any) -> None:
-    after = _snapshot(value)
+def check_no_change_is_lost(name: str, before: Any, value: Any, result: Any) -> None:
+    after = snapshot(value)
     if before is None or after is None:
         return
     (old_structure, old), (structure, new) = before, after

@@ -1,6 +1,5 @@
 """`fit`: trains many members at once, each as if it were alone."""
 
-import dataclasses
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -41,6 +40,7 @@ def fit(
     trainable: PathPredicate | None = None,
     progress: bool = True,
     chunk: int | None = None,
+    memory: int | float | str | None = None,
     strategy: Strategy = "auto",
 ) -> Run:
     """Trains all members at once. Each ends where a fit of it alone, with its key, would end.
@@ -59,6 +59,7 @@ def fit(
         trainable: a predicate on paths, which narrows the floating weights that train.
         progress: whether to show a progress bar.
         chunk: as for `map`.
+        memory: a budget for the scratch of an epoch, as for `map`.
         strategy: as for `map`.
 
     >>> import optax
@@ -68,7 +69,7 @@ def fit(
     >>> [member["w"].item() for member in run.members]
     [0.5, 1.0]
     """
-    options = dataclasses.replace(checked_options(chunk, strategy), differentiable=False)
+    options = checked_options(chunk, memory, strategy, differentiable=False)
     members = members if isinstance(members, Members) else Members(listed("members", members))
     epochs = checked_count("epochs", epochs, least=0)
     batch_size = None if batch_size is None else checked_count("batch_size", batch_size)
