@@ -7,7 +7,7 @@ import platform
 
 import jax
 
-SUITES = ["maps", "training", "memory"]
+SUITES = ["maps", "training", "memory", "layers"]
 
 
 def main():

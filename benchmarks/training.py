@@ -16,6 +16,12 @@ from benchmarks.timing import check, race, show
 from examples import deep_ensembles as example
 
 
+def plain_network(weights):
+    return lambda x: (
+        jax.nn.relu(x @ weights["0/w"] + weights["0/b"]) @ weights["2/w"] + weights["2/b"]
+    )
+
+
 def by_hand(stacked, table, rows):
     optimizer, size = optax.adam(example.LEARNING_RATE), example.BATCH_SIZE
 
@@ -23,7 +29,7 @@ def by_hand(stacked, table, rows):
         def step(carry, batch):
             net, state = carry
             value, gradient = jax.value_and_grad(
-                lambda net: example.loss({**member, "net": net}, table[batch], None)
+                lambda net: example.loss({**member, "net": plain_network(net)}, table[batch], None)
             )(net)
             updates, state = optimizer.update(gradient, state)
             return (optax.apply_updates(net, updates), state), value
@@ -34,7 +40,7 @@ def by_hand(stacked, table, rows):
             carry, last = step(carry, order[whole:])
             return carry, (losses.sum() * size + last * (len(rows) - whole)) / len(rows)
 
-        start = member["net"], optimizer.init(member["net"])
+        start = member["net"].weights, optimizer.init(member["net"].weights)
         (net, _), history = lax.scan(epoch, start, jax.random.split(key, example.EPOCHS))
         return net, history
 

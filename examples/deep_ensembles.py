@@ -16,9 +16,11 @@ import numpy as np
 import optax
 
 import abreast as ab
+from abreast import nn
 
-SPLITS, NETWORKS, HIDDEN = 20, 5, 50
+SPLITS, NETWORKS = 20, 5
 EPOCHS, BATCH_SIZE, LEARNING_RATE = 40, 100, 0.03
+NETWORK = nn.Serial(nn.Dense(50), nn.Relu(), nn.Dense(2))
 
 
 def read_table(path):
@@ -50,20 +52,9 @@ def read_table(path):
     return np.array(rows, np.float32)
 
 
-def make_network(key, features):
-    first, second = jax.random.split(key)
-    return {
-        "w1": jax.random.normal(first, (features, HIDDEN)) / np.sqrt(features),
-        "b1": jnp.zeros(HIDDEN),
-        "w2": jax.random.normal(second, (HIDDEN, 2)) / np.sqrt(HIDDEN),
-        "b2": jnp.zeros(2),
-    }
-
-
 def predict(member, table):
     """The mean and variance of the target, in units standardised on the member's own split."""
-    net, x = member["net"], ((table - member["center"]) / member["spread"])[:, :-1]
-    out = jax.nn.relu(x @ net["w1"] + net["b1"]) @ net["w2"] + net["b2"]
+    out = member["net"](((table - member["center"]) / member["spread"])[:, :-1])
     return out[:, 0], jax.nn.softplus(out[:, 1]) + 1e-6
 
 
@@ -79,7 +70,7 @@ def set_up(table):
     orders = np.repeat([generator.permutation(len(table)) for _ in range(SPLITS)], NETWORKS, 0)
     train_rows, test_rows = np.split(orders, [round(0.9 * len(table))], axis=1)
     keys = jax.random.split(jax.random.key(0), len(orders))
-    nets = ab.Members.create(lambda key: make_network(key, table.shape[1] - 1), keys)
+    nets = ab.Members.create(lambda key: NETWORK.init(table[:1, :-1], key), keys)
     spreads = table[train_rows].std(1)
     members = ab.Members(
         {"net": net, "center": table[rows].mean(0), "spread": np.where(spread > 0, spread, 1)}

@@ -1,6 +1,9 @@
 """Run and train many neural networks as one JAX computation."""
 
+from abreast import nn
 from abreast.mapping import Plan, chunked_multihead_map, explain, map, route, vmap
+from abreast.nn._shapes import fast_eval_shape
+from abreast.storage import load, save
 from abreast.training import Run, fit, isolate
 from abreast.trees import Members, combine, partition, stack, unstack
 
@@ -11,11 +14,15 @@ __all__ = [
     "chunked_multihead_map",
     "combine",
     "explain",
+    "fast_eval_shape",
     "fit",
     "isolate",
+    "load",
     "map",
+    "nn",
     "partition",
     "route",
+    "save",
     "stack",
     "unstack",
     "vmap",

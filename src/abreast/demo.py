@@ -1,7 +1,6 @@
 """Trains 64 networks at once on handwritten digits: `python -m abreast.demo`."""
 
 import argparse
-import itertools
 import time
 from pathlib import Path
 from typing import Any
@@ -11,30 +10,17 @@ import numpy as np
 import optax
 
 import abreast as ab
+from abreast import nn
 
 RATES = np.geomspace(3e-4, 4e-2, 8)
 SEEDS = 8
-WIDTHS = (64, 64, 10)
 EPOCHS = 40
+NETWORK = nn.Serial(nn.Dense(64), nn.Relu(), nn.Dense(10))
 
 
-def make_network(key: jax.Array) -> list[dict[str, jax.Array]]:
-    shapes = list(itertools.pairwise(WIDTHS))
-    return [
-        {"w": jax.nn.initializers.he_normal()(key, shape), "b": jax.numpy.zeros(shape[1])}
-        for key, shape in zip(jax.random.split(key, len(shapes)), shapes, strict=True)
-    ]
-
-
-def predict(network: Any, x: Any) -> Any:
-    for layer in network[:-1]:
-        x = jax.nn.relu(x @ layer["w"] + layer["b"])
-    return x @ network[-1]["w"] + network[-1]["b"]
-
-
-def loss(network: Any, batch: Any, key: jax.Array) -> Any:
+def loss(model: nn.Model, batch: Any, key: jax.Array) -> Any:
     images, labels = batch
-    return optax.softmax_cross_entropy_with_integer_labels(predict(network, images), labels).mean()
+    return optax.softmax_cross_entropy_with_integer_labels(model(images), labels).mean()
 
 
 def load_digits() -> list[np.ndarray]:
@@ -79,12 +65,13 @@ def main() -> None:
         ) from None
 
     started = time.perf_counter()
-    members = ab.Members.create(make_network, jax.random.split(jax.random.key(0), 8 * SEEDS))
+    keys = jax.random.split(jax.random.key(0), len(RATES) * SEEDS)
+    members = ab.Members.create(lambda key: NETWORK.init(train_x[:1], key), keys)
     hyper = {"learning_rate": np.repeat(RATES, SEEDS)}
     run = ab.fit(
         members, loss, optax.adam, (train_x, train_y), epochs=EPOCHS, batch_size=64, hyper=hyper
     )
-    chances = np.asarray(ab.map(lambda m: jax.nn.softmax(predict(m, test_x)), run.members))
+    chances = np.asarray(jax.nn.softmax(run.members(test_x)))
     seconds = time.perf_counter() - started
 
     accuracy = (chances.argmax(-1) == test_y).mean(-1).reshape(len(RATES), SEEDS)

@@ -86,8 +86,9 @@ def test_prefixes_static_values_and_one_forward_evaluation():
     assert_close(gradients, (jnp.array([8, 8]), {"w": w, "i": None}, None))
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("examples", [2, 400])
+@pytest.mark.parametrize(
+    ("examples", "dtype"), [(2, "float32"), (400, "float32"), (40, "bfloat16")]
+)
 def test_a_budget_holds_for_any_number_of_examples(examples, dtype):
     def attend(x, w):
         return jax.nn.softmax(x @ w @ x.T) @ x

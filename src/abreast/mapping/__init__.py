@@ -1,14 +1,18 @@
 """The mapping engine and its maps. Internal: the public names are those `abreast` exports."""
 
 from abreast.mapping._analysis import own_outputs
+from abreast.mapping._convolution import run_with_fast_convolutions
+from abreast.mapping._engine import current_backend
 from abreast.mapping._explain import explain
 from abreast.mapping._jaxprs import evaluate, inline_jits, trace
 from abreast.mapping._maps import map, vmap
 from abreast.mapping._multihead import chunked_multihead_map
 from abreast.mapping._options import Options, Strategy, checked_count, checked_options
-from abreast.mapping._plan import Plan, summarize
+from abreast.mapping._plan import Plan, format_table, summarize
 from abreast.mapping._repeated import RepeatedMap
 from abreast.mapping._route import route
+from abreast.mapping._sizes import format_bytes, parse_bytes
+from abreast.mapping._staging import call_compiled, stage
 from abreast.mapping._tracing import member_type
 
 __all__ = [
@@ -16,16 +20,23 @@ __all__ = [
     "Plan",
     "RepeatedMap",
     "Strategy",
+    "call_compiled",
     "checked_count",
     "checked_options",
     "chunked_multihead_map",
+    "current_backend",
     "evaluate",
     "explain",
+    "format_bytes",
+    "format_table",
     "inline_jits",
     "map",
     "member_type",
     "own_outputs",
+    "parse_bytes",
     "route",
+    "run_with_fast_convolutions",
+    "stage",
     "summarize",
     "trace",
     "vmap",

@@ -29,7 +29,8 @@ def with_fast_convolutions(jaxpr: Jaxpr) -> Jaxpr:
     return rewritten
 
 
-def _run_rewritten(fn: Callable[..., Any], *arrays: Any) -> Any:
+def run_with_fast_convolutions(fn: Callable[..., Any], *arrays: Any) -> Any:
+    """Calls `fn`, which returns one array."""
     jaxpr, closed_over = trace(fn, [jax.typeof(array) for array in arrays])
     return evaluate(with_fast_convolutions(jaxpr), *arrays, *closed_over)[0]
 
@@ -46,13 +47,13 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, **params: Any) -> list[Any]:
 
         return jax.linear_transpose(linear, unknown.aval)(cotangent)
 
-    gradient = _run_rewritten(pull_back, cotangent, known)
+    gradient = run_with_fast_convolutions(pull_back, cotangent, known)
     return [gradient, None] if of_lhs else [None, gradient]
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> tuple[Any, int]:
     standard = functools.partial(_STANDARD.bind, **params)
-    return _run_rewritten(jax.vmap(standard, tuple(axes)), *operands), 0
+    return run_with_fast_convolutions(jax.vmap(standard, tuple(axes)), *operands), 0
 
 
 _convolution_p.def_impl(_STANDARD.bind)

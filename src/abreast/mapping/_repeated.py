@@ -6,10 +6,10 @@ from typing import Any
 import jax
 
 from abreast.mapping._engine import prepare
-from abreast.mapping._jaxprs import trace
 from abreast.mapping._job import Feed, Job, Piece, Result, Task
 from abreast.mapping._options import Options
 from abreast.mapping._plan import Plan
+from abreast.mapping._staging import stage
 from abreast.mapping._tracing import member_type
 from abreast.trees import PyTree, signature
 
@@ -33,16 +33,9 @@ class RepeatedMap:
         return self._runs[key](arrays)
 
     def _prepare(self, arrays: list[Any], treedef: Any, own: int) -> Callable[[list[Any]], PyTree]:
-        result_trees = []
-
-        def flat(*member_arrays: Any) -> list[Any]:
-            outputs, tree = jax.tree.flatten(self._fn(*treedef.unflatten(member_arrays)))
-            result_trees.append(tree)
-            return outputs
-
         types = [member_type(x, 0 if i < own else None) for i, x in enumerate(arrays)]
-        program, closed_over = trace(flat, types)
-        closed_over = jax.device_put(closed_over)
+        staged = stage(self._fn, *treedef.unflatten(types))
+        program, closed_over = staged.program, jax.device_put(staged.closed_over)
         sources = [*arrays, *closed_over]
         feeds = tuple(Feed(i, (0 if i < own else None,)) for i in range(len(sources)))
         count = len(program.outvars)
@@ -50,4 +43,4 @@ class RepeatedMap:
         results = tuple(Result((Piece(0, i),)) for i in range(count))
         plan, run = prepare(Job((task,), results, tuple(map(jax.typeof, sources))), self._options)
         self.plans.append(plan)
-        return lambda arrays: jax.tree.unflatten(result_trees[0], run(*arrays, *closed_over))
+        return lambda arrays: staged.rebuild(run(*arrays, *closed_over))

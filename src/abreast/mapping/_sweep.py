@@ -51,7 +51,7 @@ class Sweep:
         own = [x for x, mapped in zip(inputs, self.mapped, strict=True) if mapped]
         shared = [x for x, mapped in zip(inputs, self.mapped, strict=True) if not mapped]
         if self.chunk >= self.size:
-            return self._checkpointed(functools.partial(self._step, self.size))(own, shared)
+            return list(self._checkpointed(functools.partial(self._step, self.size))(own, shared))
         # A shared input that is wide outside the loop has its gradient summed in the wide type.
         narrowing = dataclasses.replace(self, fn=_narrowing(self.fn, [x.dtype for x in inputs]))
         run = narrowing._run_unrolled if self.unrolled else narrowing._run_scanned

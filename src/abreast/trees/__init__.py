@@ -1,11 +1,11 @@
 """Members as pytrees. Internal: the public names are those that `abreast` exports."""
 
-from abreast.trees._arrays import interleave, is_key, stack_arrays, take_row, take_rows
+from abreast.trees._arrays import as_weak, interleave, is_key, stack_arrays, take_row, take_rows
 from abreast.trees._creation import draws_as_in_a_loop
 from abreast.trees._equality import Identity, static_key
 from abreast.trees._kinds import Kind, PathPredicate, sort_into_kinds
 from abreast.trees._members import Members, check_predicate, from_kinds, kinds_of, with_arrays
-from abreast.trees._modules import NodeRules, Opened, PyTree, is_module, register_node
+from abreast.trees._modules import NodeRules, Opened, PyTree, is_module, register_node, rules_for
 from abreast.trees._partition import combine, partition
 from abreast.trees._stacking import listed, stack, unstack
 from abreast.trees._structure import (
@@ -29,6 +29,7 @@ __all__ = [
     "PathPredicate",
     "PyTree",
     "Structure",
+    "as_weak",
     "check_predicate",
     "combine",
     "describe",
@@ -47,6 +48,7 @@ __all__ = [
     "node_types",
     "partition",
     "register_node",
+    "rules_for",
     "signature",
     "sort_into_kinds",
     "stack",

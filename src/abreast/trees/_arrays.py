@@ -31,11 +31,12 @@ def stack_arrays(values: Sequence[Any]) -> Any:
         return jnp.stack(values)
     dtype = jnp.result_type(*{type(v) if is_number(v) else signature(v)[1] for v in values})
     stacked = jax.device_put(np.array([np.asarray(value, dtype) for value in values]))
-    if dtype != np.bool_ and all(is_number(v) or signature(v)[2] for v in values):
-        # An update keeps the weak type of its target; JAX has no public cast to one.
-        weak = jnp.full(stacked.shape, np.zeros((), dtype).item())
-        return weak.at[...].set(stacked)
-    return stacked
+    return as_weak(stacked) if all(is_number(v) or signature(v)[2] for v in values) else stacked
+
+
+def as_weak(array: Any) -> Any:
+    """JAX has no public cast to a weak type, but an update keeps the weak type of its target."""
+    return jnp.full(array.shape, np.zeros((), array.dtype).item()).at[...].set(array)
 
 
 def take_rows(array: Any, rows: Sequence[int], axis: int = 0) -> Any:

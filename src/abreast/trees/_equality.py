@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import types
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -44,11 +44,14 @@ class _Unhashable(Identity):
             return False
 
 
-def static_key(value: Any, _enclosing: tuple[int, ...] = ()) -> Hashable:
+def static_key(
+    value: Any, special: Callable[[Any], Hashable] | None = None, _enclosing: tuple[int, ...] = ()
+) -> Hashable:
     """A hashable key that is equal for values of the same type and content.
 
     Stricter than `==` for numbers (1, 1.0 and True differ) and looser for functions, which are
-    equal when their code, defaults and closed-over values are.
+    equal when their code, defaults and closed-over values are. `special` sees every part but
+    the plain scalars, and may return a key of its own for it.
     """
     cls: Any = type(value)
     if value is None or cls in (str, int, bool, bytes):
@@ -57,7 +60,9 @@ def static_key(value: Any, _enclosing: tuple[int, ...] = ()) -> Hashable:
         return cls, repr(value)  # NaN equals NaN, and -0.0 differs from 0.0
     if id(value) in _enclosing:
         return "cycle", _enclosing.index(id(value))
-    key = functools.partial(static_key, _enclosing=(*_enclosing, id(value)))
+    if special is not None and (own := special(value)) is not None:
+        return own
+    key = functools.partial(static_key, special=special, _enclosing=(*_enclosing, id(value)))
     if isinstance(value, tuple | list):
         return cls, *map(key, value)
     if isinstance(value, dict):

@@ -34,11 +34,13 @@ class NodeRules:
         is_module: whether a map returns such nodes as `Members`.
         is_state: given the key of a child, whether everything under it is state.
         open: turns the node into a faithful pytree, if it is not one already.
+        notes: facts about the node, fit for JSON, that a saved file keeps beside its arrays.
     """
 
     is_module: bool = True
     is_state: Callable[[Hashable], bool] = lambda key: False
     open: Callable[[Any], Opened] | None = None
+    notes: Callable[[Any], Any] = lambda node: None
 
 
 _PLAIN = NodeRules(is_module=False)

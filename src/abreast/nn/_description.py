@@ -1,0 +1,203 @@
+"""A layer as a value: its fields, the layers it holds, and when two are equal."""
+
+import dataclasses
+import functools
+import inspect
+import itertools
+import sys
+import types
+from collections.abc import Hashable, Iterator
+from typing import Any, ClassVar, dataclass_transform
+
+from abreast.trees import static_key
+
+_serials = itertools.count()
+
+
+def next_serial() -> int:
+    """Layers are numbered as they are made, which tells an inline layer from an older one."""
+    return next(_serials)
+
+
+class _Key:
+    """A large tuple that is hashed once."""
+
+    __slots__ = ("hash", "parts")
+
+    def __init__(self, *parts: Any) -> None:
+        self.parts, self.hash = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Key) and self.parts == other.parts
+
+
+class _Freezing(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        layer = super().__call__(*args, **kwargs)
+        caller: Any = sys._getframe(1)
+        while caller.f_back and _is_library(caller.f_globals.get("__name__", "")):
+            caller = caller.f_back
+        layer.__setstate__((dict(vars(layer)), (caller.f_code.co_filename, caller.f_lineno)))
+        if layer.name is not None and layer._names_its_path:
+            check_name("name", layer.name)
+        return layer
+
+
+def _is_library(module: str) -> bool:
+    return module.startswith(("abreast.nn", "abreast.models")) or module == "dataclasses"
+
+
+def check_name(argument: str, name: Any) -> None:
+    if not isinstance(name, str) or not name or "/" in name:
+        raise ValueError(f"`{argument}` must be a string with no '/' in it, not {name!r}.")
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field,))
+@dataclasses.dataclass(eq=False, repr=False)
+class Description(metaclass=_Freezing):
+    """The part of `Layer` that knows nothing about running."""
+
+    name: str | None = dataclasses.field(default=None, kw_only=True)
+
+    _names_its_path: ClassVar[bool] = True
+    # Its sublayers are members, whose paths and ties are apart from everything outside.
+    _has_members: ClassVar[bool] = False
+    # The field whose items take their bare index as their path.
+    _listed_field: ClassVar[str | None] = None
+
+    def __init_subclass__(cls) -> None:
+        generate = "__init__" not in vars(cls) and bool(inspect.get_annotations(cls))
+        dataclasses.dataclass(cls, init=generate, eq=False, repr=False)
+
+    def __getstate__(self) -> tuple[dict[str, Any], tuple[str, int]]:
+        return self._fields, self._site
+
+    def __setstate__(self, state: tuple[dict[str, Any], tuple[str, int]]) -> None:
+        vars(self).update(state[0])
+        self._site, self._serial = state[1], next_serial()
+        self._fields = state[0]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_fields" in vars(self):
+            raise dataclasses.FrozenInstanceError(
+                f"A layer cannot change, so {type(self).__name__}.{name} cannot be set. Keep what "
+                "varies in scope.state, or make a new layer."
+            )
+        super().__setattr__(name, value)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self._key))
+
+    def __eq__(self, other: object) -> bool:
+        if self is other:
+            return True
+        return isinstance(other, Description) and (self.name, self._key) == (other.name, other._key)
+
+    def __repr__(self) -> str:
+        children = [f"{path}: {child!r}" for path, child in self._children]
+        body = "".join(f"\n  {line}" for child in children for line in child.splitlines())
+        return self._title + body
+
+    @property
+    def _title(self) -> str:
+        """The class and the settings that differ from its defaults."""
+        declared = {field.name: field.default for field in dataclasses.fields(self)}
+        settings = [
+            f"{name}={getattr(value, '__name__', None) or repr(value)}"
+            for name, value in sorted(self._fields.items(), key=lambda item: item[0] == "name")
+            if name in declared
+            and static_key(value) != static_key(declared[name])
+            and not any(_layers_in(name, value))
+            and name != self._listed_field
+        ]
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+    @functools.cached_property
+    def _children(self) -> tuple[tuple[str, "Description"], ...]:
+        """The layers in its fields, each with the path that it takes here."""
+        found = (
+            (layer.name if layer.name and layer._names_its_path else path, layer)
+            for field, value in self._fields.items()
+            for path, layer in _layers_in("" if field == self._listed_field else field, value)
+        )
+        return tuple(found)
+
+    @functools.cached_property
+    def _child_ids(self) -> frozenset[int]:
+        return frozenset(id(child) for _, child in self._children)
+
+    @functools.cached_property
+    def _contents(self) -> tuple[_Key, list["Description"]]:
+        """Its settings with a blank for each layer in them, closures included, and those layers."""
+        held: list[Description] = []
+
+        def blank_layers(value: Any) -> Hashable:
+            if isinstance(value, Description):
+                held.append(value)
+                return "layer"
+            if inspect.isfunction(value):
+                named = map(value.__globals__.get, _global_names(value.__code__))
+                held.extend(layer for layer in named if isinstance(layer, Description))
+            return None
+
+        cls: type = type(self)
+        defaults = _default_functions(cls)
+        settings = [
+            (name, defaults.get(id(value)) or _setting_key(value, blank_layers))
+            for name, value in self._fields.items()
+            if name != "name"
+        ]
+        return _Key(cls, *settings), held
+
+    @functools.cached_property
+    def _family(self) -> list["Description"]:
+        """Itself and every layer that it holds at any depth, once each."""
+        family, seen = [self], {id(self)}
+        for layer in family:
+            for held in layer._contents[1]:
+                if id(held) not in seen:
+                    seen.add(id(held))
+                    family.append(held)
+        return family
+
+    @functools.cached_property
+    def _key(self) -> _Key:
+        """All but its own name. Held layers appear by number, which records the ties."""
+        numbers = {id(layer): i for i, layer in enumerate(self._family)}
+        return _Key(
+            *(
+                (layer._contents[0], *((numbers[id(x)], x.name) for x in layer._contents[1]))
+                for layer in self._family
+            )
+        )
+
+
+def _setting_key(value: Any, special: Any = None) -> Hashable:
+    key = static_key(value, special)
+    return _Key(key) if callable(value) else key
+
+
+@functools.lru_cache(maxsize=1024)
+def _default_functions(cls: Any) -> dict[int, Hashable]:
+    """The keys of default initializers, which a deep model would otherwise work out many times."""
+    defaults = (field.default for field in dataclasses.fields(cls))
+    is_ours = _is_library(cls.__module__)
+    return {id(f): _setting_key(f) for f in defaults if is_ours and inspect.isfunction(f)}
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _global_names(constant)
+
+
+def _layers_in(path: str, value: Any) -> Iterator[tuple[str, Description]]:
+    if isinstance(value, Description):
+        yield path, value
+    elif isinstance(value, tuple | list | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _layers_in(f"{path}/{key}" if path else str(key), item)

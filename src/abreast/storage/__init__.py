@@ -1,0 +1,6 @@
+"""Files. Internal: the public names are those that `abreast` exports."""
+
+from abreast.storage._file import FilePath, reading, resolve
+from abreast.storage._trees import load, read_tree, save
+
+__all__ = ["FilePath", "load", "read_tree", "reading", "resolve", "save"]

@@ -1,0 +1,121 @@
+"""One safetensors file: written atomically, and read a tensor or a row at a time."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+from abreast.trees import is_key
+
+FORMAT = 1
+FilePath = str | os.PathLike[str]
+# Types that every safetensors reader knows. Others are stored as their bytes, on one more axis.
+_NATIVE = {"bool", "bfloat16", "float16", "float32", "float64"}
+_NATIVE |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+
+
+def resolve(path: FilePath) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"`path` must be a string or a Path, not a {type(path).__name__}.")
+    return Path(path).expanduser().resolve()
+
+
+def write(path: FilePath, arrays: Mapping[str, Any], contents: dict[str, Any]) -> None:
+    target = resolve(path)
+    if target.is_dir():
+        raise IsADirectoryError(f"{target} is a folder; give the name of a file.")
+    encoded = {name: _encode(name, array) for name, array in arrays.items()}
+    index = {**contents, "arrays": {name: entry for name, (_, entry) in encoded.items()}}
+    metadata = {"abreast_format": str(FORMAT), "abreast_index": json.dumps(index)}
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        partial.touch()
+        mode = partial.stat().st_mode
+        tensors = {name: tensor for name, (tensor, _) in encoded.items()}
+        try:
+            safetensors.numpy.save_file(tensors, partial, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Could not write {target}, which is unchanged: {error}") from error
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.chmod(mode)  # safetensors leaves a file that only its owner can read
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _encode(name: str, array: Any) -> tuple[np.ndarray, dict[str, Any]]:
+    if isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
+        raise TypeError(f"{name} has a shape but no value. Save real arrays, outside jit.")
+    entry: dict[str, Any] = {"shape": list(array.shape), "dtype": str(array.dtype)}
+    if is_key(array):
+        entry["key"], array = str(jax.random.key_impl(array)), jax.random.key_data(array)
+    tensor = np.asarray(array, order="C")
+    if tensor.dtype.name not in _NATIVE:
+        tensor = tensor[..., None].view(np.uint8)
+    return tensor, entry
+
+
+class Reader:
+    """An open file. `index` says what it holds, without reading any tensor."""
+
+    def __init__(self, path: Path, handle: Any) -> None:
+        self.path, self._handle = path, handle
+        metadata = handle.metadata() or {}
+        if "abreast_format" not in metadata:
+            raise ValueError(
+                f"{path} is a safetensors file that abreast did not write. Read it with the "
+                "safetensors library."
+            )
+        if metadata["abreast_format"] != str(FORMAT):
+            raise ValueError(
+                f"{path} has format {metadata['abreast_format']}, but this abreast reads up to "
+                f"{FORMAT}. Upgrade abreast."
+            )
+        try:
+            self.index: dict[str, Any] = json.loads(metadata["abreast_index"])
+            missing = set(self.index["arrays"]) - set(handle.keys())
+        except (KeyError, ValueError) as error:
+            raise ValueError(f"{path} has a damaged index: {error!r}.") from error
+        if missing:
+            raise ValueError(f"{path} is damaged: it lacks {min(missing)}, which its index lists.")
+
+    def read(self, name: str, row: int | None = None) -> Any:
+        entry = self.index["arrays"][name]
+        if row is None or 0 in entry["shape"]:
+            tensor = self._handle.get_tensor(name)[... if row is None else row]
+        else:
+            tensor = self._handle.get_slice(name)[row : row + 1][0, ...]
+        if "key" in entry:
+            return jax.random.wrap_key_data(tensor, impl=entry["key"])
+        if entry["dtype"] in _NATIVE:
+            return tensor
+        return tensor.view(jnp.dtype(entry["dtype"]))[..., 0]
+
+
+@contextlib.contextmanager
+def reading(path: FilePath) -> Iterator[Reader]:
+    source = resolve(path)
+    if not source.is_file():
+        raise FileNotFoundError(f"There is no file at {source}.")
+    try:
+        handle = safetensors.safe_open(source, "numpy")
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"{source} is truncated, or is not a safetensors file ({error})."
+        ) from error
+    with handle:
+        yield Reader(source, handle)
