@@ -7,7 +7,7 @@ import platform
 
 import jax
 
-SUITES = ["maps", "training", "memory", "layers"]
+SUITES = ["maps", "training", "memory", "layers", "many_members", "attention"]
 
 
 def main():

@@ -52,3 +52,16 @@ def test_a_bad_row_is_named(tmp_path, row):
     (tmp_path / "t").write_text("1 2\n" * 10 + row)
     with pytest.raises(ValueError, match="line 11"):
         read_table(tmp_path / "t")
+
+
+@pytest.mark.parametrize(
+    ("command", "label", "low", "high"),
+    [
+        ("modular_rnn.py --modules 3 --epochs 12", "recall", 0.9, 1),
+        ("critics.py --critics 4", "largest error", 0, 0.02),
+        ("lora_adapters.py --epochs 2", "best", 0.9, 1),
+    ],
+)
+def test_examples_learn(command, label, low, high):
+    output = run(*f"examples/{command}".split())
+    assert low <= float(re.search(label + r" ([\d.]+)", output)[1]) <= high

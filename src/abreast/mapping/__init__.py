@@ -6,7 +6,7 @@ from abreast.mapping._engine import current_backend
 from abreast.mapping._explain import explain
 from abreast.mapping._jaxprs import evaluate, inline_jits, trace
 from abreast.mapping._maps import map, vmap
-from abreast.mapping._multihead import chunked_multihead_map
+from abreast.mapping._multihead import check_multihead_limits, chunked_multihead_map
 from abreast.mapping._options import Options, Strategy, checked_count, checked_options
 from abreast.mapping._plan import Plan, format_table, summarize
 from abreast.mapping._repeated import RepeatedMap
@@ -21,6 +21,7 @@ __all__ = [
     "RepeatedMap",
     "Strategy",
     "call_compiled",
+    "check_multihead_limits",
     "checked_count",
     "checked_options",
     "chunked_multihead_map",

@@ -14,7 +14,16 @@ from abreast.mapping._jaxprs import evaluate, trace
 from abreast.mapping._job import Feed, Job, Piece, Reduction, Result, Task
 from abreast.mapping._options import checked_count, checked_options
 from abreast.mapping._tracing import check_no_change_is_lost, member_type, snapshot
-from abreast.trees import PyTree, Structure, describe, flatten, is_inexact, is_module, is_number
+from abreast.trees import (
+    PyTree,
+    Structure,
+    describe,
+    flatten,
+    is_inexact,
+    is_module,
+    is_number,
+    signature,
+)
 
 
 class _Leaf(NamedTuple):
@@ -66,13 +75,9 @@ def chunked_multihead_map(
     >>> chunked_multihead_map(jnp.dot, (True, False), (False, True), True, False)(x, w).tolist()
     [15.0, 15.0]
     """
-    chunk = num_parallel_heads
-    if chunk is not None:
-        chunk = checked_count("num_parallel_heads", chunk)
-        if memory is not None:
-            raise ValueError("Give `num_parallel_heads` or `memory`, not both.")
+    check_multihead_limits(num_parallel_heads, memory)
     strategy = "loop" if use_python_loop else "auto"
-    options = checked_options(chunk, memory, strategy, differentiable=grad is None)
+    options = checked_options(num_parallel_heads, memory, strategy, differentiable=grad is None)
 
     @functools.wraps(fun, updated=())
     def mapped(*args: Any) -> PyTree:
@@ -87,8 +92,10 @@ def chunked_multihead_map(
             result = fun(*given)
             check_no_change_is_lost("args", before, given, result)
             result = jax.tree.map(lambda y: jnp.asarray(y) if is_number(y) else y, result)
-            found.extend(_flagged("out", "result", result, out_has_batch_dim, out_has_head_dim))
-            return [leaf.array for leaf in found[1]]
+            shape, leaves = _flagged("out", "result", result, out_has_batch_dim, out_has_head_dim)
+            types = [jax.ShapeDtypeStruct(*signature(leaf.array)[:2]) for leaf in leaves]
+            found.extend((shape, [y._replace(array=t) for y, t in zip(leaves, types, strict=True)]))
+            return [leaf.array for leaf in leaves]
 
         program, closed_over = trace(one_pair, [member_type(x.array, *x.axes) for x in inputs])
         result_structure, outputs = found
@@ -114,6 +121,14 @@ def chunked_multihead_map(
         return result, structure.arrays_only([gradients.get(i) for i in range(len(inputs))])
 
     return mapped
+
+
+def check_multihead_limits(num_parallel_heads: Any, memory: Any) -> None:
+    if num_parallel_heads is not None:
+        checked_count("num_parallel_heads", num_parallel_heads)
+        if memory is not None:
+            raise ValueError("Give `num_parallel_heads` or `memory`, not both.")
+    checked_options(None, memory, "auto")
 
 
 def _flagged(side: str, name: str, tree: PyTree, *prefixes: Any) -> tuple[Structure, list[_Leaf]]:

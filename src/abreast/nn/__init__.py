@@ -13,6 +13,7 @@ from abreast.nn._activations import (
     Softplus,
     Tanh,
 )
+from abreast.nn._attention import Attention, AttentionHead
 from abreast.nn._combinators import (
     Bidirectional,
     Branch,
@@ -27,10 +28,14 @@ from abreast.nn._errors import LayerError
 from abreast.nn._layer import Fn, Layer, check_shape_agreement, transform
 from abreast.nn._lift import lift
 from abreast.nn._linear import Conv, Dense, Embedding
+from abreast.nn._lora import LoRA, add_lora
+from abreast.nn._many import Ensemble, Experts, MultiHead, Repeat, balance_loss
+from abreast.nn._member_kinds import Shared
 from abreast.nn._model import Model
 from abreast.nn._normalization import BatchNorm, Dropout, LayerNorm, RMSNorm
 from abreast.nn._pooling import AvgPool, Flatten, MaxPool
 from abreast.nn._recurrent import GRU, LSTM, GRUCell, LSTMCell
+from abreast.nn._reversible import Reversible
 from abreast.nn._scope import Scope
 from abreast.nn._shapes import eval_shape
 from abreast.nn._stack_layers import (
@@ -51,6 +56,8 @@ __all__ = [
     "GRU",
     "LSTM",
     "Add",
+    "Attention",
+    "AttentionHead",
     "AvgPool",
     "BatchLeadingAxes",
     "BatchNorm",
@@ -67,6 +74,8 @@ __all__ = [
     "Dup",
     "Elu",
     "Embedding",
+    "Ensemble",
+    "Experts",
     "Flatten",
     "Fn",
     "GRUCell",
@@ -77,21 +86,26 @@ __all__ = [
     "LayerError",
     "LayerNorm",
     "LeakyRelu",
+    "LoRA",
     "LogSoftmax",
     "MaxPool",
     "Model",
+    "MultiHead",
     "Multiply",
     "Parallel",
     "RMSNorm",
     "Relu",
     "Remat",
+    "Repeat",
     "Residual",
+    "Reversible",
     "Scan",
     "Scope",
     "Select",
     "Selu",
     "Serial",
     "SerialWithSideOutputs",
+    "Shared",
     "Sigmoid",
     "Silu",
     "Softmax",
@@ -101,7 +115,9 @@ __all__ = [
     "Swap",
     "Switch",
     "Tanh",
+    "add_lora",
     "associative_scan",
+    "balance_loss",
     "check_shape_agreement",
     "cond",
     "eval_shape",

@@ -74,9 +74,9 @@ def run_with_backward(layer: Any, scope: Scope, x: PyTree) -> PyTree:
 
 
 def _by_path(gradients: Any, weights: Arrays, path: str) -> Arrays:
-    """Names may be relative to the layer, as in `scope.weight`, or whole paths, as from `lift`."""
+    """Names may be relative to the layer, as in `scope.weight`, or whole paths."""
     found = {
-        join(path, name) if join(path, name) in weights else name: gradient
+        join(path, name) if join(path, name) in weights else name.lstrip("/"): gradient
         for name, gradient in dict(gradients or {}).items()
     }
     if found.keys() != weights.keys():

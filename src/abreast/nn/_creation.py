@@ -22,6 +22,7 @@ class Declared(NamedTuple):
     requests: list[Request]
     input_signature: PyTree
     output_signature: PyTree
+    asked: list[Request]  # in order, with repeats
 
 
 def run_root(layer: Any, call: Call, frame: Frame, x: PyTree) -> PyTree:
@@ -30,14 +31,17 @@ def run_root(layer: Any, call: Call, frame: Frame, x: PyTree) -> PyTree:
     return Scope(call, frame, layer, "", paths)._run_at(layer, "", x, paths, ())
 
 
-def declare(layer: Any, x: PyTree, training: bool, fold_constants: bool = False) -> Declared:
+def declare(
+    layer: Any, x: PyTree, training: bool, fold_constants: bool = False, member_traces: Any = None
+) -> Declared:
     structure, arrays = flatten(x)
     types = [jax.ShapeDtypeStruct(*signature(array)[:2]) for array in arrays]
     declared: dict[tuple[Collection, str], Request] = {}
+    call = Call(training, True, declared, member_traces=member_traces)
     outputs: list[Any] = []
 
     def run(blank: Any, *arrays: Any) -> list[Any]:
-        call = Call(training, True, declared, blank=blank if fold_constants else None)
+        call.blank = blank if fold_constants else None
         with jax.ensure_compile_time_eval() if fold_constants else contextlib.nullcontext():
             y = run_root(layer, call, Frame({}, {}, None), structure.build(arrays))
         y_structure, y_arrays = flatten(y)
@@ -45,7 +49,8 @@ def declare(layer: Any, x: PyTree, training: bool, fold_constants: bool = False)
         return y_arrays
 
     shapes = jax.eval_shape(run, False, *types)
-    return Declared(list(declared.values()), structure.build(types), outputs[0].build(shapes))
+    signatures = structure.build(types), outputs[0].build(shapes)
+    return Declared(list(declared.values()), *signatures, call.requests)
 
 
 def declare_for_creation(layer: Any, x: PyTree) -> Declared:

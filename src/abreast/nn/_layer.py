@@ -76,7 +76,7 @@ class Layer(Description):
                 if not (saved := (file.index["notes"] or {}).get("input_signature")):
                     raise ValueError(f"{file.path} has no input signature, so give an example `x`.")
                 x = signature_from_json(saved)
-            requests, signature, _ = declare_for_creation(self, x)
+            requests, signature, *_ = declare_for_creation(self, x)
             shapes: dict[str, Arrays] = {"weights": {}, "state": {}}
             for r in requests:
                 shapes[r.collection][r.path] = jax.ShapeDtypeStruct((*r.stack, *r.shape), r.dtype)

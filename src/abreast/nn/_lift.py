@@ -36,7 +36,7 @@ class Lifted:
         self, weights: Arrays, state: Arrays, key: Any, /, *args: Any, **kwargs: Any
     ) -> tuple[PyTree, Arrays]:
         outer, is_first = self._scope, self._start is None
-        self._start = inline, draws = self._start or (outer._inline.copy(), outer._frame.draws)
+        inline, draws = self._pin_start()
         frame = Frame(weights, state, key, draws, self._read_only, self._is_foreign)
         scope = dataclasses.replace(outer, _frame=frame, _inline=inline.copy(), _is_open=True)
         try:
@@ -58,6 +58,10 @@ class Lifted:
         if changed := {path: value for path, value in state.items() if path in self._changed}:
             self._scope._check_can("write state")
             self._scope._frame.written.update(changed)
+
+    def _pin_start(self) -> tuple[InlineNames, int]:
+        self._start = self._start or (self._scope._inline.copy(), self._scope._frame.draws)
+        return self._start
 
     def _here(self, /, *args: Any, **kwargs: Any) -> tuple[PyTree, Arrays]:
         return self(self.weights, self.state, self.key, *args, **kwargs)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from abreast.mapping import format_bytes, format_table
+from abreast.nn._extraction import take_member
 from abreast.nn._scope import Arrays
 from abreast.storage import FilePath, save
 from abreast.trees import NodeRules, PyTree, is_key, register_node
@@ -49,6 +50,13 @@ class Model:
     def replace(self, **changes: Any) -> "Model":
         """A copy with another `layer`, `weights` or `state`."""
         return dataclasses.replace(self, **changes)
+
+    def member(self, index: int, path: str | None = None) -> "Model":
+        """One member of an `Ensemble`, `Experts`, `Repeat` or `MultiHead`, as a model of its own.
+
+        `path` names that layer, if there are several. A head gets the first example's state.
+        """
+        return Model(*take_member(self, index, path))
 
     def save(self, path: FilePath) -> None:
         """Writes the arrays and the input signature, for `Layer.init_from_file`."""

@@ -34,6 +34,17 @@ class Request(NamedTuple):
     stack: tuple[int, ...]
 
 
+class MemberTrace(NamedTuple):
+    """One kind of member, as the layer at the path `owner` ran it."""
+
+    owner: str
+    path: str
+    layer: Description
+    members: tuple[int, ...]
+    inputs: PyTree
+    requests: list[Request]
+
+
 @dataclasses.dataclass
 class Call:
     """What is common to one whole call of a model.
@@ -45,6 +56,7 @@ class Call:
         traced: when only shapes matter, what each layer gave for each input.
         oldest_inline: the lowest serial among inline layers; -1 once a `Shared` has run.
         blank: a traced zero to make placeholders from, where constants are being folded.
+        member_traces: where to note each kind of member, if one is to be taken out.
     """
 
     training: bool
@@ -54,6 +66,7 @@ class Call:
     traced: dict[Any, Any] = dataclasses.field(default_factory=dict)
     oldest_inline: float = math.inf
     blank: Any = None
+    member_traces: list[MemberTrace] | None = None
 
     def placeholder(self, shape: Sequence[int], dtype: Any, weak: bool = False) -> Any:
         zeros = jnp.zeros_like(jax.ShapeDtypeStruct((), dtype, weak_type=weak))

@@ -1,0 +1,125 @@
+"""Reading a Hugging Face BERT checkpoint."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+
+from abreast import nn
+from abreast.models._bert import ACTIVATIONS, bert
+from abreast.nn._shapes import fast_eval_shape
+
+_CONFIG, _WEIGHTS = "config.json", "model.safetensors"
+_BLOCK = "encoder/block/"
+_MODULES = {
+    "embeddings/words": "embeddings.word_embeddings",
+    "embeddings/positions": "embeddings.position_embeddings",
+    "embeddings/segments": "embeddings.token_type_embeddings",
+    "embeddings_norm": "embeddings.LayerNorm",
+    "attention/heads/query": "attention.self.query",
+    "attention/heads/key": "attention.self.key",
+    "attention/heads/value": "attention.self.value",
+    "attention/heads/output": "attention.output.dense",
+    "attention_norm": "attention.output.LayerNorm",
+    "feed_forward/up": "intermediate.dense",
+    "feed_forward/down": "output.dense",
+    "feed_forward_norm": "output.LayerNorm",
+}
+_SUFFIXES = {"weight": ("weight", "gamma"), "bias": ("bias", "beta")}
+
+
+def load_bert(
+    name_or_folder: str | os.PathLike[str], memory: int | float | str | None = None
+) -> nn.Model:
+    """A pretrained BERT encoder: a `Model` from `(ids, mask)` to the last hidden states.
+
+    `ids` and `mask` have the shape `(batch, tokens)`; the mask is 0 or False on padding.
+
+    Args:
+        name_or_folder: a Hugging Face name, or a folder with config.json and model.safetensors.
+        memory: a budget for each attention layer; with one, blocks are also recomputed backwards.
+    """
+    config = _read_config(_find(name_or_folder, _CONFIG))
+    try:
+        layer = bert(config, memory)
+    except KeyError as error:
+        raise ValueError(f"The {_CONFIG} of {name_or_folder} lacks {error}.") from None
+    tokens = jax.ShapeDtypeStruct((1, 1), np.int32)
+    shapes: nn.Model = fast_eval_shape(layer.init, (tokens, tokens))
+
+    file = _find(name_or_folder, _WEIGHTS)
+    try:
+        tensors = safetensors.safe_open(file, "numpy")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{file} is truncated, or is not a safetensors file ({error}).") from error
+    with tensors:
+        weights = {p: _read(file, tensors, p, like.shape) for p, like in shapes.weights.items()}
+    return shapes.replace(weights=jax.device_put(weights))
+
+
+def _find(source: str | os.PathLike[str], name: str) -> Path:
+    folder = Path(source).expanduser()
+    is_name = isinstance(source, str) and not source.startswith((".", "~")) and not folder.anchor
+    if folder.is_dir() or not is_name:
+        if not (folder / name).is_file():
+            raise FileNotFoundError(f"{folder} must be a folder that holds {name}.")
+        return folder / name
+    try:
+        from huggingface_hub import hf_hub_download
+    except ModuleNotFoundError:
+        raise ModuleNotFoundError(
+            f'{source} is not a folder, and loading by name needs the "abreast[hub]" extra.'
+        ) from None
+    try:
+        return Path(hf_hub_download(str(source), name))
+    except Exception as error:
+        raise FileNotFoundError(
+            f"{source} is not a folder, and Hugging Face gave no {name} for it: {error}"
+        ) from error
+
+
+def _read_config(file: Path) -> dict[str, Any]:
+    try:
+        config = dict(json.loads(file.read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{file} is not a JSON object: {error}") from None
+    supported: dict[str, list[Any]] = {
+        "model_type": ["bert"],
+        "position_embedding_type": ["absolute"],
+        "hidden_act": list(ACTIVATIONS),
+        "is_decoder": [False],
+    }
+    for setting, values in supported.items():
+        if config.get(setting, values[0]) not in values:
+            raise ValueError(
+                f"{file} has {setting}={config[setting]!r}, but load_bert reads only "
+                f"{' or '.join(map(repr, values))}."
+            )
+    return config
+
+
+def _read(file: Path, tensors: Any, path: str, shape: tuple[int, ...]) -> np.ndarray:
+    module, name = path.removeprefix(_BLOCK).replace("_bias", "/bias").rsplit("/", 1)
+    suffixes = _SUFFIXES["weight" if name in ("w", "scale") else "bias"]
+    held = set(tensors.keys())
+
+    def tensor(module: str, shape: tuple[int, ...]) -> np.ndarray:
+        names = [f"{prefix}{module}.{suffix}" for prefix in ("", "bert.") for suffix in suffixes]
+        if not (found := [name for name in names if name in held]):
+            raise ValueError(f"{file} lacks the tensor {names[0]}, which its {_CONFIG} calls for.")
+        array = np.asarray(tensors.get_tensor(found[0]), np.float32)
+        if array.shape != shape:
+            raise ValueError(
+                f"{file} has shape {array.shape} at {found[0]}, but its config calls for {shape}."
+            )
+        return array
+
+    if not path.startswith(_BLOCK):
+        return tensor(_MODULES[module], shape)
+    # PyTorch keeps a dense layer's matrix transposed.
+    layers = (f"encoder.layer.{i}.{_MODULES[module]}" for i in range(shape[0]))
+    return np.stack([tensor(layer, shape[:0:-1]).T for layer in layers])
