@@ -7,7 +7,7 @@ import platform
 
 import jax
 
-SUITES = ["maps", "training", "memory", "layers", "many_members", "attention"]
+SUITES = ["maps", "training", "memory", "layers", "many_members", "attention", "frameworks"]
 
 
 def main():

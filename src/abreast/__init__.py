@@ -1,6 +1,6 @@
 """Run and train many neural networks as one JAX computation."""
 
-from abreast import models, nn
+from abreast import interop, models, nn
 from abreast.mapping import Plan, chunked_multihead_map, explain, map, route, vmap
 from abreast.nn._shapes import fast_eval_shape
 from abreast.storage import load, save

@@ -1,8 +1,10 @@
 """Equinox modules as members. Loaded when one is first seen."""
 
-import equinox as eqx
-
+from abreast._extras import needs_extra
 from abreast.trees import NodeRules, register_node
+
+with needs_extra("equinox", "Working with Equinox"):
+    import equinox as eqx
 
 register_node(eqx.Module, NodeRules())
 register_node(eqx.nn.StateIndex, NodeRules(is_state=lambda key: True))

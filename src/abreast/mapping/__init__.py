@@ -3,6 +3,7 @@
 from abreast.mapping._analysis import own_outputs
 from abreast.mapping._convolution import run_with_fast_convolutions
 from abreast.mapping._engine import current_backend
+from abreast.mapping._arguments import split_by_prefix
 from abreast.mapping._explain import explain
 from abreast.mapping._jaxprs import evaluate, inline_jits, trace
 from abreast.mapping._maps import map, vmap

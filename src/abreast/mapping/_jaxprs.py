@@ -113,5 +113,16 @@ def inline_jits(jaxpr: Jaxpr) -> Jaxpr:
     return inlined
 
 
+def pruned(jaxpr: Jaxpr, outputs: Sequence[Any]) -> Jaxpr:
+    """The equations that `outputs` depend on."""
+    needed, kept = set(variables(outputs)), []
+    for eqn in reversed(jaxpr.eqns):
+        if needed.intersection(eqn.outvars):
+            needed.update(variables(eqn.invars))
+            kept.append(eqn)
+    part: Jaxpr = jaxpr.replace(eqns=kept[::-1], outvars=list(outputs))
+    return part
+
+
 def variables(atoms: Sequence[Any]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]

@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import Jaxpr
 
 from abreast.mapping._fingerprint import Fingerprint
-from abreast.mapping._jaxprs import evaluate, trace
+from abreast.mapping._jaxprs import evaluate, pruned, trace
 from abreast.trees import PyTree
 
 
@@ -23,6 +23,12 @@ class Staged:
 
     def __call__(self, *args: PyTree) -> PyTree:
         return self.rebuild(evaluate(self.program, *jax.tree.leaves(args), *self.closed_over))
+
+    def part(self, index: int) -> "Staged":
+        """Only the work that `result[index]` needs. Inputs that it does not read may be anything."""
+        start = len(jax.tree.leaves(self.result[:index]))
+        outputs = self.program.outvars[start : start + len(jax.tree.leaves(self.result[index]))]
+        return Staged(pruned(self.program, outputs), self.closed_over, self.result[index])
 
     def rebuild(self, outputs: list[Any]) -> PyTree:
         return jax.tree.unflatten(jax.tree.structure(self.result), outputs)

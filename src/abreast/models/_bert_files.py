@@ -10,6 +10,7 @@ import numpy as np
 import safetensors
 
 from abreast import nn
+from abreast._extras import needs_extra
 from abreast.models._bert import ACTIVATIONS, bert
 from abreast.nn._shapes import fast_eval_shape
 
@@ -68,12 +69,8 @@ def _find(source: str | os.PathLike[str], name: str) -> Path:
         if not (folder / name).is_file():
             raise FileNotFoundError(f"{folder} must be a folder that holds {name}.")
         return folder / name
-    try:
+    with needs_extra("hub", f"{source} is not a folder, and loading it by name"):
         from huggingface_hub import hf_hub_download
-    except ModuleNotFoundError:
-        raise ModuleNotFoundError(
-            f'{source} is not a folder, and loading by name needs the "abreast[hub]" extra.'
-        ) from None
     try:
         return Path(hf_hub_download(str(source), name))
     except Exception as error:

@@ -14,7 +14,7 @@ from abreast.trees import PyTree, Structure, flatten, static_key
 
 # A JAX context and not a global, because JAX's caches are keyed on it: a cheapened trace of a
 # jitted function is never found by a real call.
-_shapes_only = jax.make_user_context(False)
+shapes_only = jax.make_user_context(False)
 
 
 def fast_eval_shape(fn: Callable[..., PyTree], /, *args: Any, **kwargs: Any) -> PyTree:
@@ -24,12 +24,12 @@ def fast_eval_shape(fn: Callable[..., PyTree], /, *args: Any, **kwargs: Any) -> 
     >>> fast_eval_shape(nn.Dense(3).init, jax.numpy.ones(5)).weights["w"].shape
     (5, 3)
     """
-    with _shapes_only(True):
+    with shapes_only(True):
         return jax.eval_shape(lambda args, kwargs: fn(*args, **kwargs), args, kwargs)
 
 
 def in_fast_eval_shape() -> bool:
-    return bool(_shapes_only.value)
+    return bool(shapes_only.value)
 
 
 def eval_shape(scope: Scope, fun: Callable[..., PyTree], /, *args: Any, **kwargs: Any) -> PyTree:

@@ -4,8 +4,10 @@ from abreast.trees._arrays import as_weak, interleave, is_key, stack_arrays, tak
 from abreast.trees._creation import draws_as_in_a_loop
 from abreast.trees._equality import Identity, static_key
 from abreast.trees._kinds import Kind, PathPredicate, sort_into_kinds
-from abreast.trees._members import Members, check_predicate, from_kinds, kinds_of, with_arrays
+from abreast.trees._members import LeafKey, Members, check_predicate, from_kinds, kinds_of, with_arrays
 from abreast.trees._modules import NodeRules, Opened, PyTree, is_module, register_node, rules_for
+from abreast.trees._modules import COLLECTIONS
+from abreast.trees._members import LeafKey
 from abreast.trees._partition import combine, partition
 from abreast.trees._stacking import listed, stack, unstack
 from abreast.trees._structure import (

@@ -23,8 +23,8 @@ from abreast.trees._structure import Structure, describe, flatten
 
 
 @dataclasses.dataclass(frozen=True)
-class _LeafKey:
-    """Prints as the leaf's path inside one member, so that path-based optax masks work."""
+class LeafKey:
+    """Prints as the leaf's path inside one module, so that path-based optax masks work."""
 
     path: str
     is_state: bool
@@ -46,7 +46,7 @@ class _Layout:
     """The static half of a `Members`."""
 
     kinds: tuple[_KindLayout, ...]
-    keys: tuple[_LeafKey, ...]
+    keys: tuple[LeafKey, ...]
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -239,7 +239,7 @@ def check_predicate(argument: str, predicate: Any) -> None:
 
 def _lay_out(kinds: Sequence[Kind]) -> tuple[_Layout, tuple[Any, ...]]:
     layouts, leaves = [], []
-    keys: list[_LeafKey] = []
+    keys: list[LeafKey] = []
     shared_leaves: dict[str, int] = {}
     for kind in kinds:
         places = []
@@ -249,7 +249,7 @@ def _lay_out(kinds: Sequence[Kind]) -> tuple[_Layout, tuple[Any, ...]]:
         ):
             places.append(shared_leaves.setdefault(path, len(keys)) if shared else len(keys))
             if places[-1] == len(keys):
-                keys.append(_LeafKey(path, is_state))
+                keys.append(LeafKey(path, is_state))
                 leaves.append(array)
         layouts.append(_KindLayout(structure, kind.members, kind.shared, tuple(places)))
     return _Layout(tuple(layouts), tuple(keys)), tuple(leaves)

@@ -11,7 +11,7 @@ import jax
 PyTree = Any
 
 # Loaded when a type from the framework is first seen, so that importing abreast imports none.
-_ADAPTERS = {"equinox": "abreast.interop.equinox"}
+_ADAPTERS = {"equinox": "abreast.interop.equinox", "flax": "abreast.interop.flax"}
 
 
 class Opened:
@@ -44,7 +44,10 @@ class NodeRules:
 
 
 _PLAIN = NodeRules(is_module=False)
-_rules: dict[type, NodeRules] = {}
+# Linen's variables are plain dicts, in which this collection is the state.
+COLLECTIONS = NodeRules(is_module=False, is_state=lambda key: key == _BATCH_STATS)
+_BATCH_STATS = jax.tree_util.DictKey("batch_stats")
+_rules: dict[type, NodeRules] = {dict: COLLECTIONS}
 
 
 def register_node(cls: type, rules: NodeRules) -> None:

@@ -1,0 +1,15 @@
+"""Importing what only an extra installs."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str, feature: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f'{feature} needs {error.name}, which is missing. Install the "abreast[{extra}]" extra.',
+            name=error.name,
+        ) from error
