@@ -2,6 +2,7 @@ import jax
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_disable_most_optimizations", True)  # the tests spend their time compiling
 
 settings.register_profile(
     "quick",

@@ -7,7 +7,16 @@ import platform
 
 import jax
 
-SUITES = ["maps", "training", "memory", "layers", "many_members", "attention", "frameworks"]
+SUITES = [
+    "maps",
+    "training",
+    "memory",
+    "layers",
+    "many_members",
+    "attention",
+    "frameworks",
+    "long_runs",
+]
 
 
 def main():

@@ -38,7 +38,13 @@ def frameworks(keys, x):
 
     graph, weights = nnx.split(nnx.vmap(nnx_mlp)(keys))
     each = nnx.vmap(nnx.Sequential.__call__, in_axes=(0, None))
-    yield "NNX", nnx_mlp, nnx.Sequential.__call__, weights, lambda w, x: each(nnx.merge(graph, w), x)
+    yield (
+        "NNX",
+        nnx_mlp,
+        nnx.Sequential.__call__,
+        weights,
+        lambda w, x: each(nnx.merge(graph, w), x),
+    )
 
     dense = [part for width in WIDTHS for part in (linen.Dense(width), linen.relu)][:-1]
     haiku = hk.without_apply_rng(hk.transform(lambda x: hk.nets.MLP(WIDTHS)(x)))
@@ -63,7 +69,10 @@ def compare_steps(name, members, apply, stacked, mapped, x):
     def theirs(weights, x):
         return jnp.mean(mapped(weights, x) ** 2, (1, 2)).sum()
 
-    steps = {"ours": stepper(ours, ab.isolate(ADAM), members, x), name: stepper(theirs, ADAM, stacked, x)}
+    steps = {
+        "ours": stepper(ours, ab.isolate(ADAM), members, x),
+        name: stepper(theirs, ADAM, stacked, x),
+    }
     times = race(steps, rounds=40)
     show("32 MLPs 64-128-128-10, batch 128, one step", times)
     check(f"ours / {name}", times["ours"] / times[name], at_most=1.1)
@@ -71,7 +80,10 @@ def compare_steps(name, members, apply, stacked, mapped, x):
 
 def lstms():
     xs = random_arrays((many_members.STEPS, many_members.BATCH, many_members.WIDTH))
-    state, cell = hk.LSTMState(*many_members.start(32)), functools.partial(hk.LSTM, many_members.WIDTH)
+    state, cell = (
+        hk.LSTMState(*many_members.start(32)),
+        functools.partial(hk.LSTM, many_members.WIDTH),
+    )
     steps = {
         "ensemble": lambda: many.ensemble(cell, 32, in_axes=(None, 0)),
         "map": lambda: functools.partial(many.map, [cell() for _ in range(32)], in_axes=(None, 0)),

@@ -58,6 +58,7 @@ def test_a_bad_row_is_named(tmp_path, row):
     ("command", "label", "low", "high"),
     [
         ("modular_rnn.py --modules 3 --epochs 12", "recall", 0.9, 1),
+        ("population.py", "median error", 0, 0.06),
         ("critics.py --critics 4", "largest error", 0, 0.02),
         ("lora_adapters.py --epochs 2", "best", 0.9, 1),
     ],

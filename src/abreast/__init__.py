@@ -4,10 +4,11 @@ from abreast import interop, models, nn
 from abreast.mapping import Plan, chunked_multihead_map, explain, map, route, vmap
 from abreast.nn._shapes import fast_eval_shape
 from abreast.storage import load, save
-from abreast.training import Run, fit, isolate
+from abreast.training import Epoch, Run, fit, isolate
 from abreast.trees import Members, combine, partition, stack, unstack
 
 __all__ = [
+    "Epoch",
     "Members",
     "Plan",
     "Run",
@@ -16,6 +17,7 @@ __all__ = [
     "explain",
     "fast_eval_shape",
     "fit",
+    "interop",
     "isolate",
     "load",
     "map",

@@ -10,6 +10,6 @@ def needs_extra(extra: str, feature: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f'{feature} needs {error.name}, which is missing. Install the "abreast[{extra}]" extra.',
+            f'{feature} needs {error.name}. Install the "abreast[{extra}]" extra.',
             name=error.name,
         ) from error

@@ -35,22 +35,6 @@ def load_digits() -> list[np.ndarray]:
     )
 
 
-def plot_curves(losses: np.ndarray, path: Path) -> None:
-    from matplotlib import colormaps
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 5), layout="constrained")
-    axes = figure.subplots()
-    colors = colormaps["viridis"](np.linspace(0, 0.9, len(RATES)))
-    for rate, color, curves in zip(RATES, colors, np.split(losses, len(RATES), 1), strict=True):
-        lines = axes.plot(np.arange(1, len(losses) + 1), curves, color=color, linewidth=0.8)
-        lines[0].set_label(f"{rate:.2g}")
-    axes.set(xlabel="epoch", ylabel="training loss", yscale="log", title="64 networks, one fit")
-    axes.legend(title="learning rate")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=120)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--picture", type=Path, default="learning_curves.png", help="where to save")
@@ -80,7 +64,7 @@ def main() -> None:
         print(f"{rate:13.2g}  {row.mean():.1%} +- {row.std():.1%}")
     print(f"{'ensemble':>13}  {(chances.mean(0).argmax(-1) == test_y).mean():.1%}\n")
     print(run.plan)
-    plot_curves(run.history["loss"], picture)
+    run.plot(picture)
     print(f"\nTrained {len(members)} networks in {seconds:.1f} s, compilation included.")
     print(f"Learning curves: {picture}")
 

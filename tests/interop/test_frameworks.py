@@ -94,7 +94,9 @@ def test_functional_frameworks(make, loss, weights):
         return {**member, weights: new} if isinstance(member, dict) else (new, member[1])
 
     members, hyper = ab.Members.create(make, keys(4)), {"learning_rate": RATES}
-    run = ab.fit(members, loss, optimizer, X, epochs=EPOCHS, rng=keys(4), hyper=hyper, progress=False)
+    run = ab.fit(
+        members, loss, optimizer, X, epochs=EPOCHS, rng=keys(4), hyper=hyper, progress=False
+    )
     gradient_of = eqx.filter_jit(
         eqx.filter_grad(lambda w, member, key: loss(with_weights(member, w), X, key), has_aux=True)
     )
@@ -104,7 +106,9 @@ def test_functional_frameworks(make, loss, weights):
         for epoch in range(EPOCHS):
             step_key = jax.random.fold_in(jax.random.fold_in(key, epoch), 0)
             gradient, member = gradient_of(member[weights], member, step_key)
-            updates, state = alone.update(gradient, state, eqx.filter(member[weights], eqx.is_array))
+            updates, state = alone.update(
+                gradient, state, eqx.filter(member[weights], eqx.is_array)
+            )
             member = with_weights(member, eqx.apply_updates(member[weights], updates))
         assert_close(trained, member, 1e-4)
 
@@ -112,7 +116,13 @@ def test_functional_frameworks(make, loss, weights):
 def test_nnx_trains_as_with_its_own_optimizer(tmp_path):
     members, hyper = ab.Members.create(NnxNet, keys(4)), {"learning_rate": RATES}
     run = ab.fit(
-        members, lambda m, x, _: error(m(x)), optimizer, X, epochs=EPOCHS, hyper=hyper, progress=False
+        members,
+        lambda m, x, _: error(m(x)),
+        optimizer,
+        X,
+        epochs=EPOCHS,
+        hyper=hyper,
+        progress=False,
     )
     ab.save(tmp_path / "f", run.members)
     for trained, key, rate in zip(ab.load(tmp_path / "f", members), keys(4), RATES, strict=True):

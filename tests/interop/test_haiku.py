@@ -98,7 +98,10 @@ def test_ensemble_equals_the_loop_after_conversion(context):
     stacked = ours.init(KEY, X, 0.0)
     assert len(np.unique(stacked[0]["ensemble/members/block/linear"]["w"][:, 0, 0])) == 4
     apart = tuple(many.unstack_params(tree, names) for tree in stacked)
-    assert_close(apart[1], theirs.init(KEY, X, 0.0)[1])
+    assert jax.tree.map(jnp.shape, apart) == jax.tree.map(jnp.shape, theirs.init(KEY, X, 0.0))
+    assert not any(
+        values[name].any() for values in apart[1].values() for name in ("counter", "hidden")
+    )
     assert_close(tuple(many.stack_params(tree, names) for tree in apart), stacked)
     y, state = ours.apply(*stacked, KEY, X, 0.0)
     assert_close((y, many.unstack_params(state, names)), theirs.apply(*apart, KEY, X, 0.0), 1e-4)

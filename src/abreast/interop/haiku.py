@@ -9,9 +9,18 @@ import jax
 import jax.numpy as jnp
 
 from abreast import mapping
-from abreast.nn._shapes import shapes_only
 from abreast._extras import needs_extra
-from abreast.trees import NodeRules, register_node, PyTree, describe, is_array, listed, stack, unstack
+from abreast.nn._shapes import shapes_only
+from abreast.trees import (
+    NodeRules,
+    PyTree,
+    describe,
+    is_array,
+    listed,
+    register_node,
+    stack,
+    unstack,
+)
 
 with needs_extra("haiku", "abreast.interop.haiku"):
     import haiku as hk
@@ -51,10 +60,13 @@ def map(
         # Each module starts from the keys that the one before it would have left.
         sequences.append(staged[-1].part(0)(sequences[-1], slices.row_types))
     _check_independent(effects)
-    if sequences[-1] is not None:
-        hk.replace_rng_sequence_state(sequences.pop())
+    if (last := sequences.pop()) is not None:
+        hk.replace_rng_sequence_state(last)
 
-    runs = [functools.partial(_output_and_state, run, s) for run, s in zip(staged, sequences, strict=False)]
+    runs = [
+        functools.partial(_output_and_state, run, s)
+        for run, s in zip(staged, sequences, strict=True)
+    ]
     y, written = mapping.map(lambda run, *row: run(list(row)), runs, *slices.mapped)
     for member_effects, values in zip(effects, written, strict=True):
         member_effects.write(values.values)
@@ -226,7 +238,9 @@ def stack_params(
     return rest | {prefix + suffix: values for suffix, values in stack(inside).items()}
 
 
-def unstack_params(params: Params, names: Sequence[str], ensemble: str = "ensemble") -> dict[str, Any]:
+def unstack_params(
+    params: Params, names: Sequence[str], ensemble: str = "ensemble"
+) -> dict[str, Any]:
     """The reverse of `stack_params`."""
     prefix = f"{ensemble}/{_MEMBERS}"
     inside = _under(params, prefix)

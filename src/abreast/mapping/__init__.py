@@ -1,9 +1,9 @@
 """The mapping engine and its maps. Internal: the public names are those `abreast` exports."""
 
 from abreast.mapping._analysis import own_outputs
+from abreast.mapping._arguments import split_by_prefix
 from abreast.mapping._convolution import run_with_fast_convolutions
 from abreast.mapping._engine import current_backend
-from abreast.mapping._arguments import split_by_prefix
 from abreast.mapping._explain import explain
 from abreast.mapping._jaxprs import evaluate, inline_jits, trace
 from abreast.mapping._maps import map, vmap
@@ -12,6 +12,7 @@ from abreast.mapping._options import Options, Strategy, checked_count, checked_o
 from abreast.mapping._plan import Plan, format_table, summarize
 from abreast.mapping._repeated import RepeatedMap
 from abreast.mapping._route import route
+from abreast.mapping._sharding import on_auto_axes
 from abreast.mapping._sizes import format_bytes, parse_bytes
 from abreast.mapping._staging import call_compiled, stage
 from abreast.mapping._tracing import member_type
@@ -34,10 +35,12 @@ __all__ = [
     "inline_jits",
     "map",
     "member_type",
+    "on_auto_axes",
     "own_outputs",
     "parse_bytes",
     "route",
     "run_with_fast_convolutions",
+    "split_by_prefix",
     "stage",
     "summarize",
     "trace",

@@ -1,5 +1,6 @@
 """The mapping engine: every map describes itself as a `Job`, and is planned and run here."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from abreast.mapping._options import Options
 from abreast.mapping._plan import Plan, summarize
 from abreast.mapping._planner import plan_job
 from abreast.mapping._runner import run_job
+from abreast.trees import member_devices
 
 
 class Prepared(NamedTuple):
@@ -39,9 +41,12 @@ def current_backend() -> str:
 # compiled code and a changed global never does.
 @functools.lru_cache(maxsize=256)
 def _prepare(job: Job, options: Options, backend: str) -> Prepared:
+    is_spread = member_devices(options.mesh) > 1 and all(task.members for task in job.tasks)
+    job = job._replace(mesh=options.mesh if is_spread else None)
     schedules = hold_to_budget(job, plan_job(job, options, backend), options, backend)
 
     def abreast_map(*sources: Any) -> list[Any]:
         return run_job(job, schedules, backend, *sources)
 
-    return Prepared(summarize(schedules), jax.jit(abreast_map))
+    plan = dataclasses.replace(summarize(schedules), members=sum(t.members for t in job.tasks))
+    return Prepared(plan, jax.jit(abreast_map))

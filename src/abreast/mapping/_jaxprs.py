@@ -42,10 +42,19 @@ def trace(fn: Callable[..., Any], types: Sequence[Any], **options: Any) -> tuple
     def fresh(*arrays: Any) -> Any:  # JAX would answer for a known function from its cache
         return fn(*arrays)
 
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes:
+        types = [_seen_on_a_device(t, mesh) for t in types]
     make_jaxpr: Any = jax.make_jaxpr
     closed = make_jaxpr(fresh, **options)(*types)
     jaxpr: Any = opened(closed)
     return jaxpr.replace(constvars=[], invars=[*jaxpr.invars, *jaxpr.constvars]), closed.consts
+
+
+def _seen_on_a_device(value: Any, mesh: Any) -> Any:
+    aval = value if isinstance(value, jax.core.AbstractValue) else jax.typeof(value)
+    is_outside = hasattr(aval, "sharding") and aval.sharding.mesh != mesh
+    return aval.update(sharding=jax.NamedSharding(mesh, jax.P())) if is_outside else aval
 
 
 def evaluate(jaxpr: Jaxpr, *arrays: Any) -> list[Any]:

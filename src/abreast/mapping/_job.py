@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple
 
 from jax.extend.core import Jaxpr
+from jax.sharding import Mesh
 
 from abreast.mapping._fingerprint import Fingerprint
 
@@ -76,9 +77,10 @@ class Result(NamedTuple):
 
 
 class Job(NamedTuple):
-    """Attributes: as named. `source_types` are the abstract values of the arrays it runs on."""
+    """A whole map. `source_types` are the abstract values of the arrays that it runs on."""
 
     tasks: tuple[Task, ...]
     results: tuple[Result, ...]
     source_types: tuple[Any, ...]
     axis_name: Hashable | None = None
+    mesh: Mesh | None = None

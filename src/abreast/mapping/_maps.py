@@ -18,6 +18,7 @@ from abreast.mapping._arguments import (
 from abreast.mapping._describing import describe_map
 from abreast.mapping._engine import execute
 from abreast.mapping._options import Options, Strategy, checked_count, checked_options
+from abreast.mapping._sharding import tracing_for
 from abreast.trees import Members, PyTree, describe
 
 
@@ -28,6 +29,7 @@ def map(
     chunk: int | None = None,
     memory: int | float | str | None = None,
     strategy: Strategy = "auto",
+    mesh: jax.sharding.Mesh | None = None,
 ) -> PyTree:
     """Python's `map` as one computation, with the results stacked in member order.
 
@@ -41,6 +43,7 @@ def map(
         memory: a budget for the scratch of this call and of its first reverse derivative: bytes,
             or text such as `"512MiB"`.
         strategy: `"vmap"`, `"scan"`, `"loop"`, or `"auto"` to let the planner choose.
+        mesh: its first axis spreads the members over devices; `chunk` and `memory` hold on each.
 
     Returns:
         The results of `fn`, stacked. A returned module comes back as `Members`.
@@ -48,7 +51,7 @@ def map(
     >>> map(lambda p, x: p["a"] * x, [{"a": 3}, {"a": 4}], [2, 10]).tolist()
     [6, 40]
     """
-    options = checked_options(chunk, memory, strategy)
+    options = checked_options(chunk, memory, strategy, mesh)
     _check_callable(fn)
     if not sequences:
         raise TypeError("ab.map needs at least one sequence of members after `fn`.")
@@ -67,6 +70,7 @@ def vmap(
     chunk: int | None = None,
     memory: int | float | str | None = None,
     strategy: Strategy = "auto",
+    mesh: jax.sharding.Mesh | None = None,
 ) -> Callable[..., PyTree]:
     """`jax.vmap` with a planner, chunks, and members of several kinds.
 
@@ -81,11 +85,12 @@ def vmap(
         chunk: as for `map`.
         memory: as for `map`.
         strategy: as for `map`.
+        mesh: as for `map`.
 
     >>> vmap(jax.numpy.dot, (0, None), "sum", chunk=2)(jax.numpy.eye(3), jax.numpy.ones(3)).item()
     3.0
     """
-    options = checked_options(chunk, memory, strategy)
+    options = checked_options(chunk, memory, strategy, mesh)
     _check_callable(fn)
     out_axes = _checked_out(out_axes)
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
@@ -127,7 +132,8 @@ def run_map(
     options: Options,
     axis_name: Hashable | None = None,
 ) -> PyTree:
-    job, sources, build = describe_map(call, arguments, size, out_axes, axis_name)
+    with tracing_for(options.mesh):
+        job, sources, build = describe_map(call, arguments, size, out_axes, axis_name)
     return build(execute(job, sources, options))
 
 

@@ -4,7 +4,10 @@ import dataclasses
 import operator
 from typing import Any, Literal, get_args
 
+from jax.sharding import Mesh
+
 from abreast.mapping._sizes import parse_bytes
+from abreast.trees import checked_mesh
 
 Strategy = Literal["auto", "vmap", "scan", "loop"]
 
@@ -16,10 +19,13 @@ class Options:
     chunk: int | None = None
     memory: int | None = None
     strategy: Strategy = "auto"
+    mesh: Mesh | None = None
     differentiable: bool = True
 
 
-def checked_options(chunk: Any, memory: Any, strategy: Any, differentiable: bool = True) -> Options:
+def checked_options(
+    chunk: Any, memory: Any, strategy: Any, mesh: Any = None, differentiable: bool = True
+) -> Options:
     if strategy not in get_args(Strategy):
         choices = ", ".join(map(repr, get_args(Strategy)))
         raise ValueError(f"`strategy` must be one of {choices}, not {strategy!r}.")
@@ -27,7 +33,7 @@ def checked_options(chunk: Any, memory: Any, strategy: Any, differentiable: bool
         raise ValueError("Give `chunk` or `memory`, not both: a budget decides the chunk.")
     chunk = None if chunk is None else checked_count("chunk", chunk)
     memory = None if memory is None else parse_bytes("memory", memory)
-    return Options(chunk, memory, strategy, differentiable)
+    return Options(chunk, memory, strategy, checked_mesh(mesh), differentiable)
 
 
 def checked_count(argument: str, value: Any, least: int = 1) -> int:

@@ -13,6 +13,7 @@ from abreast.mapping._analysis import profile, size_in_bytes
 from abreast.mapping._job import Job, Task
 from abreast.mapping._options import Options
 from abreast.mapping._plan import Backward, Schedule
+from abreast.mapping._sharding import one_devices_share
 
 _CACHE_BYTES = 8 << 20  # a step whose values fit in this stays in the CPU's last cache
 _FULL_FLOATS = (jnp.dtype("float32"), jnp.dtype("float64"))
@@ -21,7 +22,7 @@ _SMALL_CONVOLUTIONS = 1 << 20  # flops a member, below which a loop's overhead d
 
 def plan_job(job: Job, options: Options, backend: str) -> tuple[Schedule, ...]:
     """For each task, the schedule that was asked for, or else the fastest."""
-    planners = [_Planner(task, options, backend) for task in job.tasks]
+    planners = [_Planner(task, options, backend) for task in one_devices_share(job).tasks]
     if job.axis_name is not None:
         return (planners[0].for_collectives(job),)
     return tuple(planner.fastest() for planner in planners)
@@ -38,7 +39,7 @@ def plan_within(
         _Planner(task, options, backend).within(
             schedule, size * max(1, schedule.bytes) / total, limit, len(job.tasks) == 1
         )
-        for task, schedule in zip(job.tasks, fastest, strict=True)
+        for task, schedule in zip(one_devices_share(job).tasks, fastest, strict=True)
     )
 
 
@@ -57,6 +58,8 @@ class _Planner:
         obstacle = self.work.hazard
         if len(job.tasks) > 1:
             obstacle = f"the members are of {len(job.tasks)} kinds, which run apart"
+        elif job.mesh is not None:
+            obstacle = "`mesh` spreads them over devices; leave it out"
         elif chunk is not None and chunk < members:
             obstacle = f"chunk={chunk} splits the {members} members; leave `chunk` out"
         elif strategy in ("scan", "loop") and (chunk or 1) < members:

@@ -9,6 +9,7 @@ from abreast.mapping._engine import prepare
 from abreast.mapping._job import Feed, Job, Piece, Result, Task
 from abreast.mapping._options import Options
 from abreast.mapping._plan import Plan
+from abreast.mapping._sharding import tracing_for
 from abreast.mapping._staging import stage
 from abreast.mapping._tracing import member_type
 from abreast.trees import PyTree, signature
@@ -34,7 +35,8 @@ class RepeatedMap:
 
     def _prepare(self, arrays: list[Any], treedef: Any, own: int) -> Callable[[list[Any]], PyTree]:
         types = [member_type(x, 0 if i < own else None) for i, x in enumerate(arrays)]
-        staged = stage(self._fn, *treedef.unflatten(types))
+        with tracing_for(self._options.mesh):
+            staged = stage(self._fn, *treedef.unflatten(types))
         program, closed_over = staged.program, jax.device_put(staged.closed_over)
         sources = [*arrays, *closed_over]
         feeds = tuple(Feed(i, (0 if i < own else None,)) for i in range(len(sources)))

@@ -1,7 +1,7 @@
 """Running a job the way its schedules say."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,16 +13,20 @@ from abreast.mapping._hoisting import hoist_shared_work
 from abreast.mapping._jaxprs import evaluate
 from abreast.mapping._job import Feed, Job, Result, Task
 from abreast.mapping._plan import Schedule
+from abreast.mapping._sharding import on_auto_axes, spread
 from abreast.mapping._sweep import Arrays, Sweep, wide_dtype
 from abreast.trees import interleave, take_rows
 
 
 def run_job(job: Job, schedules: Sequence[Schedule], backend: str, *sources: Any) -> Arrays:
-    outputs = [
-        _run_task(task, schedule, job.axis_name, backend, [_fed(f, sources) for f in task.feeds])
-        for task, schedule in zip(job.tasks, schedules, strict=True)
-    ]
-    return [_assembled(result, job, outputs) for result in job.results]
+    def run(*sources: Any) -> Arrays:
+        outputs = [
+            _run_task(task, schedule, job, backend, [_fed(feed, sources) for feed in task.feeds])
+            for task, schedule in zip(job.tasks, schedules, strict=True)
+        ]
+        return [_assembled(result, job, outputs) for result in job.results]
+
+    return run(*sources) if job.mesh is None else list(on_auto_axes(run, job.mesh, *sources))
 
 
 def _fed(feed: Feed, sources: Sequence[Any]) -> Any:
@@ -33,9 +37,7 @@ def _fed(feed: Feed, sources: Sequence[Any]) -> Any:
     return array if feed.rows is None else take_rows(array, feed.rows)
 
 
-def _run_task(
-    task: Task, schedule: Schedule, axis_name: Hashable, backend: str, inputs: Arrays
-) -> Arrays:
+def _run_task(task: Task, schedule: Schedule, job: Job, backend: str, inputs: Arrays) -> Arrays:
     program = with_fast_convolutions(task.program) if backend == "cpu" else task.program
     has_axis = [[axis is not None for axis in feed.axes] for feed in task.feeds]
     has_steps = schedule.chunk < task.members
@@ -51,15 +53,18 @@ def _run_task(
             fn,
             [flags[axis] for flags in has_axis],
             [reductions[axis] for reductions in task.reductions],
-            task.sizes[axis],
+            schedule.sizes[axis],
             schedule.chunks[axis],
             schedule.unrolled,
             schedule.backward == "recomputed"
-            and (axis == 0 or schedule.chunks[axis] < task.sizes[axis]),
-            axis_name,
+            and (axis == 0 or schedule.chunks[axis] < schedule.sizes[axis]),
+            job.axis_name,
         )
-        fn = with_fused_gradient(sweep) if schedule.backward == "fused" else sweep
-    return fn(*inputs)
+        fn = sweep
+    wrap = with_fused_gradient if schedule.backward == "fused" else lambda sweep: sweep
+    if job.mesh is None:
+        return wrap(sweep)(*inputs)
+    return spread(sweep, wrap, task.members, job.mesh, inputs)
 
 
 def _assembled(result: Result, job: Job, outputs: Sequence[Arrays]) -> Any:

@@ -25,7 +25,7 @@ class Staged:
         return self.rebuild(evaluate(self.program, *jax.tree.leaves(args), *self.closed_over))
 
     def part(self, index: int) -> "Staged":
-        """Only the work that `result[index]` needs. Inputs that it does not read may be anything."""
+        """Only the work that `result[index]` needs. Inputs that it ignores may be anything."""
         start = len(jax.tree.leaves(self.result[:index]))
         outputs = self.program.outvars[start : start + len(jax.tree.leaves(self.result[index]))]
         return Staged(pruned(self.program, outputs), self.closed_over, self.result[index])

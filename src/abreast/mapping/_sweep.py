@@ -53,8 +53,8 @@ class Sweep:
         if self.chunk >= self.size:
             return list(self._checkpointed(functools.partial(self._step, self.size))(own, shared))
         # A shared input that is wide outside the loop has its gradient summed in the wide type.
-        narrowing = dataclasses.replace(self, fn=_narrowing(self.fn, [x.dtype for x in inputs]))
-        run = narrowing._run_unrolled if self.unrolled else narrowing._run_scanned
+        inner = dataclasses.replace(self, fn=narrowing(self.fn, [x.dtype for x in inputs]))
+        run = inner._run_unrolled if self.unrolled else inner._run_scanned
         return run(own, [widened(x) for x in shared])
 
     def _step(self, count: int, own: Arrays, shared: Arrays) -> Arrays:
@@ -162,7 +162,7 @@ class Sweep:
         ]
 
 
-def _narrowing(fn: Callable[..., Arrays], dtypes: Sequence[Any]) -> Callable[..., Arrays]:
+def narrowing(fn: Callable[..., Arrays], dtypes: Sequence[Any]) -> Callable[..., Arrays]:
     def narrowed(*arrays: Any) -> Arrays:
         pairs = zip(arrays, dtypes, strict=True)
         return fn(*(x if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs))

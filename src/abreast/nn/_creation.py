@@ -15,7 +15,16 @@ from abreast.mapping import call_compiled
 from abreast.nn._paths import Paths
 from abreast.nn._scope import Arrays, Call, Collection, Frame, Request, Scope
 from abreast.nn._shapes import in_fast_eval_shape
-from abreast.trees import PyTree, describe, flatten, is_array, is_key, signature, static_key
+from abreast.trees import (
+    PyTree,
+    describe,
+    flatten,
+    is_array,
+    is_key,
+    member_sharding,
+    signature,
+    static_key,
+)
 
 
 class Declared(NamedTuple):
@@ -99,11 +108,12 @@ class _Recipe:
     stack: tuple[int, ...]
     shape: tuple[int, ...]
     dtype: Any
+    mesh: Any
     init_key: Hashable
     init: Any = dataclasses.field(compare=False)
 
     def make(self, key: jax.Array, digests: Any) -> Any:
-        """One array for each row of `digests`, stacked."""
+        """One array for each row of `digests`: stacked, or with a mesh, as a list."""
 
         def one(key: jax.Array) -> Any:
             array = jnp.asarray(self.init(key, self.shape, self.dtype), self.dtype)
@@ -120,17 +130,21 @@ class _Recipe:
         def of_path(digest: Any) -> Any:
             return stacked(functools.reduce(jax.random.fold_in, digest, key), self.stack)
 
-        return jax.vmap(of_path)(digests)
+        arrays = jax.vmap(of_path)(digests)
+        if self.mesh is None:
+            return arrays
+        sharding = member_sharding(self.mesh, self.stack[0])
+        return jax.lax.with_sharding_constraint(list(jnp.unstack(arrays)), sharding)
 
 
 def _grouped(requests: Iterable[Request]) -> dict[_Recipe, list[Request]]:
     by_object: dict[Hashable, list[Request]] = {}
     for r in requests:
-        by_object.setdefault((r.stack, r.shape, r.dtype, id(r.init)), []).append(r)
+        by_object.setdefault((r.stack, r.shape, r.dtype, r.mesh, id(r.init)), []).append(r)
     groups: dict[_Recipe, list[Request]] = {}
     for group in by_object.values():
         r = group[0]
-        recipe = _Recipe(r.stack, r.shape, r.dtype, static_key(r.init), r.init)
+        recipe = _Recipe(r.stack, r.shape, r.dtype, r.mesh, static_key(r.init), r.init)
         groups.setdefault(recipe, []).extend(group)
     return groups
 
@@ -147,6 +161,8 @@ def _create_group(recipe: _Recipe, group: Sequence[Request], key: Any) -> list[A
         ) from error
     except (TypeError, ValueError) as error:
         raise ValueError(f"The initializer of {group[0].path!r} failed: {error}") from error
+    if isinstance(stacked, list):
+        return stacked
     if isinstance(stacked, jax.core.Tracer) or is_key(stacked):
         return list(jnp.unstack(stacked))
     return list(jax.device_put(list(np.asarray(stacked))))  # slicing on the device would compile

@@ -39,7 +39,7 @@ class Ensemble(Layer):
         n: the number of copies.
         in_axis: the axis of the input that gives each member its own, or one entry for each
             input. With None, all get the same.
-        chunk: as for `ab.map`, as are `memory` and `strategy`.
+        chunk: as for `ab.map`, as are `memory`, `strategy` and `mesh`.
     """
 
     _has_members = True
@@ -51,15 +51,16 @@ class Ensemble(Layer):
     chunk: int | None = None
     memory: int | float | str | None = None
     strategy: Strategy = "auto"
+    mesh: jax.sharding.Mesh | None = None
 
     def __post_init__(self) -> None:
-        checked_options(self.chunk, self.memory, self.strategy)
+        checked_options(self.chunk, self.memory, self.strategy, self.mesh)
         self.layer = as_members("layer", self.layer, self.n)
         first = self.layer if self.n else self.layer[0]
         self.n_in, self.n_out = first.n_in, first.n_out
 
     def forward(self, scope: Scope, x: PyTree) -> PyTree:
-        runner = MemberRunner(scope, layer_kinds(self, self.n))
+        runner = MemberRunner(scope, layer_kinds(self, self.n), mesh=self.mesh)
 
         def member(arrays: MemberArrays, index: Any, x: PyTree) -> PyTree:
             y, own, shared = runner.run(arrays, index, x)
@@ -67,7 +68,12 @@ class Ensemble(Layer):
                 refuse_shared_writes(shared, "an Ensemble of several kinds")
             return {"output": y, "own": MemberArrays(arrays.kind, {}, own), "shared state": shared}
 
-        how: Any = {"chunk": self.chunk, "memory": self.memory, "strategy": self.strategy}
+        how: Any = {
+            "chunk": self.chunk,
+            "memory": self.memory,
+            "strategy": self.strategy,
+            "mesh": self.mesh,
+        }
         out_axes = {"output": 0, "own": 0, "shared state": None}
         mapped = vmap(
             member, (0, 0, self.in_axis), out_axes, **{} if scope._call.shapes_only else how

@@ -98,6 +98,7 @@ class MemberRunner:
     Args:
         state_axes: axes that state has before the member axis.
         read_only: where this is, if members may not write state.
+        mesh: where the members' arrays are to be created.
     """
 
     def __init__(
@@ -106,8 +107,9 @@ class MemberRunner:
         kinds: Sequence[LayerKind],
         state_axes: tuple[int, ...] = (),
         read_only: str | None = None,
+        mesh: Any = None,
     ) -> None:
-        self.kinds, self._state_axes = kinds, state_axes
+        self.kinds, self._state_axes, self._mesh = kinds, state_axes, mesh
         self.paths = [join(scope._path, kind.name) for kind in kinds]
         self.lifted = lift(scope, self._in_scope, read_only=read_only)
         self.lifted._pin_start()  # so that draws do not depend on the order in which kinds run
@@ -153,7 +155,7 @@ class MemberRunner:
         kind, path, call = self.kinds[number], self.paths[number], scope._call
         axis = (len(kind.members),)
         axes: Any = {"weights": axis, "state": self._state_axes + axis}
-        levels = (*scope._levels, Level(index, axes, scope._path, scope._paths))
+        levels = (*scope._levels, Level(index, axes, scope._path, scope._paths, self._mesh))
         paths, first = Paths(), len(call.requests)
         y = scope._run_at(kind.layer, paths.place(kind.layer, path), x, paths, levels)
         if call.member_traces is not None and not scope._levels:

@@ -1,17 +1,30 @@
 """`Model`: a layer together with its arrays."""
 
 import dataclasses
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding
 
-from abreast.mapping import format_bytes, format_table
+from abreast.mapping import call_compiled, format_bytes, format_table, on_auto_axes
+from abreast.nn._creation import as_key
 from abreast.nn._extraction import take_member
 from abreast.nn._scope import Arrays
 from abreast.storage import FilePath, save
-from abreast.trees import NodeRules, PyTree, is_key, register_node
+from abreast.trees import (
+    NodeRules,
+    PyTree,
+    checked_mesh,
+    flatten,
+    from_host,
+    is_key,
+    register_node,
+    to_host,
+    with_auto_axes,
+)
 
 if TYPE_CHECKING:
     from abreast.nn._layer import Layer
@@ -41,11 +54,40 @@ class Model:
         return self.layer.pure_fn(x, self.weights, self.state)[0]
 
     def apply(
-        self, x: PyTree = (), rng: Any = None, training: bool = False
+        self, x: PyTree = (), rng: Any = None, training: bool = False, mesh: Mesh | None = None
     ) -> tuple[PyTree, "Model"]:
-        """The output, and the model with its new state. `rng` is a seed or a key."""
-        y, state = self.layer.pure_fn(x, self.weights, self.state, rng, training)
+        """The output, and the model with its new state. `rng` is a seed or a key.
+
+        With `mesh`, axis 0 of every input is split over all its devices. Outputs, gradients and
+        batch statistics are those of one device.
+        """
+        if (mesh := checked_mesh(mesh)) is None:
+            y, state = self.layer.pure_fn(x, self.weights, self.state, rng, training)
+            return y, self.replace(state=state)
+        structure, inputs = flatten(x)
+        split = NamedSharding(with_auto_axes(mesh), jax.P(mesh.axis_names))
+
+        def run(weights: Arrays, state: Arrays, inputs: list[Any], key: Any) -> PyTree:
+            parts = [jax.lax.with_sharding_constraint(a, split) if a.ndim else a for a in inputs]
+            return self.layer.pure_fn(structure.build(parts), weights, state, key, training)
+
+        key = None if rng is None else as_key("rng", rng)
+        placed = functools.partial(on_auto_axes, run, mesh)
+        y, state = call_compiled(placed, self.weights, self.state, inputs, key)
         return y, self.replace(state=state)
+
+    def replicate(self, mesh: Mesh) -> "Model":
+        """A copy whose arrays are whole on every device of `mesh`."""
+        checked_mesh(mesh)
+        if not jax.sharding.get_abstract_mesh().explicit_axes:
+            mesh = with_auto_axes(mesh)  # JAX differentiates Explicit types only under set_mesh
+        placed: Model = jax.device_put(self, NamedSharding(mesh, jax.P()))
+        return placed
+
+    def unreplicate(self) -> "Model":
+        """A copy whose arrays are on the default device."""
+        gathered: Model = jax.tree.map(lambda x: from_host(to_host(x), x), self)
+        return gathered
 
     def replace(self, **changes: Any) -> "Model":
         """A copy with another `layer`, `weights` or `state`."""

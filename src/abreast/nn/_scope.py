@@ -32,6 +32,7 @@ class Request(NamedTuple):
     dtype: Any
     init: Initializer
     stack: tuple[int, ...]
+    mesh: Any = None  # over which the first member axis is spread
 
 
 class MemberTrace(NamedTuple):
@@ -112,6 +113,7 @@ class Level(NamedTuple):
     axes: Mapping[Collection, tuple[int, ...]]
     path: str
     outer_paths: Paths
+    mesh: Any = None
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -221,7 +223,8 @@ class Scope:
         shape = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
         dtype = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
         path = join(self._path, name)
-        array = self._grant(Request(collection, path, shape, dtype, init, self._stack(collection)))
+        stack, mesh = self._stack(collection), self._levels[0].mesh if self._levels else None
+        array = self._grant(Request(collection, path, shape, dtype, init, stack, mesh))
         return jnp.asarray(self._call.placeholder(shape, dtype) if array is None else array)
 
     def _grant(self, request: Request) -> Any:

@@ -91,6 +91,7 @@ def run_for_shapes(layer: Any, scope: Scope, x: PyTree) -> PyTree:
         requests = [
             request._replace(
                 path=request.path[len(scope._path) :].lstrip("/"),
+                mesh=None if scope._levels else request.mesh,
                 stack=request.stack[len(scope._stack(request.collection)) :],
             )
             for request in call.requests[first:]
@@ -117,7 +118,8 @@ def _memo_key(layer: Any, scope: Scope, x: PyTree) -> Hashable:
 def _replay(traced: _Traced, scope: Scope, x: PyTree) -> PyTree:
     for request in traced.requests:
         path, stack = join(scope._path, request.path), scope._stack(request.collection)
-        scope._grant(request._replace(path=path, stack=stack + request.stack))
+        mesh = scope._levels[0].mesh if scope._levels else request.mesh
+        scope._grant(request._replace(path=path, stack=stack + request.stack, mesh=mesh))
     # Any array of the right type will do, and an input costs no operation.
     spare = {jax.typeof(v): v for v in jax.tree.leaves(x) if isinstance(v, jax.core.Tracer)}
     return traced.structure.build(

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from abreast.trees import is_key
+from abreast.trees import is_key, to_host
 
 FORMAT = 1
 FilePath = str | os.PathLike[str]
@@ -62,8 +62,8 @@ def _encode(name: str, array: Any) -> tuple[np.ndarray, dict[str, Any]]:
         raise TypeError(f"{name} has a shape but no value. Save real arrays, outside jit.")
     entry: dict[str, Any] = {"shape": list(array.shape), "dtype": str(array.dtype)}
     if is_key(array):
-        entry["key"], array = str(jax.random.key_impl(array)), jax.random.key_data(array)
-    tensor = np.asarray(array, order="C")
+        entry["key"] = str(jax.random.key_impl(array))
+    tensor = np.asarray(to_host(array), order="C")
     if tensor.dtype.name not in _NATIVE:
         tensor = tensor[..., None].view(np.uint8)
     return tensor, entry

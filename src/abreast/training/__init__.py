@@ -1,7 +1,8 @@
 """Training many members. Internal: the public names are those that `abreast` exports."""
 
+from abreast.training._epoch import Epoch
 from abreast.training._fit import fit
 from abreast.training._isolate import isolate
 from abreast.training._run import Run
 
-__all__ = ["Run", "fit", "isolate"]
+__all__ = ["Epoch", "Run", "fit", "isolate"]

@@ -1,6 +1,7 @@
 """How one member trains. Everything here is written for one member, and mapped by the engine."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,16 @@ class Given(NamedTuple):
     key: Any
     hyper: dict[str, Any]
     rows: Any
+    validation_rows: Any
+
+
+class Common(NamedTuple):
+    """What all members get in one call. `first` numbers the first batch of `data` in its epoch."""
+
+    shared: Arrays
+    data: PyTree
+    epoch: Any
+    first: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +53,8 @@ class Learner:
     loss: Loss
     optimizers: Optimizers
     batch_size: int | None
+    validation_loss: Loss
+    example_axis: Any  # the axis of the mesh that splits each batch, or None
 
     def pick(self, role: Role, arrays: Sequence[Any]) -> Arrays:
         return {i: array for i, array in enumerate(arrays) if self.roles[i] == role}
@@ -52,30 +65,51 @@ class Learner:
         return [arrays.get(i) for i in range(len(self.roles))]
 
     def start(self, weights: Arrays, state: Arrays, hyper: dict[str, Any]) -> Progress:
-        optimizer = self.optimizers.of_member(hyper).init(self._for_optax(weights))
+        optimizer = self.optimizers.of_member(hyper).init(self.for_optax(weights))
         progress = Progress(weights, state, optimizer, np.False_)
         # Weak types would turn strong in the first epoch, and the second would compile again.
         started: Progress = _cast_like(progress, jax.tree.map(jnp.asarray, progress))
         return started
 
-    def epoch(
-        self, own: tuple[Progress, Given], common: tuple[Arrays, PyTree, Any]
-    ) -> tuple[Progress, jax.Array]:
+    def epoch(self, own: tuple[Progress, Given], common: Common) -> tuple[Progress, jax.Array]:
         """One pass over the member's examples, and its mean loss."""
-        (progress, given), (shared, data, number) = own, common
+        (progress, given), (shared, data, number, first) = own, common
         key = jax.random.fold_in(given.key, number)
-        size = len(jax.tree.leaves(data)[0] if given.rows is None else given.rows)
+        step = functools.partial(self._update, given, shared)
+        return self._over_batches(step, progress, data, given.rows, key, first, shuffle=True)
 
-        def train_on(progress: Progress, rows: Any, index: Any) -> tuple[Progress, jax.Array]:
+    def validate(self, own: tuple[Progress, Given], common: Common) -> jax.Array:
+        """The member's mean validation loss. Changes to its state are dropped."""
+        (progress, given), (shared, data, number, first) = own, common
+        key = jax.random.fold_in(given.key, ~number)  # apart from every epoch's key
+        arrays = self.ordered(progress.weights, progress.state, given.frozen, shared)
+
+        def step(_: None, batch: PyTree, key: jax.Array) -> tuple[None, jax.Array]:
+            return None, _widened(call_loss(self.validation_loss, self.kind, arrays, batch, key)[0])
+
+        return self._over_batches(step, None, data, given.validation_rows, key, first, False)[1]
+
+    def _over_batches(
+        self, step: Any, progress: Any, data: PyTree, rows: Any, key: Any, first: Any, shuffle: bool
+    ) -> tuple[Any, jax.Array]:
+        size = len(jax.tree.leaves(data)[0] if rows is None else rows)
+
+        def train_on(progress: Any, rows: Any, index: Any) -> Any:
             batch = data if rows is None else jax.tree.map(lambda x: _take(x, rows), data)
-            return self.step(progress, given, shared, batch, jax.random.fold_in(key, index))
+            if self.example_axis is not None:
+                batch = jax.lax.with_sharding_constraint(batch, jax.P(self.example_axis))
+            return step(progress, batch, jax.random.fold_in(key, first + index))
 
         if self.batch_size is None or self.batch_size >= size:
-            return train_on(progress, given.rows, 0)
-        order = permutation(key, size)
-        order = order if given.rows is None else _take(given.rows, order)
+            progress, mean = train_on(progress, rows, 0)
+            return progress, mean
+        order = permutation(key, size) if shuffle else jnp.arange(size)
+        order = order if rows is None else _take(rows, order)
         steps, rest = divmod(size, self.batch_size)
-        batches = order[: size - rest].reshape(steps, self.batch_size), np.arange(steps)
+        batches = (
+            order[: size - rest].reshape(steps, self.batch_size),
+            np.arange(steps, dtype=np.uint32),
+        )
         progress, losses = jax.lax.scan(lambda p, batch: train_on(p, *batch), progress, batches)
         mean = jnp.sum(losses * (self.batch_size / size))
         if rest:
@@ -83,8 +117,8 @@ class Learner:
             mean += last * (rest / size)
         return progress, mean
 
-    def step(
-        self, progress: Progress, given: Given, shared: Arrays, batch: PyTree, key: jax.Array
+    def _update(
+        self, given: Given, shared: Arrays, progress: Progress, batch: PyTree, key: jax.Array
     ) -> tuple[Progress, jax.Array]:
         """One update. A member that has failed keeps its weights, and its loss is NaN."""
 
@@ -94,7 +128,7 @@ class Learner:
             return value, self.pick("state", after)
 
         (value, state), gradient = jax.value_and_grad(objective, has_aux=True)(progress.weights)
-        old, gradient = self._for_optax(progress.weights), self._for_optax(gradient)
+        old, gradient = self.for_optax(progress.weights), self.for_optax(gradient)
         updates, optimizer = self.optimizers.of_member(given.hyper).update(
             gradient,
             progress.optimizer,
@@ -113,16 +147,21 @@ class Learner:
         weights, state = jax.tree.map(
             lambda a, b: jax.lax.select(failed, a, b), progress[:2], new[:2]
         )
-        value = value.astype(jnp.promote_types(value.dtype, np.float32))
-        return new._replace(weights=weights, state=state), jnp.where(failed, np.nan, value)
+        return new._replace(weights=weights, state=state), jnp.where(
+            failed, np.nan, _widened(value)
+        )
 
-    def _for_optax(self, weights: Arrays) -> PyTree:
+    def for_optax(self, weights: Arrays) -> PyTree:
         """In the member's own shape, so that masks and labels written for one member apply."""
         return self.kind.structure.arrays_only(self.ordered(weights))
 
     def _from_optax(self, tree: PyTree) -> Arrays:
         positions = [i for i, role in enumerate(self.roles) if role == "weight"]
         return dict(zip(positions, jax.tree.leaves(tree), strict=True))
+
+
+def _widened(value: jax.Array) -> jax.Array:
+    return value.astype(jnp.promote_types(value.dtype, np.float32))
 
 
 def _take(array: Any, rows: Any) -> Any:

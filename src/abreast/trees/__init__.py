@@ -2,12 +2,33 @@
 
 from abreast.trees._arrays import as_weak, interleave, is_key, stack_arrays, take_row, take_rows
 from abreast.trees._creation import draws_as_in_a_loop
+from abreast.trees._devices import (
+    checked_mesh,
+    from_host,
+    member_devices,
+    member_sharding,
+    to_host,
+    with_auto_axes,
+)
 from abreast.trees._equality import Identity, static_key
 from abreast.trees._kinds import Kind, PathPredicate, sort_into_kinds
-from abreast.trees._members import LeafKey, Members, check_predicate, from_kinds, kinds_of, with_arrays
-from abreast.trees._modules import NodeRules, Opened, PyTree, is_module, register_node, rules_for
-from abreast.trees._modules import COLLECTIONS
-from abreast.trees._members import LeafKey
+from abreast.trees._members import (
+    LeafKey,
+    Members,
+    check_predicate,
+    from_kinds,
+    kinds_of,
+    with_arrays,
+)
+from abreast.trees._modules import (
+    COLLECTIONS,
+    NodeRules,
+    Opened,
+    PyTree,
+    is_module,
+    register_node,
+    rules_for,
+)
 from abreast.trees._partition import combine, partition
 from abreast.trees._stacking import listed, stack, unstack
 from abreast.trees._structure import (
@@ -23,8 +44,10 @@ from abreast.trees._structure import (
 )
 
 __all__ = [
+    "COLLECTIONS",
     "Identity",
     "Kind",
+    "LeafKey",
     "Members",
     "NodeRules",
     "Opened",
@@ -33,11 +56,13 @@ __all__ = [
     "Structure",
     "as_weak",
     "check_predicate",
+    "checked_mesh",
     "combine",
     "describe",
     "draws_as_in_a_loop",
     "first_difference",
     "flatten",
+    "from_host",
     "from_kinds",
     "interleave",
     "is_array",
@@ -47,6 +72,8 @@ __all__ = [
     "is_number",
     "kinds_of",
     "listed",
+    "member_devices",
+    "member_sharding",
     "node_types",
     "partition",
     "register_node",
@@ -58,6 +85,8 @@ __all__ = [
     "static_key",
     "take_row",
     "take_rows",
+    "to_host",
     "unstack",
     "with_arrays",
+    "with_auto_axes",
 ]

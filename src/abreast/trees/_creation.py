@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from abreast.trees._arrays import is_key
+from abreast.trees._devices import member_sharding
 from abreast.trees._kinds import Kind, PathPredicate
 from abreast.trees._modules import PyTree
 from abreast.trees._structure import Structure, describe, flatten, is_array
@@ -18,8 +19,12 @@ def draws_as_in_a_loop(key_dtype: Any) -> bool:
     return "rbg" not in str(key_dtype)
 
 
-def create_kind(make: Callable[[Any], PyTree], keys: Any, shared: PathPredicate | None) -> Kind:
+def create_kind(
+    make: Callable[[Any], PyTree], keys: Any, shared: PathPredicate | None, mesh: Any
+) -> Kind:
     keys = _checked_keys(keys)
+    if mesh is not None:
+        keys = jax.device_put(keys, member_sharding(mesh, len(keys)))
     structures: list[Structure] = []
     traced_shared: list[str] = []
 
@@ -46,6 +51,8 @@ def create_kind(make: Callable[[Any], PyTree], keys: Any, shared: PathPredicate 
     key_dtype = keys.dtype if is_key(keys) else jax.random.wrap_key_data(keys).dtype
     if not draws_as_in_a_loop(key_dtype):
         own = jax.lax.map(lambda key: make_arrays(key)[0], keys)
+    if mesh is not None:  # what does not depend on the key has not followed it to the devices
+        own = jax.device_put(own, member_sharding(mesh, len(keys)))
     arrays = {**own, **common}
     return Kind(
         structures[0],

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from abreast.trees._creation import create_kind
+from abreast.trees._devices import checked_mesh
 from abreast.trees._kinds import (
     Kind,
     PathPredicate,
@@ -100,7 +101,12 @@ class Members:
 
     @classmethod
     def create(
-        cls, make: Callable[[jax.Array], PyTree], keys: Any, shared: PathPredicate | None = None
+        cls,
+        make: Callable[[jax.Array], PyTree],
+        keys: Any,
+        shared: PathPredicate | None = None,
+        *,
+        mesh: jax.sharding.Mesh | None = None,
     ) -> "Members":
         """One member for each key, from a single trace of the pure function `make(key)`.
 
@@ -108,13 +114,14 @@ class Members:
             make: builds one member from one key.
             keys: shape `(members,)`, as from `jax.random.split`.
             shared: as for the constructor. Shared leaves must not depend on the key.
+            mesh: creates each member on its own device, if the first axis divides the members.
 
         >>> keys = jax.random.split(jax.random.key(0), 8)
         >>> len(Members.create(lambda key: {"w": jax.random.normal(key, (3,))}, keys))
         8
         """
         check_predicate("shared", shared)
-        return from_kinds([create_kind(make, keys, shared)])
+        return from_kinds([create_kind(make, keys, shared, checked_mesh(mesh))])
 
     def __len__(self) -> int:
         return sum(len(kind.members) for kind in self._layout.kinds)

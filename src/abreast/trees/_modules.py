@@ -45,8 +45,9 @@ class NodeRules:
 
 _PLAIN = NodeRules(is_module=False)
 # Linen's variables are plain dicts, in which this collection is the state.
-COLLECTIONS = NodeRules(is_module=False, is_state=lambda key: key == _BATCH_STATS)
-_BATCH_STATS = jax.tree_util.DictKey("batch_stats")
+COLLECTIONS = NodeRules(
+    is_module=False, is_state=lambda key: key == jax.tree_util.DictKey("batch_stats")
+)
 _rules: dict[type, NodeRules] = {dict: COLLECTIONS}
 
 

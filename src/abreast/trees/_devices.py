@@ -1,0 +1,53 @@
+"""Where the arrays of members live."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+from abreast.trees._arrays import is_key
+from abreast.trees._structure import describe
+
+
+def checked_mesh(mesh: Any) -> Mesh | None:
+    if mesh is not None and not (isinstance(mesh, Mesh) and len(mesh.axis_names) in (1, 2)):
+        raise TypeError(
+            "`mesh` must be a jax.sharding.Mesh with an axis for members and, optionally, a second "
+            f"for examples, such as Mesh(jax.devices(), 'members'); not {describe(mesh)}."
+        )
+    return mesh
+
+
+def with_auto_axes(mesh: Mesh) -> Mesh:
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
+def member_devices(mesh: Mesh | None) -> int:
+    return 1 if mesh is None else int(mesh.devices.shape[0])
+
+
+def member_sharding(mesh: Mesh, members: int) -> NamedSharding:
+    """Axis 0 over the mesh's first axis. JAX can store an array only in equal parts, or whole."""
+    is_even = members % member_devices(mesh) == 0
+    return NamedSharding(with_auto_axes(mesh), jax.P(mesh.axis_names[0]) if is_even else jax.P())
+
+
+def to_host(array: Any) -> np.ndarray:
+    """The whole array, or the data of a key. With several processes, all must call this."""
+    array = jax.random.key_data(array) if is_key(array) else array
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        array = multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
+def from_host(data: np.ndarray, like: Any, sharding: NamedSharding | None = None) -> Any:
+    """The reverse of `to_host`. With a sharding, each process moves only its own parts."""
+    if sharding is None:
+        array = jax.device_put(data)
+    else:
+        array = jax.make_array_from_callback(data.shape, sharding, lambda part: data[part])
+    return jax.random.wrap_key_data(array, dtype=like.dtype) if is_key(like) else array
