@@ -16,6 +16,8 @@ SUITES = [
     "attention",
     "frameworks",
     "long_runs",
+    "planner",
+    "whole_job",
 ]
 
 

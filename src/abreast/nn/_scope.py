@@ -134,6 +134,7 @@ class Scope:
 
     @property
     def training(self) -> bool:
+        """Whether the model was called in training mode."""
         return self._call.training
 
     @property

@@ -1,0 +1,99 @@
+"""The public names and signatures, and the direction of imports.
+
+docs/api.md is the pin. After adding to the API, rewrite it with `python -m tests.test_package`; a
+line that changes or goes is a broken promise.
+"""
+
+import ast
+import dataclasses
+import inspect
+from pathlib import Path
+
+import pytest
+
+import abreast as ab
+from abreast.interop import haiku
+
+ROOT = Path(__file__).parent.parent
+SOURCE, REFERENCE = ROOT / "src" / "abreast", ROOT / "docs" / "api.md"
+WITH_MEMBERS = ab.Members, ab.Plan, ab.Run, ab.Epoch, ab.nn.Layer, ab.nn.Model, ab.nn.Scope
+HANDED_OUT = ab.Plan, ab.Run, ab.Epoch, ab.nn.Scope, ab.nn.LayerError
+
+
+def signature(function):
+    def shown(parameter):
+        parameter = parameter.replace(annotation=parameter.empty)
+        if callable(parameter.default) and parameter.default is not parameter.empty:
+            name = parameter.default.__name__
+            return parameter.replace(default=Text("..." if name == "init" else name))
+        return parameter
+
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([shown(p) for p in parameters if p.name != "self"]))
+
+
+class Text(str):
+    __repr__ = str.__str__
+
+
+def entry(name, value):
+    summary = " ".join(inspect.getdoc(value).split("\n\n")[0].split())
+    if isinstance(value, property) or value in HANDED_OUT:
+        return f"- `{name}`: {summary}"
+    return f"- `{name}{signature(value.__init__ if inspect.isclass(value) else value)}`: {summary}"
+
+
+def reference():
+    lines = ["# API reference", "", "Every public name. `help()` on any of them gives the details."]
+    for module in (ab, ab.nn, ab.models, haiku):
+        lines += ["", f"## {module.__name__}", ""]
+        for name in sorted(module.__all__, key=str.lower):
+            if inspect.ismodule(value := getattr(module, name)):
+                continue
+            lines.append(entry(name, value))
+            if value not in WITH_MEMBERS:
+                continue
+            fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+            if names := [f"`{field.name}`" for field in fields if field.name[0] != "_"]:
+                lines.append(f"  - Attributes: {', '.join(names)}.")
+            for key in vars(value):
+                part = getattr(value, key)
+                is_public = key == "__call__" or not key.startswith(("_", "tree_"))
+                if is_public and (inspect.isroutine(part) or isinstance(part, property)):
+                    lines.append("  " + entry(key, part))
+    return "\n".join(lines) + "\n"
+
+
+def test_public_names_and_signatures_are_pinned():
+    assert reference().splitlines() == REFERENCE.read_text().splitlines()
+
+
+MAY_IMPORT = {
+    "trees": set(),
+    "mapping": {"trees"},
+    "storage": {"trees"},
+    "training": {"trees", "mapping", "storage", "_extras"},
+    "nn": {"trees", "mapping", "storage"},
+    "models": {"nn", "_extras"},
+    "interop": {"trees", "mapping", "nn", "_extras"},
+}
+
+
+def imports(package):
+    for file in (SOURCE / package).glob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((prefix + alias.name).split(".") for alias in node.names)
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_imports_point_one_way(package):
+    found = list(imports(package))
+    assert {parts[1] for parts in found if parts[0] == "abreast"} - {package} <= MAY_IMPORT[package]
+    assert not any("_src" in parts for parts in found)
+    assert package == "interop" or not {"haiku", "flax", "equinox"} & {parts[0] for parts in found}
+
+
+if __name__ == "__main__":
+    REFERENCE.write_text(reference())
