@@ -27,6 +27,8 @@ class Profile:
         convolution_flops: the part of the first two that is in convolutions.
         value_bytes: all own intermediate values, counting loop iterations.
         step_bytes: the same, counting each loop body once.
+        product_bytes: the part of `value_bytes` that products and convolutions give.
+        step_flops: own and mergeable flops, counting each loop body once.
         loops: how many loops it has.
         gradient_scales: whether reverse mode works on it and is linear in the cotangent.
         hazard: why a batched run would differ from the loop, if it would.
@@ -38,6 +40,8 @@ class Profile:
     convolution_flops: int = 0
     value_bytes: int = 0
     step_bytes: int = 0
+    product_bytes: int = 0
+    step_flops: int = 0
     loops: int = 0
     gradient_scales: bool = True
     hazard: str | None = None
@@ -131,6 +135,7 @@ def _count(eqn: JaxprEqn, own: list[bool], found: Profile, repeats: int) -> None
         found.shared_flops += flops
         return
     if flops:
+        found.step_flops += flops // repeats
         if all(own):
             found.own_flops += flops
         else:
@@ -141,6 +146,7 @@ def _count(eqn: JaxprEqn, own: list[bool], found: Profile, repeats: int) -> None
         size = sum(size_in_bytes(var.aval) for var in eqn.outvars)
         found.value_bytes += repeats * size
         found.step_bytes += size
+        found.product_bytes += repeats * size * bool(flops)
     if _draws_differently_when_batched(eqn):
         found.hazard = "batched rbg keys would draw other values than a loop does"
 

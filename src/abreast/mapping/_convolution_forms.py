@@ -14,6 +14,7 @@ from jax.extend.core import primitives
 _MOST_SLICES = 64  # more cost too much to compile
 _FEWEST_KERNEL_FEATURES = 16  # with fewer, the tuned kernel spends its time gathering inputs
 _SMALL_PATCH_ELEMENTS = 16_384  # below this, a loop over groups is mostly overhead
+_CACHED_PATCH_ELEMENTS = 1 << 18  # more than this are cut into blocks of examples
 
 Shape = tuple[int, ...]
 
@@ -64,10 +65,18 @@ class _Window:
         is_tuned = len(self.taps) in (1, 2) and x.dtype.itemsize <= 4
         is_tuned = is_tuned and jnp.issubdtype(x.dtype, jnp.floating)
         prefers_product = math.prod(self.taps) == 1 or not is_tuned
-        prefers_product |= few_features and math.prod(self.taps) <= _MOST_SLICES
-        if self.can_slice and prefers_product:
+        is_dense = max(self.input_dilation, default=1) == 1  # else patches are mostly zeros
+        prefers_product |= few_features and is_dense and math.prod(self.taps) <= _MOST_SLICES
+        if not (self.can_slice and prefers_product):
+            return self.by_kernel(x, kernel)
+        each = math.prod(self.positions) * math.prod(kernel.shape[:-1])
+        if len(x) * each <= _CACHED_PATCH_ELEMENTS or math.prod(self.taps) == 1:
             return self.by_product(x, kernel)
-        return self.by_kernel(x, kernel)
+        most = max(1, _CACHED_PATCH_ELEMENTS // each)
+        block = next(size for size in range(most, 0, -1) if len(x) % size == 0)
+        blocks = x.reshape(-1, block, *x.shape[1:])
+        y: jax.Array = lax.map(lambda x: self.by_product(x, kernel), blocks)
+        return y.reshape(len(x), *y.shape[2:])
 
     def by_kernel(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         rank, padding, input_dilation = len(self.taps), self.padding, self.input_dilation

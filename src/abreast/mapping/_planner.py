@@ -17,7 +17,11 @@ from abreast.mapping._sharding import one_devices_share
 
 _CACHE_BYTES = 8 << 20  # a step whose values fit in this stays in the CPU's last cache
 _FULL_FLOATS = (jnp.dtype("float32"), jnp.dtype("float64"))
-_SMALL_CONVOLUTIONS = 1 << 20  # flops a member, below which a loop's overhead dominates
+_ONE_STEP_CACHES = 4  # beyond this, scratch comes fresh from the system, at a page fault a page
+_MANY_STEPS = 32  # from here, a loop that stores its values still beats one step
+_LARGE_CONVOLUTIONS = 1 << 23  # flops a member, beside which a step's overhead is small
+_LARGE_STEP = 1 << 21  # likewise, for the flops of one pass through a loop
+_SMALL_WEIGHTS, _LARGE_WEIGHTS = 16 << 10, 512 << 10
 
 
 def plan_job(job: Job, options: Options, backend: str) -> tuple[Schedule, ...]:
@@ -101,20 +105,46 @@ class _Planner:
         members = self.task.members
         fused = self.options.differentiable and self._has_one_gradient()
         backward: Backward = "fused" if fused else "stored"
-        if self.work.convolution_flops >= _SMALL_CONVOLUTIONS:
+        if self.work.convolution_flops >= _LARGE_CONVOLUTIONS:
             return self.schedule(1, "convolutions run fastest one member at a time", backward)
-        if members <= 2 * self._cached():
-            return self.schedule(members, "all members fit in the cache at once")
-        if fused:
-            reason = "each step takes its gradient while its values are in the cache"
-            return self.schedule(self._even_chunk(self._cached()), reason, backward)
-        return self.schedule(members, "a loop would only add copies")
+        if self._is_recurrent and self.own_bytes > max(self.work.step_bytes, _SMALL_WEIGHTS):
+            return self.schedule(1, "one member's weights stay in the cache for its loop", backward)
+        steps = members / max(1, self._cached())
+        if members * self._resident_bytes() <= _ONE_STEP_CACHES * self._room():
+            return self.schedule(members, "all members are small enough for one step")
+        if self.options.differentiable and not fused and steps < _MANY_STEPS:
+            return self.schedule(members, "a loop would only add copies")
+        if (
+            self.work.loops
+            and not self.options.differentiable
+            and self.work.step_flops > _LARGE_STEP
+        ):
+            return self.schedule(1, "one member stays in the cache for its whole loop")
+        if self.own_bytes > max(self.value_bytes, _LARGE_WEIGHTS):
+            return self.schedule(1, "batching gains nothing when weights dominate", backward)
+        reason = (
+            "each step takes its gradient in the cache" if fused else "each step fits the cache"
+        )
+        return self.schedule(self._even_chunk(self._cached()), reason, backward)
+
+    @property
+    def _is_recurrent(self) -> bool:
+        return bool(self.work.loops) and self.options.differentiable  # not the loop of an epoch
+
+    def _room(self) -> int:
+        # A recurrence needs width for its small steps; shared weights are read again at each step.
+        reread = self.shared_bytes if self.work.mergeable_flops else 0
+        return max(_CACHE_BYTES * (4 if self._is_recurrent else 1), 4 * reread)
+
+    def _resident_bytes(self) -> int:
+        """What one member keeps in memory once XLA has fused its elementwise operations."""
+        if not self.work.flops or not self.options.differentiable:
+            return self.value_bytes // 2 + self.own_bytes
+        return min(self.value_bytes, 3 * self.work.product_bytes) + self.own_bytes
 
     def _cached(self) -> int:
         """How many members a step can take and stay in the cache."""
-        # A recurrence needs width for its small steps; shared weights are read again at each step.
-        room = max(_CACHE_BYTES * (4 if self.work.loops else 1), 4 * self.shared_bytes)
-        return room // max(1, self.value_bytes + self.own_bytes)
+        return self._room() // max(1, self._resident_bytes())
 
     def _has_one_gradient(self) -> bool:
         outputs: list[Any] = [var.aval for var in self.task.program.outvars]

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ from abreast.trees import (
     signature,
     static_key,
 )
+
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # spreads the members' numbers over all 64 bits
 
 
 class Declared(NamedTuple):
@@ -121,16 +124,18 @@ class _Recipe:
                 raise ValueError(f"it gives shape {array.shape} where {self.shape} was declared")
             return array
 
-        def stacked(key: jax.Array, stack: tuple[int, ...]) -> Any:
-            if not stack:
-                return one(key)
-            members = np.arange(stack[0], dtype=np.uint32)
-            return jax.vmap(lambda i: stacked(jax.random.fold_in(key, i), stack[1:]))(members)
+        def of_digest(digest: Any) -> Any:
+            # As good as fold_in for a cipher's key, and it adds no cipher to compile.
+            data = jax.random.key_data(key)
+            return one(
+                jax.random.wrap_key_data(data ^ jnp.resize(digest, data.shape), dtype=key.dtype)
+            )
 
-        def of_path(digest: Any) -> Any:
-            return stacked(functools.reduce(jax.random.fold_in, digest, key), self.stack)
-
-        arrays = jax.vmap(of_path)(digests)
+        each = jax.vmap(of_digest) if self.mesh else functools.partial(jax.lax.map, of_digest)
+        # The partitionable form takes seconds to compile for an array with several axes.
+        with jax.threefry_partitionable(False):
+            arrays = each(digests.reshape(-1, 2))
+        arrays = arrays.reshape(len(digests), *self.stack, *self.shape)
         if self.mesh is None:
             return arrays
         sharding = member_sharding(self.mesh, self.stack[0])
@@ -151,7 +156,13 @@ def _grouped(requests: Iterable[Request]) -> dict[_Recipe, list[Request]]:
 
 def _create_group(recipe: _Recipe, group: Sequence[Request], key: Any) -> list[Any]:
     text = b"".join(hashlib.sha256(f"{r.collection}:{r.path}".encode()).digest()[:8] for r in group)
-    digests = np.frombuffer(text, "<u4").reshape(len(group), 2)
+    members = np.arange(math.prod(recipe.stack), dtype=np.uint64) * _GOLDEN_RATIO
+    digests = np.frombuffer(text, "<u8")[:, None] + members
+    digests = digests.astype("<u8").view("<u4")
+    is_one = recipe.init is jax.nn.initializers.ones
+    if (is_one or recipe.init is jax.nn.initializers.zeros) and recipe.mesh is None:
+        shape = *recipe.stack, *recipe.shape
+        return list(jax.device_put([np.full(shape, is_one, recipe.dtype) for _ in group]))
     try:
         stacked = call_compiled(recipe.make, key, digests)
     except jax.errors.UnexpectedTracerError as error:

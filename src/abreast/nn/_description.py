@@ -7,7 +7,7 @@ import itertools
 import sys
 import types
 from collections.abc import Hashable, Iterator
-from typing import Any, ClassVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
 from abreast.trees import static_key
 
@@ -37,10 +37,11 @@ class _Key:
 class _Freezing(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         layer = super().__call__(*args, **kwargs)
+        fields = dict(vars(layer))
         caller: Any = sys._getframe(1)
         while caller.f_back and _is_library(caller.f_globals.get("__name__", "")):
             caller = caller.f_back
-        layer.__setstate__((dict(vars(layer)), (caller.f_code.co_filename, caller.f_lineno)))
+        layer.__setstate__((fields, (caller.f_code.co_filename, caller.f_lineno)))
         if layer.name is not None and layer._names_its_path:
             check_name("name", layer.name)
         return layer
@@ -68,6 +69,15 @@ class Description(metaclass=_Freezing):
     # The field whose items take their bare index as their path.
     _listed_field: ClassVar[str | None] = None
 
+    if TYPE_CHECKING:  # set on freezing; annotations would make them fields
+
+        @property
+        def _fields(self) -> dict[str, Any]: ...
+        @property
+        def _site(self) -> tuple[str, int]: ...
+        @property
+        def _serial(self) -> int: ...
+
     def __init_subclass__(cls) -> None:
         generate = "__init__" not in vars(cls) and bool(inspect.get_annotations(cls))
         dataclasses.dataclass(cls, init=generate, eq=False, repr=False)
@@ -76,9 +86,7 @@ class Description(metaclass=_Freezing):
         return self._fields, self._site
 
     def __setstate__(self, state: tuple[dict[str, Any], tuple[str, int]]) -> None:
-        vars(self).update(state[0])
-        self._site, self._serial = state[1], next_serial()
-        self._fields = state[0]
+        vars(self).update(state[0], _fields=state[0], _site=state[1], _serial=next_serial())
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_fields" in vars(self):
@@ -118,12 +126,12 @@ class Description(metaclass=_Freezing):
     @functools.cached_property
     def _children(self) -> tuple[tuple[str, "Description"], ...]:
         """The layers in its fields, each with the path that it takes here."""
-        found = (
+        return tuple(
             (layer.name if layer.name and layer._names_its_path else path, layer)
             for field, value in self._fields.items()
+            if isinstance(value, _HOLDERS)
             for path, layer in _layers_in("" if field == self._listed_field else field, value)
         )
-        return tuple(found)
 
     @functools.cached_property
     def _child_ids(self) -> frozenset[int]:
@@ -146,7 +154,9 @@ class Description(metaclass=_Freezing):
         cls: type = type(self)
         defaults = _default_functions(cls)
         settings = [
-            (name, defaults.get(id(value)) or _setting_key(value, blank_layers))
+            (name, type(value), value)
+            if type(value) in _PLAIN
+            else (name, defaults.get(id(value)) or _setting_key(value, blank_layers))
             for name, value in self._fields.items()
             if name != "name"
         ]
@@ -175,6 +185,10 @@ class Description(metaclass=_Freezing):
         )
 
 
+_HOLDERS = Description, tuple, list, dict
+_PLAIN = frozenset({type(None), bool, int, str})
+
+
 def _setting_key(value: Any, special: Any = None) -> Hashable:
     key = static_key(value, special)
     return _Key(key) if callable(value) else key
@@ -185,7 +199,7 @@ def _default_functions(cls: Any) -> dict[int, Hashable]:
     """The keys of default initializers, which a deep model would otherwise work out many times."""
     defaults = (field.default for field in dataclasses.fields(cls))
     is_ours = _is_library(cls.__module__)
-    return {id(f): _setting_key(f) for f in defaults if is_ours and inspect.isfunction(f)}
+    return {id(f): _setting_key(f) for f in defaults if is_ours and callable(f)}
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:

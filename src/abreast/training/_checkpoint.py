@@ -22,6 +22,7 @@ from abreast.trees import PyTree, describe, take_row, to_host
 
 FORMAT = 1
 _MANIFEST = "abreast_run.json"
+_SKETCH_BLOCK = 1 << 20
 
 
 class Checkpoints:
@@ -92,29 +93,45 @@ def _digest(tree: PyTree) -> str:
     return digest.hexdigest()
 
 
+def _sketch(tree: PyTree) -> list[float]:
+    """A projection of each array, since arrays computed on another device differ by rounding."""
+    sketch = []
+    for leaf in jax.tree.leaves(tree):
+        values, total = to_host(leaf).reshape(-1), 0.0
+        for start in range(0, len(values), _SKETCH_BLOCK):
+            block = np.nan_to_num(
+                values[start : start + _SKETCH_BLOCK].real.astype(float), posinf=1, neginf=-1
+            )
+            total += block @ np.sin(np.arange(start + 1, start + 1 + len(block), dtype=float))
+        sketch.append(float(total))
+    return sketch
+
+
 def _identity(training: Training) -> dict[str, Any]:
     """What makes this run this run. Lists of numbers are compared to rounding."""
     hosts = [cohort.to_host() for cohort in training.cohorts]
 
     def data(feed: Any) -> Any:  # a stream may shuffle, so only its shapes can be known
         shapes = [f"{x.dtype}{x.shape[1:]}" for x in jax.tree.leaves(feed.sample)]
-        return ", ".join(shapes) if feed.is_stream else _digest(feed.sample)
+        return ", ".join(shapes) if feed.is_stream else _sketch(feed.sample)
 
     def shapes(cohort: Any, host: Any) -> str:
         return ", ".join([*cohort.learner.roles, *map(describe, jax.tree.leaves(host))])
 
     weights = [x for c in training.cohorts for x in c.learner.kind.arrays if x is not None]
-    floats = (to_host(x) for x in weights)
     return {
         "the number of members": len(training.initial),
         "the shapes of the members or of their optimizer": ";".join(
             map(shapes, training.cohorts, hosts)
         ),
-        "the initial weights": [float(np.abs(x.astype(complex)).sum()) for x in floats],
+        "the initial weights": _sketch(weights),
         "`rng`": _digest([host.given.key for host in hosts]),
-        "`hyper`": _digest([host.given.hyper for host in hosts]),
+        "`hyper`": _sketch([host.given.hyper for host in hosts]),
         "`rows`": _digest([(host.given.rows, host.given.validation_rows) for host in hosts]),
         "`data`": data(training.data),
+        "the number of examples": 0
+        if training.data.is_stream
+        else len(jax.tree.leaves(training.data.sample)[0]),
         "`validation`": training.validation and data(training.validation),
         "`batch_size`": training.cohorts[0].learner.batch_size,
         "`patience`": training.patience,
@@ -177,7 +194,7 @@ def _check_same_run(folder: Path, saved: dict[str, Any], identity: dict[str, Any
         raise ValueError(f"{folder} has checkpoint format {saved['format']}. Upgrade abreast.")
 
     def differs(old: Any, new: Any) -> bool:
-        if isinstance(old, list) and len(old) == len(new):
+        if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
             return not np.allclose(old, new, rtol=1e-3, atol=0, equal_nan=True)
         return bool(old != new)
 
