@@ -37,7 +37,7 @@ def frameworks(keys, x):
     yield "Equinox", equinox_mlp, batched, weights, lambda w, x: mapped(eqx.combine(w, static), x)
 
     graph, weights = nnx.split(nnx.vmap(nnx_mlp)(keys))
-    each = nnx.vmap(nnx.Sequential.__call__, in_axes=(0, None))
+    each = nnx.vmap(lambda net, x: net(x), in_axes=(0, None))
     yield (
         "NNX",
         nnx_mlp,

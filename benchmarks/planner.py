@@ -22,7 +22,7 @@ def main():
         )
         if work.members > MOST_UNROLLED:
             del forms["loop"]
-        times = race(compile_race(forms, rounds=1)[0], rounds=10, patience=0.7)
+        times = race(compile_race(forms, rounds=1)[0], rounds=25, patience=0.7)
         ratio = times["auto"] / min(times["vmap"], times["lax.map"])
         show(f"{ratio:.2f} {work.family}: {work.title}", times)
         speedups[work.family].append(times["vmap"] / times["auto"])

@@ -87,3 +87,34 @@ def test_each_callback_is_called():
     ab.map(call, [logging_to(log) for log in logs], jnp.array([1, 2]))
     jax.effects_barrier()
     assert logs == [[1], [2]]
+
+
+@pytest.mark.parametrize("chunk", [None, 1, 2])
+def test_a_rule_on_a_shared_value_sees_each_members_cotangent(chunk):
+    clip = jax.custom_vjp(lambda w: w @ w)
+    clip.defvjp(lambda w: (w @ w, None), lambda _, g: (jnp.clip(g, -1, 1)[None],))
+
+    def by_members(w):
+        return ab.map(lambda x: clip(w) * x, jnp.ones(4), chunk=chunk).sum()
+
+    def by_heads(w):
+        flags = (True, False), (False, True), True, False
+        mapped = ab.chunked_multihead_map(lambda x, w: clip(w) * x, *flags, chunk)
+        return mapped(jnp.ones(4), w[None]).sum()
+
+    assert jax.grad(by_members)(jnp.ones(1)) == jax.grad(by_heads)(jnp.ones(1)) == 4
+
+
+SCALE = 1.0
+
+
+def scaled(tree):
+    return jax.tree.map(lambda g: SCALE * g, tree)
+
+
+def test_a_rule_sees_a_global_that_its_helper_reads(monkeypatch):
+    f = jax.custom_vjp(lambda x: x)
+    f.defvjp(lambda x: (x, None), lambda _, g: (scaled(g),))
+    for scale in (2.0, 3.0):
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        assert jax.grad(lambda x: ab.map(f, x).sum())(jnp.ones(1)) == scale

@@ -200,6 +200,22 @@ def test_a_returned_module_comes_back_as_members():
     assert_close(list(made), [eqx.nn.Linear(2, 2, key=key) for key in keys(3)])
 
 
+def test_modules_that_disagree_on_a_shared_leaf_are_refused():
+    a, b = (eqx.nn.Linear(2, 2, key=key) for key in keys(2))
+    members = ab.Members([{"a": a, "b": b}] * 2, shared=lambda path: True)
+    with pytest.raises(ValueError, match=r"different shared arrays at \.weight"):
+        ab.map(lambda member, name: member[name], members, ["a", "b"])
+
+
+def test_collectives_count_all_members_and_only_our_own_excuse_out_axes_none():
+    functions = np.array([lambda x: x for _ in range(4)])
+    mean = ab.vmap(lambda f, x: jax.lax.pmean(f(x), "i"), axis_name="i")
+    assert mean(functions, jnp.arange(1.0, 5)).tolist() == [2.5] * 4
+    inner = ab.vmap(lambda x: jax.lax.psum(x, "outer"), out_axes=None, chunk=1)
+    with pytest.raises(ValueError, match="can differ between members"):
+        jax.vmap(inner, axis_name="outer")(jnp.ones((2, 3)))
+
+
 def test_a_change_in_place_is_returned_or_refused():
     def bump(member):
         member["n"] = member["n"] + 1

@@ -153,6 +153,15 @@ def test_they_nest_and_every_member_draws_its_own():
     assert len(np.unique(masks[0], axis=0)) == 3 and len(np.unique(masks, axis=0)) == 1
 
 
+def test_shared_draws_once_under_a_custom_backward():
+    class Straight(nn.Remat):
+        def backward(self, scope, x, y, grad):
+            return grad, {}
+
+    for inner, distinct in [(nn.Shared(Noise()), 1), (Noise(), 3)]:
+        assert len(np.unique(nn.Ensemble(Straight(inner), 3)(X, rng=0), axis=0)) == distinct
+
+
 def test_members_may_not_fight_over_shared_state():
     net = nn.Ensemble([nn.Dense(4), nn.Shared(nn.BatchNorm())], 2)
     with pytest.raises(nn.LayerError, match=r"shared state.*can differ between members"):

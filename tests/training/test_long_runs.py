@@ -54,6 +54,7 @@ class Failing:
     [
         (iter(BATCHES), {}, "one-shot"),
         ([], {}, "no batches"),
+        ([DATA[1], DATA[1]], {}, "inputs and targets, or batches"),
         (BATCHES, {"batch_size": 2}, "already in batches"),
         ([BATCHES[0], (DATA[0], DATA[1][1:])], {}, r"data\[1\]\[1\] has 22"),
         (Failing(), {}, "the disk is gone"),
@@ -93,6 +94,12 @@ def test_each_member_stops_on_its_own_and_keeps_its_best(tmp_path):
     assert run.ranking[-1] == 1 and [member["goal"] for member in run.best(2)] == [2, 1]
     assert str(run).splitlines()[1].split() == ["0", "1", "0", "4", "stopped"]
     assert len(run.plot(tmp_path / "curves.png").axes) == 2 and (tmp_path / "curves.png").exists()
+
+
+def test_a_stopped_member_no_longer_moves():
+    seen = []
+    walk([1, 99, 99], epochs=5, patience=1, callback=lambda e: seen.append(e.members[0]["w"]))
+    assert seen == [1, 2, 2, 2, 2]
 
 
 def test_a_callback_can_revive_a_stopped_member():

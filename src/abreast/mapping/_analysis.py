@@ -83,6 +83,8 @@ def _visit(jaxpr: Jaxpr, own_inputs: Sequence[bool], found: Profile, repeats: in
 def _visit_eqn(eqn: JaxprEqn, own: list[bool], found: Profile, repeats: int) -> list[bool]:
     inner = list(inner_jaxprs(eqn))
     found.gradient_scales &= _gradient_scales(eqn)
+    if eqn.primitive is primitives.custom_vjp_call_p and not any(own):
+        found.hazard = "a batched custom_vjp of shared values would see the sum of the cotangents"
     if eqn.primitive is primitives.scan_p:
         return _visit_scan(eqn, own, found, repeats)
     if eqn.primitive is primitives.cond_p:

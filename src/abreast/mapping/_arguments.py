@@ -141,14 +141,15 @@ def _flatten_item(item: Any) -> tuple[Any, list[Any]]:
     structure, arrays = flatten(item)
     if not any(map(is_number, structure.statics)):
         return structure, arrays
-    is_plain = (
-        all(issubclass(cls, dict | list | tuple) for cls in above)
-        for above in node_types(structure.treedef)
-    )
+    is_plain = map(_are_plain, node_types(structure.treedef))
     return flatten(
         item,
         lambda leaf: (next(is_plain) and type(leaf) in (int, float, complex)) or is_array(leaf),
     )
+
+
+def _are_plain(containers: Sequence[type]) -> bool:
+    return all(issubclass(cls, dict | list | tuple) for cls in containers)
 
 
 def axis_argument(name: str, tree: PyTree, axis: int) -> Argument:
@@ -162,7 +163,7 @@ def axis_argument(name: str, tree: PyTree, axis: int) -> Argument:
         for keys, leaf, above in zip(
             structure.key_paths, structure.statics, node_types(structure.treedef), strict=True
         ):
-            if is_number(leaf) and all(issubclass(cls, dict | list | tuple) for cls in above):
+            if is_number(leaf) and _are_plain(above):
                 raise ValueError(_no_such_axis(name + jax.tree_util.keystr(keys), leaf, axis))
 
     columns: list[Column] = []

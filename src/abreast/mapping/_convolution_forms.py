@@ -61,11 +61,14 @@ class _Window:
         return min(math.prod(self.taps), math.prod(self.positions)) <= _MOST_SLICES
 
     def convolve(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        is_dense = max(self.input_dilation, default=1) == 1  # else patches are mostly zeros
+        is_plain = max((*self.strides, *self.kernel_dilation), default=1) == 1
+        if not is_dense and is_plain and math.prod(self.taps) > math.prod(x.shape[1:-1]):
+            return self.swapped(x, kernel)
         few_features = x.shape[-1] < _FEWEST_KERNEL_FEATURES
         is_tuned = len(self.taps) in (1, 2) and x.dtype.itemsize <= 4
         is_tuned = is_tuned and jnp.issubdtype(x.dtype, jnp.floating)
         prefers_product = math.prod(self.taps) == 1 or not is_tuned
-        is_dense = max(self.input_dilation, default=1) == 1  # else patches are mostly zeros
         prefers_product |= few_features and is_dense and math.prod(self.taps) <= _MOST_SLICES
         if not (self.can_slice and prefers_product):
             return self.by_kernel(x, kernel)
@@ -77,6 +80,23 @@ class _Window:
         blocks = x.reshape(-1, block, *x.shape[1:])
         y: jax.Array = lax.map(lambda x: self.by_product(x, kernel), blocks)
         return y.reshape(len(x), *y.shape[2:])
+
+    def swapped(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        """Slides the input over the kernel, so that the holes of its dilation are never stored."""
+        sizes, padding = x.shape[1:-1], []
+        for size, taps, positions, gap, (low, _) in zip(
+            sizes, self.taps, self.positions, self.input_dilation, self.padding, strict=True
+        ):
+            padding.append((positions - 1 - low, (size - 1) * gap + 1 + low - taps))
+        window = dataclasses.replace(
+            self,
+            taps=sizes,
+            padding=tuple(padding),
+            input_dilation=self.kernel_dilation,
+            kernel_dilation=self.input_dilation,
+        )
+        y = window.convolve(jnp.moveaxis(kernel, -1, 0), jnp.moveaxis(x, 0, -1))
+        return lax.rev(y, range(1, y.ndim - 1)).swapaxes(0, -1)
 
     def by_kernel(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         rank, padding, input_dilation = len(self.taps), self.padding, self.input_dilation

@@ -29,8 +29,9 @@ def describe_map(
 ) -> Described:
     """Traces `call`, which takes one member's value of each argument."""
     groups = group_members(arguments, size)
-    kinds = merge_alike([trace_kind(call, arguments, g, out_axes, axis_name) for g in groups])
-    assembly = _Assembly(kinds)
+    axis = None if axis_name is None else (axis_name, size)
+    kinds = merge_alike([trace_kind(call, arguments, g, out_axes, axis) for g in groups])
+    assembly = _Assembly(kinds, axis_name)
     build = assembly.builder()
 
     sources: dict[int, tuple[int, Any]] = {}
@@ -49,8 +50,8 @@ def describe_map(
 class _Assembly:
     """Checks that the kinds' results fit together, and lists the arrays that the job must give."""
 
-    def __init__(self, kinds: Sequence[TracedKind]) -> None:
-        self.kinds = kinds
+    def __init__(self, kinds: Sequence[TracedKind], axis_name: Hashable | None) -> None:
+        self.kinds, self.axis_name = kinds, axis_name
         self.results: list[Result] = []
         self.reductions: list[list[tuple[Reduction]]] = [
             [("stack",)] * len(kind.program.outvars) for kind in kinds
@@ -108,6 +109,14 @@ class _Assembly:
     def _modules(self, modules: Sequence[ReturnedModule]) -> _Builder:
         if not self.kinds[0].members:
             raise ValueError("A map over no members cannot return modules: Members is never empty.")
+        seen: dict[str, Any] = {}
+        for module in modules:
+            for path, array in zip(module.structure.paths, module.shared, strict=True):
+                if array is not None and seen.setdefault(path, array) is not array:
+                    raise ValueError(
+                        f"The returned modules hold different shared arrays at {path}, and Members "
+                        "stores one. Return copies of them, such as `jax.tree.map(jnp.copy, ...)`."
+                    )
         positions = [
             [None if i is None else self._add(Result((Piece(k, i),))) for i in module.outputs]
             for k, module in enumerate(modules)
@@ -139,8 +148,8 @@ class _Assembly:
     def _check_unmapped(self, path: str, output: int) -> None:
         kind = self.kinds[0]
         own = own_outputs(kind.program, [item.axis is not None for item in kind.inputs])
-        has_collectives = any(hasattr(effect, "name") for effect in kind.program.effects)
-        if len(self.kinds) > 1 or (own[output] and not has_collectives):
+        # With a name the members run in one step, where jax.vmap checks, collectives included.
+        if len(self.kinds) > 1 or (own[output] and self.axis_name is None):
             raise ValueError(
                 f"`out_axes` is None for result{path}, but it can differ between members. "
                 'Give an axis, "sum" or "mean".'

@@ -10,10 +10,11 @@ from jax.extend.core import DebugInfo, Jaxpr, Literal
 from jax.extend.linear_util import WrappedFun
 
 from abreast.mapping._jaxprs import constants, is_jaxpr, opened
-from abreast.trees import Identity, is_array, is_number, static_key
+from abreast.trees import Identity, is_array, is_number, named_globals, static_key
 
 # Bookkeeping that follows from the derivative rule beside it.
 _DERIVED_PARAMS = frozenset({"out_trees"})
+_LIBRARIES = ("jax.", "numpy.")  # whose globals do not change
 
 
 class Fingerprint:
@@ -82,7 +83,7 @@ def _rule_key(rule: WrappedFun) -> Hashable:
         (static_key(step), *(static_key(arg) for arg in args if not _is_bookkeeping(arg)))
         for step, args in rule.transforms
     )
-    return static_key(rule.f), _global_constants(rule.f), settings
+    return _with_globals(rule.f), settings
 
 
 def _wrapped_functions(function: Any, depth: int) -> Iterator[WrappedFun]:
@@ -98,9 +99,14 @@ def _is_bookkeeping(value: Any) -> bool:
     return is_store or type(value) is DebugInfo
 
 
-def _global_constants(function: Any) -> Hashable:
-    """Rules are traced late, so a global that one reads does not show in the jaxpr."""
-    if not inspect.isfunction(function):
-        return None
-    values = map(function.__globals__.get, function.__code__.co_names)
-    return tuple(static_key(v) for v in values if not inspect.ismodule(v))
+def _with_globals(rule: Any) -> Hashable:
+    """Rules are traced late, so the globals that they and their helpers read are in no jaxpr."""
+    pending, visited = [rule], set()
+
+    def note_globals(value: Any) -> None:
+        is_users = inspect.isfunction(value) and not str(value.__module__).startswith(_LIBRARIES)
+        if is_users and id(value) not in visited:
+            visited.add(id(value))
+            pending.extend(named_globals(value))
+
+    return tuple(static_key(value, note_globals) for value in pending)  # which grows meanwhile

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var, no_effects
 
-from abreast.mapping._analysis import profile
+from abreast.mapping._analysis import Profile, profile
 from abreast.mapping._jaxprs import inline_jits, variables
 
 
@@ -18,14 +18,15 @@ def hoist_shared_work(jaxpr: Jaxpr, own_inputs: Sequence[bool]) -> tuple[Jaxpr, 
     shared_inputs = [var for var, own in zip(jaxpr.invars, own_inputs, strict=True) if not own]
     shared, movable = set(shared_inputs), []
     for eqn in jaxpr.eqns:
-        if not eqn.effects and shared.issuperset(variables(eqn.invars)):
+        is_shared = not eqn.effects and shared.issuperset(variables(eqn.invars))
+        if is_shared and not _alone(jaxpr, eqn).hazard:
             shared.update(eqn.outvars)
             movable.append(eqn)
 
     needed: set[Var] = set()
     moved: set[int] = set()
     for eqn in reversed(movable):
-        if needed.intersection(eqn.outvars) or _is_costly(jaxpr, eqn):
+        if needed.intersection(eqn.outvars) or _alone(jaxpr, eqn).shared_flops:
             needed.update(variables(eqn.invars))
             moved.add(id(eqn))
 
@@ -37,6 +38,5 @@ def hoist_shared_work(jaxpr: Jaxpr, own_inputs: Sequence[bool]) -> tuple[Jaxpr, 
     return once, jaxpr.replace(invars=[*jaxpr.invars, *handed_on], eqns=late)
 
 
-def _is_costly(jaxpr: Jaxpr, eqn: JaxprEqn) -> bool:
-    alone = jaxpr.replace(invars=[], eqns=[eqn], outvars=[])
-    return profile(alone, []).shared_flops > 0
+def _alone(jaxpr: Jaxpr, eqn: JaxprEqn) -> Profile:
+    return profile(jaxpr.replace(invars=[], eqns=[eqn], outvars=[]), [])

@@ -51,6 +51,9 @@ class _Planner:
     def __init__(self, task: Task, options: Options, backend: str) -> None:
         self.task, self.options, self.backend = task, options, backend
         self.work = profile(task.program, task.own_inputs)
+        for axis in range(2) if len(task.sizes) == 2 else ():
+            along = profile(task.program, [feed.axes[axis] is not None for feed in task.feeds])
+            self.work.hazard = self.work.hazard or along.hazard
         pairs = list(zip(task.program.invars, task.own_inputs, strict=True))
         self.own_bytes = sum(size_in_bytes(var.aval) for var, own in pairs if own)
         self.shared_bytes = sum(size_in_bytes(var.aval) for var, own in pairs if not own)

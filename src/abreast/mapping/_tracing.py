@@ -56,7 +56,7 @@ def trace_kind(
     arguments: Sequence[Argument],
     members: tuple[int, ...],
     out_axes: Any,
-    axis_name: Hashable | None,
+    axis: tuple[Hashable, int] | None,
 ) -> TracedKind:
     views = [[column.view(members) for column in argument.columns] for argument in arguments]
     inputs = [item for row in views for view in row for item in view.inputs]
@@ -77,9 +77,8 @@ def trace_kind(
         found.extend(_flatten_result(result, out_axes, shared, outputs))
         return outputs
 
-    axis_env = None if axis_name is None else [(axis_name, len(members))]
     types = [member_type(item.array, item.axis) for item in inputs]
-    program, closed_over = trace(flat_call, types, axis_env=axis_env)
+    program, closed_over = trace(flat_call, types, axis_env=axis and [axis])
     inputs += [Input(array, None) for array in closed_over]
     is_function = any(not view.inputs for row in views for view in row)
     prefix, returned = found

@@ -31,9 +31,10 @@ def run_with_backward(layer: Any, scope: Scope, x: PyTree) -> PyTree:
     start = draws[0], outer._read_only, outer._is_foreign
 
     def in_scope(fn: Callable[..., Any], arrays: Any, *args: Any) -> tuple[Any, Arrays]:
-        weights, state, key = arrays
+        weights, state, key, indices = arrays
+        members = tuple(level._replace(index=i) for level, i in zip(levels, indices, strict=True))
         frame = Frame(weights, state, key, *start)
-        inner = Scope(call, frame, layer, path, paths, levels)
+        inner = Scope(call, frame, layer, path, paths, members)
         try:
             result = fn(inner, *args)
         finally:
@@ -58,7 +59,7 @@ def run_with_backward(layer: Any, scope: Scope, x: PyTree) -> PyTree:
                 _checked(f"input{name}", leaves and leaves[slot], array)
                 for name, slot, array in zip(structure.paths, structure.slots, inputs, strict=True)
             ]
-            return (_by_path(of_weights, arrays[0], path), None, None), of_inputs
+            return (_by_path(of_weights, arrays[0], path), None, None, None), of_inputs
         except LayerError:
             raise
         except Exception as error:
@@ -66,7 +67,8 @@ def run_with_backward(layer: Any, scope: Scope, x: PyTree) -> PyTree:
 
     function = jax.custom_vjp(primal)
     function.defvjp(forward, backward)
-    y, written = function((weights, state, scope._member_key()), inputs)
+    indices = [level.index for level in scope._levels]
+    y, written = function((weights, state, outer.key, indices), inputs)
     scope._frame.draws = max(draws)
     outer._changed.update(written)
     outer.commit(jax.lax.stop_gradient(written))

@@ -18,9 +18,8 @@ from abreast.nn._scope import Arrays, Call, Collection, Frame, Request, Scope
 from abreast.nn._shapes import in_fast_eval_shape
 from abreast.trees import (
     PyTree,
-    describe,
+    as_key,
     flatten,
-    is_array,
     is_key,
     member_sharding,
     signature,
@@ -82,16 +81,6 @@ def _holds_tracer(value: Any) -> bool:
     return any(found)
 
 
-def as_key(argument: str, rng: Any) -> Any:
-    if is_array(rng) and rng.dtype == np.uint32 and rng.ndim == 1:
-        return jax.random.wrap_key_data(rng)
-    if is_array(rng) and not rng.shape and is_key(rng):
-        return rng
-    if type(rng) is int or (is_array(rng) and not rng.shape and rng.dtype.kind in "iu"):
-        return jax.random.key(rng)
-    raise TypeError(f"`{argument}` must be a seed or one key, not {describe(rng)}.")
-
-
 def create(requests: Sequence[Request], rng: Any) -> tuple[Arrays, Arrays]:
     """The weights and the state. Each array depends only on `rng`, its path and its request."""
     arrays: dict[Collection, Arrays] = {"weights": {}, "state": {}}
@@ -115,7 +104,7 @@ class _Recipe:
     init_key: Hashable
     init: Any = dataclasses.field(compare=False)
 
-    def make(self, key: jax.Array, digests: Any) -> Any:
+    def make(self, key: Any, digests: Any) -> Any:
         """One array for each row of `digests`: stacked, or with a mesh, as a list."""
 
         def one(key: jax.Array) -> Any:

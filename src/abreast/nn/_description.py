@@ -5,11 +5,10 @@ import functools
 import inspect
 import itertools
 import sys
-import types
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
-from abreast.trees import static_key
+from abreast.trees import named_globals, static_key
 
 _serials = itertools.count()
 
@@ -147,7 +146,7 @@ class Description(metaclass=_Freezing):
                 held.append(value)
                 return "layer"
             if inspect.isfunction(value):
-                named = map(value.__globals__.get, _global_names(value.__code__))
+                named = named_globals(value)
                 held.extend(layer for layer in named if isinstance(layer, Description))
             return None
 
@@ -200,13 +199,6 @@ def _default_functions(cls: Any) -> dict[int, Hashable]:
     defaults = (field.default for field in dataclasses.fields(cls))
     is_ours = _is_library(cls.__module__)
     return {id(f): _setting_key(f) for f in defaults if is_ours and callable(f)}
-
-
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
 
 
 def _layers_in(path: str, value: Any) -> Iterator[tuple[str, Description]]:

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from abreast.nn._backward import run_with_backward
-from abreast.nn._creation import as_key, create, declare, declare_for_creation, run_root
+from abreast.nn._creation import create, declare, declare_for_creation, run_root
 from abreast.nn._description import Description
 from abreast.nn._errors import LayerError, layer_error
 from abreast.nn._model import Model, signature_from_json
 from abreast.nn._scope import Arrays, Call, Frame, Scope
 from abreast.nn._shapes import in_fast_eval_shape, run_for_shapes
 from abreast.storage import FilePath, read_tree, reading
-from abreast.trees import PyTree, describe, flatten, is_inexact
+from abreast.trees import PyTree, as_key, describe, flatten, is_inexact
 
 # State of this name sums over one call of a model, and starts each call from zero.
 BALANCE_LOSS = "balance_loss"

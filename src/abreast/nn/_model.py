@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
 from abreast.mapping import call_compiled, format_bytes, format_table, on_auto_axes
-from abreast.nn._creation import as_key
 from abreast.nn._extraction import take_member
 from abreast.nn._scope import Arrays
 from abreast.storage import FilePath, save
 from abreast.trees import (
     NodeRules,
     PyTree,
+    as_key,
     checked_mesh,
     flatten,
     from_host,

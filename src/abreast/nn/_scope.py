@@ -103,7 +103,7 @@ class Level(NamedTuple):
     """One enclosing layer of many members.
 
     Attributes:
-        index: which member this is; None if the key already tells members apart.
+        index: which member this is.
         axes: the member axes of weights and of state.
         path: the enclosing layer's.
         outer_paths: the paths outside it, where `Shared` layers live.
@@ -182,8 +182,10 @@ class Scope:
         frame = self._frame
         if self._call.shapes_only:
             return self._call.placeholder((), _key_dtype()) if frame.key is None else frame.key  # type: ignore[no-any-return]
-        frame.draws += 1
-        return jax.random.fold_in(self._member_key(), frame.draws - 1)
+        key, frame.draws = frame.key, frame.draws + 1
+        for level in self._levels:
+            key = jax.random.fold_in(jax.random.fold_in(key, _MEMBER_TAG), level.index)
+        return jax.random.fold_in(key, frame.draws - 1)
 
     def run(self, layer: Any, x: PyTree = ()) -> PyTree:
         """Runs a sublayer on its packed input."""
@@ -253,13 +255,6 @@ class Scope:
                 f"{collection} must suit every input that it is used on."
             )
         return array
-
-    def _member_key(self) -> Any:
-        key = self._frame.key
-        for level in self._levels:
-            if key is not None and level.index is not None:
-                key = jax.random.fold_in(jax.random.fold_in(key, _MEMBER_TAG), level.index)
-        return key
 
     def _step_key(self, key: Any, step: Any) -> Any:
         if key is None or self._call.shapes_only:

@@ -74,10 +74,15 @@ class Cohort:
     def failed(self) -> np.ndarray:
         return to_host(self.rows.progress.failed)[: self._count]
 
-    def keep_as_best(self, chosen: np.ndarray) -> None:
-        """`chosen` is a mask over all members of the fit."""
-        mask = from_host(chosen[self.members[self._rows]], chosen, self._sharding)
-        self.rows = self.rows._replace(best=_where(mask, self.rows.progress[:2], self.rows.best))
+    def judge(self, is_best: np.ndarray, is_stopped: np.ndarray) -> None:
+        """Keeps some members' weights as their best, and freezes others. Masks span the fit."""
+        is_best, is_stopped = (
+            from_host(mask[self.members[self._rows]], mask, self._sharding)
+            for mask in (is_best, is_stopped)
+        )
+        progress, given, best = self.rows
+        frozen = progress._replace(failed=progress.failed | is_stopped)
+        self.rows = Rows(frozen, given, _where(is_best, progress[:2], best))
 
     def shed(self, is_active: np.ndarray) -> None:
         """Parks stopped members once they are half, so that few sizes are ever compiled."""

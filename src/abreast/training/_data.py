@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from abreast.trees import PyTree, describe, is_array, is_key
+from abreast.trees import PyTree, as_key, describe, is_array
 
 
 def count_examples(argument: str, data: PyTree) -> int:
@@ -56,16 +56,7 @@ def member_keys(rng: Any, members: int) -> Any:
     """One typed key for each member, from a seed, a key, or one key a member."""
     if isinstance(rng, list | tuple) and rng and all(map(is_array, rng)):
         rng = jnp.stack(rng)
-    if is_array(rng) and rng.dtype == np.uint32 and rng.ndim:
-        rng = jax.random.wrap_key_data(rng)
-    is_seed = type(rng) is int or (is_array(rng) and not is_key(rng) and rng.dtype.kind in "iu")
-    if is_seed and not np.ndim(rng):
-        rng = jax.random.key(rng)
-    if not (is_array(rng) and is_key(rng) and rng.shape in ((), (members,))):
-        raise ValueError(
-            f"`rng` must be a seed, a key, or one key for each of the {members} members, but is "
-            f"{describe(rng)}."
-        )
+    rng = as_key("rng", rng, members)
     return rng if rng.shape else _fold_in_each(rng, np.arange(members, dtype=np.uint32))
 
 

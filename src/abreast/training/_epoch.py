@@ -62,6 +62,11 @@ class Epoch:
             raise ValueError(
                 f"Replace member {index} by `member` or by a `source` of its own kind."
             )
+        if source is not None and not self._training.ledger.is_active[source]:
+            raise ValueError(
+                f"`source` {source} has stopped or failed, so its optimizer state is gone. Pass "
+                f"epoch.members[{source}] as `member` instead."
+            )
         rows = cohort.to_host()
         old, new = (jax.tree.map(operator.itemgetter(r), rows) for r in (row, source_row))
         if unknown := set(hyper or {}) - set(new.given.hyper):

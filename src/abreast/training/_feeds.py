@@ -27,7 +27,7 @@ class Feed:
         self, argument: str, data: Any, epochs: int, prefers_arrays: bool, sharding: Any
     ) -> None:
         self.argument, self._data, self._sharding = argument, data, sharding
-        self.is_stream = _is_stream(data, prefers_arrays)
+        self.is_stream = _is_stream(argument, data, prefers_arrays)
         self._started: Iterator[PyTree] | None = None
         if not self.is_stream:
             self.sample, self._whole = data, (count_examples(argument, data), self._placed(data))
@@ -99,11 +99,17 @@ def _as_arrays(batch: PyTree) -> PyTree:
     )
 
 
-def _is_stream(data: Any, prefers_arrays: bool) -> bool:
+def _is_stream(argument: str, data: Any, prefers_arrays: bool) -> bool:
     if type(data) is list:
         # `[x, y]` is one pytree if it cannot be batches, or if it is to be cut into batches.
         if data and all(map(is_array, data)):
-            return not prefers_arrays and len({(x.shape[1:], x.dtype) for x in data}) == 1
+            if prefers_arrays or len({(x.shape[1:], x.dtype) for x in data}) > 1:
+                return False
+            if len(data) in (2, 3) and len({x.shape for x in data}) == 1:
+                raise ValueError(
+                    f"`{argument}` is a list of {len(data)} like arrays, which could be inputs and "
+                    "targets, or batches. Give the first as a tuple, and the second as [(a,), (b,)]."
+                )
         return True
     is_leaf = not jax.tree_util.is_tree_node(type(data)) and not hasattr(data, "__array__")
     return is_leaf and isinstance(data, Iterable) and not isinstance(data, str | bytes)

@@ -19,7 +19,7 @@ Arrays = dict[int, Any]  # by position among a member's arrays
 
 
 class Progress(NamedTuple):
-    """What training changes."""
+    """What training changes. `failed` freezes a member, and is also set once it has stopped."""
 
     weights: Arrays
     state: Arrays

@@ -121,6 +121,6 @@ class Training:
         ledger.waited = np.where(improved, 0, ledger.waited + 1)
         # A member that has never had a finite score has no better weights than its latest.
         is_unscored = np.isposinf(ledger.lowest) & ~ledger.stopped
-        for cohort in self.cohorts:
-            cohort.keep_as_best(improved | is_unscored)
         ledger.stopped |= ledger.is_active & (ledger.waited >= self.patience)
+        for cohort in self.cohorts:
+            cohort.judge(improved | is_unscored, ledger.stopped)

@@ -1,6 +1,14 @@
 """Members as pytrees. Internal: the public names are those that `abreast` exports."""
 
-from abreast.trees._arrays import as_weak, interleave, is_key, stack_arrays, take_row, take_rows
+from abreast.trees._arrays import (
+    as_key,
+    as_weak,
+    interleave,
+    is_key,
+    stack_arrays,
+    take_row,
+    take_rows,
+)
 from abreast.trees._creation import draws_as_in_a_loop
 from abreast.trees._devices import (
     checked_mesh,
@@ -10,7 +18,7 @@ from abreast.trees._devices import (
     to_host,
     with_auto_axes,
 )
-from abreast.trees._equality import Identity, static_key
+from abreast.trees._equality import Identity, named_globals, static_key
 from abreast.trees._kinds import Kind, PathPredicate, sort_into_kinds
 from abreast.trees._members import (
     LeafKey,
@@ -54,6 +62,7 @@ __all__ = [
     "PathPredicate",
     "PyTree",
     "Structure",
+    "as_key",
     "as_weak",
     "check_predicate",
     "checked_mesh",
@@ -74,6 +83,7 @@ __all__ = [
     "listed",
     "member_devices",
     "member_sharding",
+    "named_globals",
     "node_types",
     "partition",
     "register_node",

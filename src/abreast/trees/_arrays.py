@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from abreast.trees._structure import is_number, signature
+from abreast.trees._structure import describe, is_array, is_number, signature
 
 
 def is_key(array: Any) -> bool:
@@ -63,3 +63,18 @@ def interleave(pieces: Sequence[Any], positions: Sequence[Sequence[int]]) -> Any
     joined = pieces[0] if len(pieces) == 1 else jnp.concatenate(pieces)
     order = np.argsort(np.concatenate(positions))
     return take_rows(joined, order.tolist())
+
+
+def as_key(argument: str, rng: Any, members: int | None = None) -> Any:
+    """A typed key from a seed, a raw key or a key; or, given `members`, perhaps one for each."""
+    key = rng
+    if is_array(rng) and rng.dtype == np.uint32 and rng.ndim:
+        key = jax.random.wrap_key_data(rng)
+    elif type(rng) is int or (
+        is_array(rng) and not rng.ndim and jnp.issubdtype(rng.dtype, np.integer)
+    ):
+        key = jax.random.key(rng)
+    if not (is_array(key) and is_key(key) and key.shape in ((), (members,))):
+        each = f", or one key for each of the {members} members" if members else ""
+        raise ValueError(f"`{argument}` must be a seed or a key{each}, not {describe(rng)}.")
+    return key

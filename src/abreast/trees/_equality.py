@@ -125,3 +125,13 @@ def _code_key(code: types.CodeType) -> Hashable:
     )
     arity = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
     return code.co_code, constants, code.co_names, code.co_varnames, code.co_exceptiontable, arity
+
+
+def named_globals(function: types.FunctionType) -> list[Any]:
+    """The values of the globals that a function, or one nested in it, may read."""
+
+    def names(code: types.CodeType) -> list[str]:
+        nested = (c for c in code.co_consts if isinstance(c, types.CodeType))
+        return [*code.co_names, *(name for inner in nested for name in names(inner))]
+
+    return [function.__globals__[n] for n in names(function.__code__) if n in function.__globals__]
