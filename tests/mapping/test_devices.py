@@ -26,7 +26,7 @@ MESHES = pytest.mark.parametrize(
 
 @MESHES
 @pytest.mark.parametrize(
-    ("items", "how"), [(5, {}), (8, {"chunk": 1}), (1, {}), (9, {"memory": "1MB"})]
+    ("items", "how"), [(5, {}), (6, {}), (8, {"chunk": 1}), (1, {}), (9, {"memory": "1MB"})]
 )
 def test_values_and_gradients_equal_one_device(shape, kind, items, how):
     def member(x, w):
@@ -102,7 +102,7 @@ def test_only_splitting_examples_needs_collectives():
 
 
 @MESHES
-@pytest.mark.parametrize("batch", [7, 8])
+@pytest.mark.parametrize("batch", [7, 8, 10])
 def test_data_parallelism_equals_one_device(shape, kind, batch):
     x, devices = normal(0, batch, 3), mesh(*shape, kind=kind)
     model = nn.Serial(nn.Dense(4), nn.BatchNorm(), nn.Dropout(0.5)).init(x)

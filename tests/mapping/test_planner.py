@@ -60,7 +60,7 @@ def wide_loss(w, x, scale, finish=lambda y: y):
 
 @pytest.mark.parametrize("out_axes", [0, "sum", "mean"])
 def test_gradients_taken_in_the_forward_loop_equal_jax(out_axes):
-    args = normal(0, 11, 512), normal(1, 11, 512), jnp.float32(0.7)
+    args = normal(0, 23, 512), normal(1, 23, 512), jnp.float32(0.7)
     ours = ab.vmap(wide_loss, (0, 0, None), out_axes)
     assert jax.default_backend() != "cpu" or "gradient" in ab.explain(ours, *args)[0].reason
 
@@ -88,6 +88,6 @@ def test_a_backward_rule_that_clips_sees_the_real_cotangent():
 
     def gradient(vmap):
         mapped = vmap(lambda w: wide_loss(w, w, 1.0, clip))
-        return jax.grad(lambda ws: 1e4 * mapped(ws).sum())(normal(0, 11, 512))
+        return jax.grad(lambda ws: 1e4 * mapped(ws).sum())(normal(0, 23, 512))
 
     assert_close(gradient(ab.vmap), gradient(jax.vmap))

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from abreast.mapping._job import Job
 from abreast.mapping._sweep import Arrays, Sweep, narrowing, widened
-from abreast.trees import member_devices, with_auto_axes
+from abreast.trees import member_devices, member_sharding, with_auto_axes
 
 
 def one_devices_share(job: Job) -> Job:
@@ -41,6 +41,9 @@ def spread(
     axis, padding = mesh.axis_names[0], sweep.size * member_devices(mesh) - members
     member = narrowing(sweep.fn, [x.dtype for x in inputs])
 
+    def whole(array: Any) -> Any:  # where the devices do not divide it, JAX could not store parts
+        return jax.lax.with_sharding_constraint(array, member_sharding(mesh, members))
+
     def counted_if_real(is_real: Any, *arrays: Any) -> Arrays:
         pairs = zip(member(*arrays), sweep.reductions, strict=True)
         return [jnp.where(is_real, y, jnp.zeros_like(y)) if how == "sum" else y for y, how in pairs]
@@ -48,7 +51,7 @@ def spread(
     # The last member fills the last devices, since zeros could put NaN into a gradient.
     rows = np.minimum(np.arange(members + padding), members - 1)
     pairs = zip(inputs, sweep.mapped, strict=True)
-    inputs = [(x[rows] if padding else x) if mapped else widened(x) for x, mapped in pairs]
+    inputs = [(whole(x)[rows] if padding else x) if mapped else widened(x) for x, mapped in pairs]
     sweep = dataclasses.replace(sweep, fn=member)
     if padding:
         inputs = [np.arange(members + padding) < members, *inputs]
@@ -67,7 +70,7 @@ def spread(
         check_vma=False,  # the member was traced outside, without such types
     )(*inputs)
     finish: dict[str, Callable[[Any], Any]] = {
-        "stack": lambda y: y[:members] if padding else y,
+        "stack": lambda y: whole(y[:members]) if padding else y,
         "sum": lambda y: y.sum(0),
         "same": lambda y: y[0],
     }

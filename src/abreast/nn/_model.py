@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from abreast.mapping import call_compiled, format_bytes, format_table, on_auto_axes
@@ -67,9 +68,18 @@ class Model:
         structure, inputs = flatten(x)
         split = NamedSharding(with_auto_axes(mesh), jax.P(mesh.axis_names))
 
+        whole = NamedSharding(split.mesh, jax.P())
+
+        def stored(array: Any) -> Any:  # an array outside the computation needs equal parts
+            is_even = np.ndim(array) and len(array) % split.mesh.size == 0
+            return jax.lax.with_sharding_constraint(array, split if is_even else whole)
+
         def run(weights: Arrays, state: Arrays, inputs: list[Any], key: Any) -> PyTree:
+            weights = jax.lax.with_sharding_constraint(weights, whole)
+            inputs = jax.tree.map(stored, inputs)
             parts = [jax.lax.with_sharding_constraint(a, split) if a.ndim else a for a in inputs]
-            return self.layer.pure_fn(structure.build(parts), weights, state, key, training)
+            y, state = self.layer.pure_fn(structure.build(parts), weights, state, key, training)
+            return jax.tree.map(stored, y), jax.lax.with_sharding_constraint(state, whole)
 
         key = None if rng is None else as_key("rng", rng)
         placed = functools.partial(on_auto_axes, run, mesh)

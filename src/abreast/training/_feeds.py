@@ -108,7 +108,7 @@ def _is_stream(argument: str, data: Any, prefers_arrays: bool) -> bool:
             if len(data) in (2, 3) and len({x.shape for x in data}) == 1:
                 raise ValueError(
                     f"`{argument}` is a list of {len(data)} like arrays, which could be inputs and "
-                    "targets, or batches. Give the first as a tuple, and the second as [(a,), (b,)]."
+                    "targets, or batches. Give (x, y) for the first, or [(a,), (b,)] for batches."
                 )
         return True
     is_leaf = not jax.tree_util.is_tree_node(type(data)) and not hasattr(data, "__array__")
