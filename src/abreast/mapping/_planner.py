@@ -17,7 +17,7 @@ from abreast.mapping._sharding import one_devices_share
 
 _CACHE_BYTES = 8 << 20  # a step whose values fit in this stays in the CPU's last cache
 _FULL_FLOATS = (jnp.dtype("float32"), jnp.dtype("float64"))
-_ONE_STEP_CACHES = 4  # beyond this, scratch comes fresh from the system, at a page fault a page
+_ONE_STEP_BYTES = 32 << 20  # beyond this, scratch comes fresh from the system, at a page fault a page
 _MANY_STEPS = 32  # from here, a loop that stores its values still beats one step
 _LARGE_CONVOLUTIONS = 1 << 23  # flops a member, beside which a step's overhead is small
 _LARGE_STEP = 1 << 21  # likewise, for the flops of one pass through a loop
@@ -113,7 +113,7 @@ class _Planner:
         if self._is_recurrent and self.own_bytes > max(self.work.step_bytes, _SMALL_WEIGHTS):
             return self.schedule(1, "one member's weights stay in the cache for its loop", backward)
         steps = members / max(1, self._cached())
-        if members * self._resident_bytes() <= _ONE_STEP_CACHES * self._room():
+        if members * self._resident_bytes() <= max(_ONE_STEP_BYTES, 2 * self._room()):
             return self.schedule(members, "all members are small enough for one step")
         if self.options.differentiable and not fused and steps < _MANY_STEPS:
             return self.schedule(members, "a loop would only add copies")
