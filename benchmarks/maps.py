@@ -1,10 +1,15 @@
-"""The planner beside `jax.vmap`, `lax.map` and the unrolled loop: value and gradient."""
+"""The planner beside `jax.vmap`, `lax.map` and the unrolled loop: value and gradient.
+
+Set ABREAST_CHART to a path to draw the results there.
+"""
+
+import os
 
 import jax
 from jax import lax
 
 import abreast as ab
-from benchmarks import networks
+from benchmarks import chart, networks
 from benchmarks.timing import check, compile_race, race, show
 
 WORKLOADS = {
@@ -37,10 +42,12 @@ def main():
     show("Trace and compile, by number of MLPs", times, "s")
     check("256 / 16", times[256] / times[16], at_most=1.5)
 
+    panels = {"Run time": {}, "Compile time": {}}
     for title, (members, network) in WORKLOADS.items():
         rounds = 4 if title.startswith("64 convnets") else 1  # where compile time has a target
         runs, compile_times = compile_race(contenders(members, network), rounds)
         times = race(runs)
+        panels["Run time"][title], panels["Compile time"][title] = times, compile_times
         show(title, times)
         show("  to compile", compile_times, "s")
         auto = times["auto"]
@@ -54,3 +61,5 @@ def main():
             check(
                 "compile, auto / loop", compile_times["auto"] / compile_times["loop"], at_most=1 / 3
             )
+    if path := os.environ.get("ABREAST_CHART"):
+        chart.draw(panels, path)

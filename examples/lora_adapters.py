@@ -24,11 +24,12 @@ def make_data():
     pairs = list(itertools.product(ANIMALS, TOOLS))
     texts = [f"the {a} and the {b}" for pair in pairs for a, b in (pair, pair[::-1])]
     tokenizer = Tokenizer.from_pretrained(NAME)
-    tokenizer.enable_padding()
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0, only a compiled one encodes
+        tokenizer = tokenizer.compile()
     encoded, order = tokenizer.encode_batch(texts), np.random.default_rng(0).permutation(len(texts))
-    ids, mask = np.array([(text.ids, text.attention_mask) for text in encoded])[order].swapaxes(
-        0, 1
-    )
+    table = np.array([(text.ids, text.attention_mask) for text in encoded])[order]
+    longest = table[:, 1].sum(-1).max()  # this tokenizer pads every text to 128
+    ids, mask = table[..., :longest].swapaxes(0, 1)
     return ids, mask, order % 2
 
 

@@ -17,7 +17,7 @@ from abreast.mapping._sharding import one_devices_share
 
 _CACHE_BYTES = 8 << 20  # a step whose values fit in this stays in the CPU's last cache
 _FULL_FLOATS = (jnp.dtype("float32"), jnp.dtype("float64"))
-_ONE_STEP_BYTES = 32 << 20  # beyond this, scratch comes fresh from the system, at a page fault a page
+_ONE_STEP_BYTES = 32 << 20  # more scratch comes fresh from the system, page fault by page fault
 _MANY_STEPS = 32  # from here, a loop that stores its values still beats one step
 _LARGE_CONVOLUTIONS = 1 << 23  # flops a member, beside which a step's overhead is small
 _LARGE_STEP = 1 << 21  # likewise, for the flops of one pass through a loop
