@@ -30,11 +30,14 @@ class Attend:
         heads, queries, size = q.shape
         count = heads * queries
         q, rows = q.reshape(count, size) * size**-0.5, np.arange(count, dtype=np.uint32)
+        # With keys on the last axis, no gradient needs the scores transposed, which can cost three
+        # times their product. The barrier keeps XLA from undoing that.
+        keys, (k, v) = len(k), jax.lax.optimization_barrier((k.T, v.T))
 
         def block(q: Any, rows: Any) -> Any:
-            return self._rows(q, k, v, self._allowed(mask, rows % queries, len(k)), key, rows)
+            return self._rows(q, k, v, self._allowed(mask, rows % queries, keys), key, rows)
 
-        blocks = -(-count // max(1, self.most_scores // max(1, len(k))))
+        blocks = -(-count // max(1, self.most_scores // max(1, keys)))
         if blocks <= 1:
             return block(q, rows).reshape(heads, queries, -1)
         extra = -count % blocks
@@ -52,7 +55,7 @@ class Attend:
 
     def _rows(self, q: Any, k: Any, v: Any, allowed: Any, key: Any, rows: Any) -> Any:
         wide = jnp.promote_types(q.dtype, np.float32)
-        scores = jnp.einsum("qd,kd->qk", q, k, preferred_element_type=wide)
+        scores = jnp.einsum("qd,dk->qk", q, k, preferred_element_type=wide)
         if allowed is not None:
             scores = jnp.where(allowed, scores, -np.inf)
         # The floor keeps a query that sees no key finite: its weights come out as zeros.
@@ -63,7 +66,7 @@ class Attend:
             weights = jax.vmap(
                 lambda row, w: drop(jax.random.fold_in(key, row), self.dropout, w, w.shape)
             )(rows, weights)
-        y = jnp.matmul(weights.astype(v.dtype), v, preferred_element_type=wide)
+        y = jnp.einsum("qk,dk->qd", weights.astype(v.dtype), v, preferred_element_type=wide)
         return (y / jnp.where(total > 0, total, 1)).astype(v.dtype)
 
 
