@@ -9,7 +9,7 @@ import abreast as ab
 from abreast import nn
 from abreast.nn._attend import Attend, attend_fused
 from benchmarks.timing import scratch
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, compilations, normal
 
 
 def one_head(q, k, v, allowed):
@@ -88,6 +88,34 @@ def test_the_size_of_the_blocks_changes_nothing(key):
         return y, pull_back(y)
 
     assert_close(jax.jit(lambda: evaluate(21))(), jax.jit(lambda: evaluate(1000))())
+
+
+@pytest.mark.parametrize("most_scores", [10, 1000])
+def test_forward_mode_and_second_derivatives(most_scores):
+    qkv, mask = normal(0, 3, 5, 2), normal(1, 5, 5) > 0
+    mask = mask.at[0].set(False)
+
+    def derivatives(attend):
+        def total(qkv):
+            return jnp.sin(attend(*qkv)).sum()
+
+        twice_backwards = jax.grad(lambda qkv: jnp.vdot(jax.grad(total)(qkv), qkv))
+        return jax.jacfwd(total)(qkv), jax.hessian(total)(qkv), twice_backwards(qkv)
+
+    attend = Attend(False, 0.0, most_scores)
+    ours = jax.jit(lambda: derivatives(lambda q, k, v: attend(q[None], k, v, mask, None)[0]))()
+    sees_any = mask.any(-1, keepdims=True)
+    theirs = jax.jit(lambda: derivatives(lambda *a: one_head(*a, mask | ~sees_any) * sees_any))()
+    assert_close(ours, theirs, 1e-4)
+
+
+def test_a_second_call_outside_jit_compiles_nothing():
+    x = normal(0, 2, 5, 4)
+    model = nn.Attention(4, 2).init(x)
+    model(x)
+    with compilations() as seen:
+        model(x)
+    assert not seen
 
 
 def test_dropout_is_unbiased_and_the_same_under_a_budget():

@@ -1,11 +1,13 @@
 """Softmax attention on plain arrays, a block of queries at a time."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from abreast.mapping import vmap
 from abreast.nn._normalization import drop
@@ -58,16 +60,35 @@ class Attend:
         scores = jnp.einsum("qd,dk->qk", q, k, preferred_element_type=wide)
         if allowed is not None:
             scores = jnp.where(allowed, scores, -np.inf)
-        # The floor keeps a query that sees no key finite: its weights come out as zeros.
-        top = jax.lax.stop_gradient(scores).max(-1, keepdims=True, initial=np.finfo(wide).min)
-        weights = jnp.exp(scores - top)
-        total = weights.sum(-1, keepdims=True)
+        weights, total = _softmax_as_a_ratio(scores)
         if key is not None:  # drawn by row, so that the size of the blocks changes nothing
             weights = jax.vmap(
                 lambda row, w: drop(jax.random.fold_in(key, row), self.dropout, w, w.shape)
             )(rows, weights)
         y = jnp.einsum("qk,dk->qd", weights.astype(v.dtype), v, preferred_element_type=wide)
-        return (y / jnp.where(total > 0, total, 1)).astype(v.dtype)
+        return (y / total).astype(v.dtype)
+
+
+@jax.custom_jvp
+def _softmax_as_a_ratio(scores: Any) -> tuple[Any, Any]:
+    """`softmax(scores) * total`, and a `total` that counts as a constant.
+
+    Dividing can then wait for the small result, which the backward pass need not recompute.
+    """
+    # The floors keep a query that sees no key finite: its weights come out as zeros.
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(scores.dtype).min))
+    return weights, jnp.maximum(weights.sum(-1, keepdims=True), 1)
+
+
+@functools.partial(_softmax_as_a_ratio.defjvp, symbolic_zeros=True)
+def _softmax_tangents(primals: Any, tangents: Any) -> Any:
+    weights, total = _softmax_as_a_ratio(*primals)
+    moved = weights * tangents[0]
+    mean = moved.sum(-1, keepdims=True) / total
+    return (weights, total), (
+        moved - weights * mean,
+        SymbolicZero(jax.typeof(total).to_tangent_aval()),
+    )
 
 
 def attend_fused(q: Any, k: Any, v: Any, mask: Any, causal: bool, implementation: Any) -> Any:

@@ -151,8 +151,14 @@ class Attention(_Attending):
 
     def _projected_whole(self, scope: Scope, x: Any, context: Any, mask: Any, keys: Any) -> Any:
         """The fastest way: four large products, and only the softmax in steps."""
+
+        def project(name: str, source: Any) -> Any:
+            # As one matrix, or XLA copies the cotangent to take the weights' gradient.
+            y = scope.run(getattr(self, name), jax.lax.collapse(source, 0, 2))
+            return y.reshape(*source.shape[:2], y.shape[1])
+
         q, k, v = (
-            self._biased(scope, name, scope.run(getattr(self, name), source))
+            self._biased(scope, name, project(name, source))
             for name, source in (("query", x), ("key", context), ("value", context))
         )
         q, k, v = (a.reshape(*a.shape[:2], a.shape[2] // self.size, self.size) for a in (q, k, v))
@@ -166,7 +172,7 @@ class Attention(_Attending):
             flags = True, (True, True, True, False, True), True, True
             mapped = chunked_multihead_map(attend, *flags, max(1, attend.most_scores // scores))
             y = mapped(q, k.swapaxes(1, 2), v.swapaxes(1, 2), mask, keys).transpose(0, 3, 1, 2, 4)
-        return scope.run(self.output, y.reshape(*x.shape[:2], self.num_heads * self.size))
+        return project("output", y.reshape(*x.shape[:2], self.num_heads * self.size))
 
     def _fused(self, q: Any, k: Any, v: Any, mask: Any) -> Any:
         """None where cuDNN's kernel does not apply."""
