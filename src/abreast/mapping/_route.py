@@ -28,7 +28,7 @@ from abreast.trees import (
 )
 
 # As multiples of an expert's mean load: a cold expert, an even share with its noise, and hot ones.
-_BLOCK_SIZES = (0.1875, 1.1875, 2, 5)
+_BLOCK_SIZES = (0.1875, 1.0625, 1.25, 2, 4)
 
 
 class _Blocks(NamedTuple):
