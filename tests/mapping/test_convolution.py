@@ -61,13 +61,16 @@ def test_any_convolution_equals_the_loop(case, in_axes, chunk):
     assert_close(ours, jax.jit(lambda: evaluate(looped))(), 1e-4)
 
 
-@pytest.mark.parametrize(("features", "dilation"), [(4, 2), (4, 1), (16, 2)])
-def test_batches_large_enough_for_blocks_and_swapped_operands(features, dilation):
+@pytest.mark.parametrize(
+    ("features", "dilation", "taps"),
+    [(4, 2, (3, 3)), (4, 1, (3, 3)), (16, 2, (3, 3)), (5, 1, (2, 5))],
+)
+def test_batches_large_enough_for_blocks_and_moved_operands(features, dilation, taps):
     def energy(kernel, x):
         y = lax.conv_general_dilated(x, kernel, (1, 1), ((1, 2), (2, 0)), (dilation, dilation))
         return jnp.sin(y).mean()
 
-    args = normal(0, 2, 3, features, 3, 3) / 9, normal(1, 2, 36, features, 17, 16)
+    args = normal(0, 2, 3, features, *taps) / 9, normal(1, 2, 36, features, 17, 16)
     ours, theirs = (
         jax.jit(jax.grad(lambda *a, mapper=mapper: 100 * mapper(energy, *a).sum(), (0, 1)))(*args)
         for mapper in (ab.map, loop)

@@ -15,6 +15,9 @@ _MOST_SLICES = 64  # more cost too much to compile
 _FEWEST_KERNEL_FEATURES = 16  # with fewer, the tuned kernel spends its time gathering inputs
 _SMALL_PATCH_ELEMENTS = 16_384  # below this, a loop over groups is mostly overhead
 _CACHED_PATCH_ELEMENTS = 1 << 18  # more than this are cut into blocks of examples
+# Older versions run a weight gradient, where the kernel is as large as the input, at half speed.
+_HAS_SLOW_LARGE_KERNELS = jax.__version_info__ < (0, 12)
+_LARGE_KERNEL_TERMS = 2048  # in each output; fewer do not repay a longer compile
 
 Shape = tuple[int, ...]
 
@@ -60,11 +63,21 @@ class _Window:
     def can_slice(self) -> bool:
         return min(math.prod(self.taps), math.prod(self.positions)) <= _MOST_SLICES
 
+    @property
+    def has_few_outputs(self) -> bool:
+        return len(self.taps) == 2 and all(
+            1 < 2 * (positions - 1) <= min(taps, 12)
+            for positions, taps in zip(self.positions, self.taps, strict=True)
+        )
+
     def convolve(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         is_dense = max(self.input_dilation, default=1) == 1  # else patches are mostly zeros
         is_plain = max((*self.strides, *self.kernel_dilation), default=1) == 1
         if not is_dense and is_plain and math.prod(self.taps) > math.prod(x.shape[1:-1]):
             return self.swapped(x, kernel)
+        is_large = math.prod(kernel.shape[:-1]) >= _LARGE_KERNEL_TERMS and len(x) >= 4
+        if _HAS_SLOW_LARGE_KERNELS and is_large and is_plain and is_dense and self.has_few_outputs:
+            return self.by_shifting_both(x, kernel)
         few_features = x.shape[-1] < _FEWEST_KERNEL_FEATURES
         is_tuned = len(self.taps) in (1, 2) and x.dtype.itemsize <= 4
         is_tuned = is_tuned and jnp.issubdtype(x.dtype, jnp.floating)
@@ -135,6 +148,18 @@ class _Window:
             preferred_element_type=self.dtype,
         )
         return product.reshape(len(x), *self.positions, -1)
+
+    def by_shifting_both(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        """One product of the input, shifted across, with the kernel, shifted down."""
+        (down, across), examples = self.positions, len(x)
+        x, kernel = self.padded(x.transpose(3, 1, 2, 0)), kernel.transpose(2, 0, 1, 3)
+        shifted_x = [x[:, :, j : j + self.taps[1]] for j in range(across)]
+        shifted_kernel = [
+            jnp.pad(kernel, ((0, 0), (i, down - 1 - i), (0, 0), (0, 0))) for i in range(down)
+        ]
+        a, b = (lax.collapse(jnp.concatenate(s, -1), 0, 3) for s in (shifted_x, shifted_kernel))
+        product = jnp.matmul(a.T, b, precision=self.precision, preferred_element_type=self.dtype)
+        return product.reshape(across, examples, down, -1).transpose(1, 2, 0, 3)
 
     def depthwise(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         wide = jnp.promote_types(self.dtype, np.float32)

@@ -65,7 +65,7 @@ def set_up(
         )
     examples = count_examples("data", feed.sample) if rows is None else rows.shape[1]
     size = min(batch_size or examples, examples)
-    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), feed.sample)
+    batch = jax.tree.map(lambda x: _batch_type(x, size), feed.sample)
     key = jax.ShapeDtypeStruct((), keys.dtype)
     example_axis = next(iter(options.mesh.axis_names[1:]), None) if options.mesh else None
     settings = loss, optimizers, batch_size, validation_loss or loss, example_axis
@@ -93,3 +93,8 @@ def set_up(
     return Training(
         members, cohorts, feed, validation, patience, Ledger.empty(epochs, len(members))
     )
+
+
+def _batch_type(examples: Any, size: int) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(examples.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct((size, *examples.shape[1:]), dtype)
