@@ -16,7 +16,8 @@ from jax.custom_derivatives import SymbolicZero
 from abreast.mapping._sweep import Arrays, Sweep
 
 
-def with_fused_gradient(sweep: Sweep) -> Callable[..., Arrays]:
+def with_fused_gradient(sweep: Sweep, forward_chunk: int | None) -> Callable[..., Arrays]:
+    forward = dataclasses.replace(sweep, chunk=forward_chunk or sweep.chunk)
     is_summed = sweep.reductions[0] == "sum"
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Arrays, Arrays]:
@@ -47,6 +48,6 @@ def with_fused_gradient(sweep: Sweep) -> Callable[..., Arrays]:
         ]
         return [value], [sum(terms[1:], start=terms[0])]
 
-    mapped = jax.custom_jvp(lambda *inputs: sweep(*inputs))
+    mapped = jax.custom_jvp(lambda *inputs: forward(*inputs))
     mapped.defjvp(rule, symbolic_zeros=True)
     return mapped

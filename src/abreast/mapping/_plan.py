@@ -23,6 +23,7 @@ class Schedule:
         backward: how the backward pass gets the values of a step.
         bytes: predicted scratch.
         reason: why the planner chose this.
+        forward_chunk: for a fused schedule, the chunk of a call that nobody differentiates.
     """
 
     sizes: tuple[int, ...]
@@ -31,6 +32,7 @@ class Schedule:
     backward: Backward = "stored"
     bytes: int = 0
     reason: str = ""
+    forward_chunk: int | None = None
 
     @property
     def members(self) -> int:

@@ -123,12 +123,23 @@ class _Planner:
             and self.work.step_flops > _LARGE_STEP
         ):
             return self.schedule(1, "one member stays in the cache for its whole loop")
-        if self.own_bytes > max(self.value_bytes, _LARGE_WEIGHTS):
+        dominance = 1 if self.own_bytes > _LARGE_WEIGHTS else 16
+        if self.own_bytes > max(dominance * self.value_bytes, _LARGE_WEIGHTS // 4):
             return self.schedule(1, "batching gains nothing when weights dominate", backward)
-        reason = (
-            "each step takes its gradient in the cache" if fused else "each step fits the cache"
-        )
-        return self.schedule(self._even_chunk(self._cached()), reason, backward)
+        if fused:
+            return self._fused_in_the_cache()
+        return self.schedule(self._even_chunk(self._cached()), "each step fits the cache")
+
+    def _fused_in_the_cache(self) -> Schedule:
+        chunk = forward = self._even_chunk(self._cached())
+        reason = "each step takes its gradient in the cache"
+        if self.options.memory is not None:  # a budget is checked on one program only
+            return self.schedule(chunk, reason, "fused")
+        if self.task.members * (self.work.step_bytes // 2 + self.own_bytes) <= _ONE_STEP_BYTES:
+            forward, reason = self.task.members, f"{reason}; with no gradient, one step"
+        if not self._is_recurrent:  # three products for each one forwards repay a wider step
+            chunk = self._even_chunk(2 * self._cached())
+        return dataclasses.replace(self.schedule(chunk, reason, "fused"), forward_chunk=forward)
 
     @property
     def _is_recurrent(self) -> bool:

@@ -61,7 +61,11 @@ def _run_task(task: Task, schedule: Schedule, job: Job, backend: str, inputs: Ar
             job.axis_name,
         )
         fn = sweep
-    wrap = with_fused_gradient if schedule.backward == "fused" else lambda sweep: sweep
+
+    def wrap(sweep: Sweep) -> Callable[..., Arrays]:
+        is_fused = schedule.backward == "fused"
+        return with_fused_gradient(sweep, schedule.forward_chunk) if is_fused else sweep
+
     if job.mesh is None:
         return wrap(sweep)(*inputs)
     return spread(sweep, wrap, task.members, job.mesh, inputs)
