@@ -82,6 +82,22 @@ def test_gradients_taken_in_the_forward_loop_equal_jax(out_axes):
     assert_close(jax.jit(lambda: derivatives(ours))(), jax.jit(lambda: derivatives(theirs))(), 1e-4)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU takes steps unasked")
+def test_a_call_with_no_gradient_takes_one_step_if_it_fits():
+    def loss(w, xs):
+        return jax.lax.scan(lambda h, x: (jnp.tanh(h @ w + x), None), xs[0], xs)[0].sum()
+
+    def loops(fn):
+        return sum(eqn.primitive.name == "scan" for eqn in equations(fn, ws, xs))
+
+    ws, xs = normal(0, 64, 16, 16) / 8, normal(1, 40, 256, 16)
+    mapped = ab.vmap(loss, (0, None), "sum")
+    assert ab.explain(mapped, ws, xs)[0].strategy == "scan"
+    assert loops(mapped) == 1  # the member's own
+    assert loops(ab.vmap(loss, (0, None), "sum", memory="1GB")) == 2
+    assert_close(mapped(ws, xs), sum(loss(w, xs) for w in ws), 1e-4)
+
+
 def test_a_backward_rule_that_clips_sees_the_real_cotangent():
     clip = jax.custom_vjp(lambda y: y)
     clip.defvjp(lambda y: (y, None), lambda _, g: (jnp.clip(g, -1e-3, 1e-3),))
