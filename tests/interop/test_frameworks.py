@@ -145,6 +145,24 @@ def test_nnx_state_comes_back_from_a_map_or_the_map_refuses():
     assert_close([nnx.state(net) for net in after], [nnx.state(net) for net in nets])
 
 
+def test_an_nnx_validation_loss_may_switch_modes():
+    def make(seed):
+        rngs = nnx.Rngs(seed)
+        return nnx.Sequential(nnx.Linear(3, 2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+    def loss(net, x, key):
+        return (net(x) ** 2).mean()
+
+    def score(net, x, key):
+        net.eval()
+        return loss(net, x, key)
+
+    x, settings = normal(0, 8, 3), {"epochs": 2, "validation_loss": score, "progress": False}
+    run = ab.fit([make(0), make(1)], loss, optax.sgd(0.1), x, validation=x, **settings)
+    assert not run.members[0].layers[1].deterministic
+    assert_close(run.scores, loop(lambda net: score(net, x, None), run.members))
+
+
 def test_nnx_in_route_partition_and_stack():
     nets = [NnxNet(key) for key in keys(3)]
     for net in nets:

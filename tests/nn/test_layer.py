@@ -203,6 +203,22 @@ def test_misuse_is_explained():
         nn.Serial(nn.Relu)
 
 
+def test_habits_from_other_libraries_are_explained():
+    with pytest.raises(TypeError, match="only the output's width"):
+        nn.Dense(3, 8)
+    with pytest.raises(ValueError, match=r"init\(x, rng\)"):
+        nn.Dense(3).init(jax.random.key(0), jnp.ones(2))
+    with pytest.raises(nn.LayerError, match="ShapeDtypeStruct"):
+        nn.Dense(3).init((30, 3))
+
+
+def test_numpy_inputs_act_as_they_do_in_a_jit():
+    x = np.arange(6.0).reshape(2, 3)
+    model = nn.Serial(nn.LayerNorm(), nn.Dense(2)).init(x)
+    assert_close(model(x), jax.jit(model.__call__)(x))
+    assert nn.Add()((x, x)).dtype == jnp.float32
+
+
 def test_repr_summary_and_shape_agreement():
     net = nn.Serial(nn.Dense(3), nn.Residual(nn.BatchNorm(name="norm")))
     assert repr(net).splitlines() == [

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import jax
@@ -95,6 +96,23 @@ def test_another_run_is_refused_and_the_folder_is_untouched(tmp_path):
     with pytest.raises(ValueError, match="holds other files"):
         sweep(checkpoint=tmp_path / "2")
     assert contents() == before
+
+
+def test_small_changes_of_regularization_are_noticed(tmp_path):
+    def run(decay=1e-4, penalty=0.0):
+        def penalized(member, *rest):
+            return loss(member, *rest) + penalty * (member["w"] ** 2).sum()
+
+        optimizer = optax.adamw(1e-3, weight_decay=decay)
+        fit([network(0)], penalized, optimizer, DATA, epochs=1, checkpoint=tmp_path)
+
+    run()
+    with pytest.raises(ValueError, match="differ: weight decay"):
+        run(decay=2e-4)
+    with pytest.warns(RuntimeWarning, match="slightly different"):
+        run(penalty=1e-5)
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        run()
 
 
 def start_example(*arguments):

@@ -189,7 +189,11 @@ def test_the_progress_bar_is_optional(capsys):
         ({"epochs": 1.5}, "`epochs` must be a whole number"),
         ({"trainable": lambda path: False}, r"Nothing would train.*\['w'\]"),
         ({"loss": lambda m, batch, key: batch[1]}, "must return a scalar"),
-        ({"loss": lambda m, batch, key: (1.0, {"w": m["w"]})}, r"nothing at \['v'\]"),
+        ({"loss": lambda m, batch, key: (1.0, {"w": m["w"]})}, r"nothing at \['v'\].*metrics"),
+        ({"data": (DATA[0], np.array(["cat"] * 23))}, r"data\[1\] is <U3\[23\]"),
+        ({"validation": DATA, "validation_loss": lambda m, b, key: b[1]}, "`validation_loss` must"),
+        ({"optimizer": lambda x: optax.adam(1, nesterov=x), "hyper": {"x": [0, 1]}}, "are traced"),
+        ({"optimizer": lambda x: optax.adam(float(x)), "hyper": {"x": [0, 1]}}, "are traced"),
     ],
 )
 def test_bad_input(changes, message):

@@ -27,6 +27,20 @@ def test_batches_train_as_plain_optax_does(data):
     assert_close(run.history["validation"][1, 1], loss(expected, DATA, None), 1e-4)
 
 
+def test_a_loader_may_refill_its_buffers():
+    class Refilling:
+        def __iter__(self):
+            for batch in batches:
+                for buffer, values in zip(buffers, batch, strict=True):
+                    buffer[:] = values
+                yield buffers
+
+    batches = [jax.tree.map(lambda x, i=i: x[i : i + 4], DATA) for i in range(0, 20, 4)]
+    buffers = jax.tree.map(np.zeros_like, batches[0])
+    run = fit(ITEMS, loss, optax.adam(0.1), Refilling(), epochs=2, validation=Refilling())
+    assert_close(run.members[1], train_alone(ITEMS[1], optax.adam(0.1), batches * 2)[0], 1e-4)
+
+
 def test_a_stream_is_read_only_a_little_ahead():
     trained, leads = [], []
 

@@ -28,6 +28,8 @@ def layer_error(layer: Description, path: str, x: Any, cause: Exception | str) -
     except (TypeError, ValueError):
         shapes = describe(x)
     reason = cause if isinstance(cause, str) else f"{type(cause).__name__}: {cause}"
+    if isinstance(cause, AttributeError) and cause.name in ("shape", "ndim", "dtype"):
+        reason += "\nGive an array; or to init, a jax.ShapeDtypeStruct."
     lines = [
         f"{layer._title} at {repr(path) if path else 'the root'} failed.",
         f'  made at: File "{file}", line {line}' + (f": {source}" if source else ""),

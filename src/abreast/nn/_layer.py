@@ -16,7 +16,7 @@ from abreast.nn._model import Model, signature_from_json
 from abreast.nn._scope import Arrays, Call, Frame, Scope
 from abreast.nn._shapes import in_fast_eval_shape, run_for_shapes
 from abreast.storage import FilePath, read_tree, reading
-from abreast.trees import PyTree, as_key, describe, flatten, is_inexact
+from abreast.trees import PyTree, as_key, describe, flatten, is_array, is_inexact
 
 # State of this name sums over one call of a model, and starts each call from zero.
 BALANCE_LOSS = "balance_loss"
@@ -60,6 +60,8 @@ class Layer(Description):
 
     def init(self, x: PyTree = (), rng: Any = 0) -> Model:
         """A model for inputs like `x`: arrays or `jax.ShapeDtypeStruct`s. It traces only shapes."""
+        if is_inexact(rng):
+            raise ValueError(f"`rng` must be a seed or a key, not {describe(rng)}: init(x, rng).")
         declared = declare_for_creation(self, x)
         return Model(self, *create(declared.requests, rng), declared.input_signature)
 
@@ -97,6 +99,8 @@ class Layer(Description):
             for path, value in state.items()
         }
         frame = Frame(weights, state, None if key is None else as_key("rng", key))
+        if any(map(_is_numpy, jax.tree.leaves(x))):  # so that layers see what they would in a jit
+            x = jax.tree.map(lambda leaf: jnp.asarray(leaf) if _is_numpy(leaf) else leaf, x)
         y = run_root(self, Call(training, in_fast_eval_shape()), frame, x)
         return y, {**state, **frame.written}
 
@@ -143,6 +147,10 @@ class Layer(Description):
         if layer is not self:
             cause += f" The {type(self).__name__} around it needs {self.n_in}, and got {_count(x)}."
         raise layer_error(layer, scope._paths.get(layer) or scope._path, x, cause)
+
+
+def _is_numpy(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and is_array(value)
 
 
 def _count(packed: PyTree) -> int:

@@ -47,6 +47,11 @@ class Dense(Weighted):
 
     def __post_init__(self) -> None:
         checked_count("width", self.width)
+        if type(self.use_bias) is int:
+            raise TypeError(
+                f"`use_bias` must be True or False, not {self.use_bias}. Dense takes only the "
+                "output's width; the input's comes from init."
+            )
 
     def forward(self, scope: Scope, x: Any) -> Any:
         w = self._weight(scope, "w", (x.shape[-1], self.width), self.kernel_init)

@@ -6,6 +6,7 @@ Members are saved without padding or sharding, so a run resumes on any number of
 import dataclasses
 import hashlib
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -160,14 +161,16 @@ def _behaviour(training: Training, host: Any) -> dict[str, list[float]]:
             updates, state = optimizer.update(gradient, state, weights, **extra)
             return state, sum((jnp.abs(u).sum() for u in jax.tree.leaves(updates)), start=0.0)
 
-        state, sizes = optimizer.init(weights), []
-        for scale in (1.0, -3.0):
-            state, size = step(state, scale)
-            sizes.append(size)
-        return loss, sizes
+        def two_steps(first: float, second: float) -> list[Any]:
+            state, size = step(optimizer.init(weights), first)
+            return [size, step(state, second)[1]]
 
-    loss, sizes = probe(arrays, batch)
-    return {"`loss`": [float(loss)], "`optimizer`": [float(size) for size in sizes]}
+        # Only with no gradient does a small weight decay stand out.
+        return [loss], two_steps(1.0, -3.0), two_steps(0.0, 0.0)
+
+    with jax.default_matmul_precision("highest"):
+        results = jax.tree.map(float, probe(arrays, batch))
+    return dict(zip(("`loss`", "`optimizer`", "weight decay"), results, strict=True))
 
 
 def _claim(folder: Path, identity: dict[str, Any]) -> None:
@@ -193,9 +196,9 @@ def _check_same_run(folder: Path, saved: dict[str, Any], identity: dict[str, Any
     if saved["format"] > FORMAT:
         raise ValueError(f"{folder} has checkpoint format {saved['format']}. Upgrade abreast.")
 
-    def differs(old: Any, new: Any) -> bool:
+    def differs(old: Any, new: Any, tolerance: float = 1e-3) -> bool:
         if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-            return not np.allclose(old, new, rtol=1e-3, atol=0, equal_nan=True)
+            return not np.allclose(old, new, rtol=tolerance, atol=0, equal_nan=True)
         return bool(old != new)
 
     changes = [
@@ -207,4 +210,11 @@ def _check_same_run(folder: Path, saved: dict[str, Any], identity: dict[str, Any
         raise ValueError(
             f"{folder} holds a different run, left as it is. These differ: {'; '.join(changes)}. "
             "Repeat the call that made it, or give another folder."
+        )
+    if differs(saved["run"]["`loss`"], identity["`loss`"], 1e-6):
+        warnings.warn(
+            f"Resuming {folder}, although `loss` gives a slightly different value than it did. "
+            "That may be rounding on other hardware; if you changed it, give another folder.",
+            RuntimeWarning,
+            stacklevel=5,
         )

@@ -18,7 +18,7 @@ def count_examples(argument: str, data: PyTree) -> int:
         if not is_array(array) or not array.ndim:
             raise TypeError(
                 f"{argument}{path} is {describe(array)}, but must be a numeric array with "
-                "examples on axis 0. Convert it with np.asarray."
+                "examples on axis 0. Use np.asarray, and numbers for labels."
             )
         if len(array) != len(pairs[0][1]):
             raise ValueError(

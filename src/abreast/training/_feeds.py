@@ -40,7 +40,8 @@ class Feed:
         batches = iter(data)
         if not (first := list(itertools.islice(batches, 1))):
             raise ValueError(f"`{argument}` has no batches.")
-        self.sample, self._started = _as_arrays(first[0]), itertools.chain(first, batches)
+        self.sample = _copied(first[0])
+        self._started = itertools.chain([self.sample], batches)
         count_examples(f"{argument}[0]", self.sample)
 
     @contextlib.contextmanager
@@ -81,7 +82,7 @@ class Feed:
         number = -1
         for number, batch in enumerate(batches):
             if number >= skip:
-                batch = _as_arrays(batch)
+                batch = _copied(batch)
                 yield count_examples(f"{self.argument}[{number}]", batch), self._placed(batch)
         if number < 0:
             raise ValueError(f"`{self.argument}` gave no batches when read again; it must restart.")
@@ -92,11 +93,14 @@ class Feed:
         return jax.tree.map(lambda x: from_host(to_host(x), x, self._sharding), tree)
 
 
-def _as_arrays(batch: PyTree) -> PyTree:
-    """Another library's tensors become NumPy's."""
-    return jax.tree.map(
-        lambda x: np.asarray(x) if hasattr(x, "__array__") and not is_array(x) else x, batch
-    )
+def _copied(batch: PyTree) -> PyTree:
+    """As arrays of our own, since a loader may refill its buffers while we read ahead."""
+
+    def copy(x: Any) -> Any:
+        is_mutable = hasattr(x, "__array__") and not isinstance(x, jax.Array)
+        return np.asarray(x).copy() if is_mutable else x
+
+    return jax.tree.map(copy, batch)
 
 
 def _is_stream(argument: str, data: Any, prefers_arrays: bool) -> bool:

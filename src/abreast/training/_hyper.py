@@ -1,7 +1,7 @@
 """Optimizers whose settings differ between members."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -29,10 +29,30 @@ class Optimizers:
         return {name: take_rows(values, members) for name, values in (self.hyper or {}).items()}
 
     def of_member(self, values: Mapping[str, Any]) -> optax.GradientTransformationExtraArgs:
-        made = self.optimizer if self.hyper is None else self.optimizer(**values)
+        if self.hyper is None:
+            return optax.with_extra_args_support(self.optimizer)
+        made = _explaining_traces(self.optimizer)(**values)
         if not _is_transformation(made):
             raise TypeError(f"`optimizer` must return an optax optimizer, not {describe(made)}.")
-        return optax.with_extra_args_support(made)
+        init, update = optax.with_extra_args_support(made)
+        return optax.GradientTransformationExtraArgs(*map(_explaining_traces, (init, update)))
+
+
+def _explaining_traces(fn: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return fn(*args, **kwargs)
+        except (
+            jax.errors.ConcretizationTypeError,
+            jax.errors.TracerIntegerConversionError,
+        ) as error:
+            raise TypeError(
+                "The values in `hyper` are traced, but `optimizer` needs one as a Python value. "
+                "Scale a fixed schedule, as in `optax.adam(lambda step: rate * schedule(step))`; "
+                "and sweep over flags and step counts with separate calls."
+            ) from error
+
+    return call
 
 
 def checked_optimizers(optimizer: Any, hyper: Mapping[str, Any] | None) -> Optimizers:

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from abreast.training._hyper import Optimizers
-from abreast.training._roles import Loss, Role, call_loss
+from abreast.training._roles import Loss, Role, call_loss, loss_and_member
 from abreast.training._shuffle import permutation
 from abreast.trees import Kind, PyTree, is_inexact
 
@@ -85,7 +85,8 @@ class Learner:
         arrays = self.ordered(progress.weights, progress.state, given.frozen, shared)
 
         def step(_: None, batch: PyTree, key: jax.Array) -> tuple[None, jax.Array]:
-            return None, _widened(call_loss(self.validation_loss, self.kind, arrays, batch, key)[0])
+            given = self.validation_loss, self.kind, arrays, batch, key
+            return None, _widened(loss_and_member("validation_loss", *given)[0])
 
         return self._over_batches(step, None, data, given.validation_rows, key, first, False)[1]
 

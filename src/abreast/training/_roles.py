@@ -26,26 +26,35 @@ Loss = Callable[[PyTree, PyTree, jax.Array], Any]
 Role = Literal["weight", "state", "frozen", "shared"]
 
 
-def call_loss(
-    loss: Loss, kind: Kind, arrays: Sequence[Any], batch: PyTree, key: jax.Array
-) -> tuple[jax.Array, list[Any]]:
-    """The loss of one member, and its arrays afterwards, whether returned or changed in place."""
-    who = f"member {kind.members[0]}"
+def loss_and_member(
+    argument: str, loss: Loss, kind: Kind, arrays: Sequence[Any], batch: PyTree, key: jax.Array
+) -> tuple[jax.Array, PyTree]:
+    """The loss of one member, and the member afterwards, whether returned or changed in place."""
     member = kind.structure.build(arrays)
     value = loss(member, batch, key)
     if isinstance(value, tuple) and len(value) == 2:
         value, member = value
     if not (is_number(value) or is_array(value)) or np.shape(value) != ():
         raise TypeError(
-            f"`loss` must return a scalar or (scalar, member), but for {who} it gives "
-            f"{describe(value)}. Take the mean over the batch."
+            f"`{argument}` must return a scalar or (scalar, member), but for member "
+            f"{kind.members[0]} it gives {describe(value)}. Take the mean over the batch."
         )
+    return jnp.asarray(value, jnp.result_type(value, float)), member
+
+
+def call_loss(
+    loss: Loss, kind: Kind, arrays: Sequence[Any], batch: PyTree, key: jax.Array
+) -> tuple[jax.Array, list[Any]]:
+    """The training loss of one member, and its arrays afterwards."""
+    who = f"member {kind.members[0]}"
+    value, member = loss_and_member("loss", loss, kind, arrays, batch, key)
     structure, after = flatten(member)
     if structure != kind.structure:
         path, expected, found = first_difference(kind.structure, structure)
         raise ValueError(
             f"`loss` must give back the member with only its arrays changed, but for {who} it "
-            f"has {found} at {path}, where the member has {expected}."
+            f"has {found} at {path}, where the member has {expected}. A second result must be the "
+            "member, not metrics; and set modes such as train() before the fit."
         )
     for path, old, new in zip(structure.paths, arrays, after, strict=True):
         if new.shape != old.shape or is_inexact(new) != is_inexact(old):
@@ -53,7 +62,7 @@ def call_loss(
                 f"`loss` turns {path} of {who} from {describe(old)} into {describe(new)}. State "
                 "must keep its shape and type; start it as it will end."
             )
-    return jnp.asarray(value, jnp.result_type(value, float)), after
+    return value, after
 
 
 def find_roles(

@@ -39,7 +39,7 @@ def signature(array: Any) -> Signature:
 
 def describe(value: Any) -> str:
     """A short account of a leaf, for error messages."""
-    if is_array(value):
+    if is_array(value) or isinstance(value, np.ndarray):
         return f"{value.dtype}{list(value.shape)}"
     text = repr(value)
     return text if len(text) <= 60 else f"a {type(value).__name__}"
