@@ -89,7 +89,7 @@ def lstms():
         "map": lambda: functools.partial(many.map, [cell() for _ in range(32)], in_axes=(None, 0)),
     }
     forms = {name: many_members.in_haiku(step, state, xs) for name, step in steps.items()}
-    runs, compiles = compile_race({**forms, "loop": many_members.haiku_loop(32, xs)}, rounds=2)
+    runs, compiles = compile_race({**forms, "loop": many_members.haiku_loop(32, xs)}, rounds=4)
     times = race(runs)
     show("32 Haiku LSTMs in a 40-step scan, gradient", times)
     show("  to compile", compiles, "s")

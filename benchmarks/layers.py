@@ -57,7 +57,7 @@ def training_step(forward):
 
 def main():
     tasks = ["shapes", "Haiku shapes", "init", "Haiku init", "init, 2,000 blocks"]
-    rounds = [[in_subprocess(__name__, "first_call", task) for task in tasks] for _ in range(3)]
+    rounds = [[in_subprocess(__name__, "first_call", task) for task in tasks] for _ in range(5)]
     times = dict(zip(tasks, map(min, *rounds), strict=True))
     show("200 residual blocks, from cold", times)
     check("shapes, Haiku / ours", times["Haiku shapes"] / times["shapes"], at_least=10)

@@ -66,7 +66,7 @@ def haiku_switch(modules, xs):
 
 def recurrent_modules():
     xs = random_arrays((STEPS, BATCH, WIDTH))
-    runs, compiles = compile_race({"ours": ours(32, xs), "Haiku loop": haiku_loop(32, xs)}, 2)
+    runs, compiles = compile_race({"ours": ours(32, xs), "Haiku loop": haiku_loop(32, xs)}, 4)
     times = race(runs)
     show("32 LSTM modules in a 40-step scan, gradient", times)
     show("  to compile", compiles, "s")

@@ -46,7 +46,7 @@ def main():
     for title, (members, network) in WORKLOADS.items():
         rounds = 4 if title.startswith("64 convnets") else 1  # where compile time has a target
         runs, compile_times = compile_race(contenders(members, network), rounds)
-        times = race(runs)
+        times = race(runs, rounds=30)
         panels["Run time"][title], panels["Compile time"][title] = times, compile_times
         show(title, times)
         show("  to compile", compile_times, "s")

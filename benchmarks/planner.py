@@ -10,7 +10,7 @@ from benchmarks.maps import contenders
 from benchmarks.timing import check, compile_race, race, show
 from benchmarks.workloads import draw
 
-SEED, COUNT = 6, 24
+SEED, COUNT = 7, 40
 MOST_UNROLLED = 16  # more members than this take too long to compile as a loop
 
 

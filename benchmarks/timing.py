@@ -2,6 +2,7 @@
 
 import functools
 import json
+import random
 import subprocess
 import sys
 import time
@@ -19,13 +20,16 @@ def seconds(fn):
 
 def race(contenders, rounds=15, patience=3.0):
     """The best seconds of each function. One that has used `patience` seconds sits out."""
-    times = {name: [] for name in contenders}
+    times, names, shuffler = {name: [] for name in contenders}, list(contenders), random.Random(0)
     for round_number in range(rounds):
-        for name, fn in contenders.items():
+        shuffler.shuffle(names)  # a turn is slower after some rivals than after others
+        for name in names:
             if round_number < 2 or sum(times[name]) < patience:
-                times[name].append(seconds(fn))
-                if times[name][-1] < 0.1:  # again, now that the cache is its own and not a rival's
-                    times[name].append(seconds(fn))
+                turn = [seconds(contenders[name])]
+                # A short one goes on until the caches and threads are its own and not a rival's.
+                while turn[0] < 0.1 and (len(turn) < 2 or sum(turn) < 0.02):
+                    turn.append(seconds(contenders[name]))
+                times[name] += turn
     return {name: min(values) for name, values in times.items()}
 
 

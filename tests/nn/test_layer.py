@@ -127,6 +127,15 @@ def test_shapes_run_no_initializer_and_leave_no_cheap_trace():
     assert_close(step(model, key), model.apply(X, key, training=True))
 
 
+def test_fast_eval_shape_equals_jax_on_any_pure_function():
+    def fn(x, *, key):
+        return {"twice": (x, x), "weak": 1.0, "key": key, "none": None, "int": np.int8(1), "y": x.T}
+
+    args = normal(0, 2, 3), keys(2)
+    ours, theirs = (f(fn, args[0], key=args[1]) for f in (ab.fast_eval_shape, jax.eval_shape))
+    assert ours == theirs
+
+
 def test_eval_shape_leaves_state_keys_and_names_untouched():
     def forward(scope, x, peek):
         if peek:

@@ -24,8 +24,19 @@ def fast_eval_shape(fn: Callable[..., PyTree], /, *args: Any, **kwargs: Any) -> 
     >>> fast_eval_shape(nn.Dense(3).init, jax.numpy.ones(5)).weights["w"].shape
     (5, 3)
     """
+    layouts = []
+
+    def distinct_results(args: Any, kwargs: Any) -> dict[int, Any]:
+        # JAX's cost is by the result, and equal weights are one placeholder.
+        leaves, treedef = jax.tree.flatten(fn(*args, **kwargs))
+        first: dict[int, int] = {}
+        layouts.append((treedef, [first.setdefault(id(x), i) for i, x in enumerate(leaves)]))
+        return {i: leaves[i] for i in first.values()}
+
     with shapes_only(True):
-        return jax.eval_shape(lambda args, kwargs: fn(*args, **kwargs), args, kwargs)
+        shapes = jax.eval_shape(distinct_results, args, kwargs)
+    ((treedef, places),) = layouts
+    return jax.tree.unflatten(treedef, [shapes[i] for i in places])
 
 
 def in_fast_eval_shape() -> bool:
