@@ -96,11 +96,12 @@ def draw(seed, count):
 
     families = [mlp, convnet, gru, transformer]
     for number in range(count):
-        family, flops = families[number % 4], np.inf
+        family, flops, has_gradient = families[number % 4], np.inf, bool(number // 4 % 2)
         while not 2e7 < flops < MOST_FLOPS:
             members, batch = 2 ** pick(range(1, 11)), 2 ** pick(range(10))
             title, network, flops = family(pick, batch)
             flops *= members
-        has_gradient = bool(number // 4 % 2)
+            if family is convnet and has_gradient and flops * members > 8 * MOST_FLOPS:
+                flops = np.inf  # jax.vmap's time is quadratic in members there, up to many minutes
         title = f"{members} x {title}, batch {batch}, {'gradient' if has_gradient else 'forward'}"
         yield Workload(family.__name__, title, members, network, has_gradient)

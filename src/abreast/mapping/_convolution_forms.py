@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import primitives
 
 _MOST_SLICES = 64  # more cost too much to compile
-_FEWEST_KERNEL_FEATURES = 16  # with fewer, the tuned kernel spends its time gathering inputs
+_FEWEST_KERNEL_FEATURES = 8  # with fewer, the tuned kernel spends its time gathering inputs
 _SMALL_PATCH_ELEMENTS = 16_384  # below this, a loop over groups is mostly overhead
 _CACHED_PATCH_ELEMENTS = 1 << 18  # more than this are cut into blocks of examples
 # Older versions run a weight gradient, where the kernel is as large as the input, at half speed.
