@@ -28,6 +28,7 @@ class Profile:
         value_bytes: all own intermediate values, counting loop iterations.
         step_bytes: the same, counting each loop body once.
         product_bytes: the part of `value_bytes` that products and convolutions give.
+        merged_bytes: the own operands of mergeable products, which batching copies.
         step_flops: own and mergeable flops, counting each loop body once.
         loops: how many loops it has.
         gradient_scales: whether reverse mode works on it and is linear in the cotangent.
@@ -41,6 +42,7 @@ class Profile:
     value_bytes: int = 0
     step_bytes: int = 0
     product_bytes: int = 0
+    merged_bytes: int = 0
     step_flops: int = 0
     loops: int = 0
     gradient_scales: bool = True
@@ -142,6 +144,7 @@ def _count(eqn: JaxprEqn, own: list[bool], found: Profile, repeats: int) -> None
             found.own_flops += flops
         else:
             found.mergeable_flops += flops
+            found.merged_bytes += size_in_bytes(eqn.invars[own.index(True)].aval)
         if eqn.primitive is not primitives.dot_general_p:
             found.convolution_flops += flops
     if eqn.primitive.name not in _VIEWS:

@@ -123,23 +123,29 @@ class _Planner:
             and self.work.step_flops > _LARGE_STEP
         ):
             return self.schedule(1, "one member stays in the cache for its whole loop")
-        dominance = 1 if self.own_bytes > _LARGE_WEIGHTS else 16
+        dominance = 1 if self.own_bytes > _LARGE_WEIGHTS else 4
         if self.own_bytes > max(dominance * self.value_bytes, _LARGE_WEIGHTS // 4):
-            return self.schedule(1, "batching gains nothing when weights dominate", backward)
+            alone = self.schedule(1, "batching gains nothing when weights dominate", backward)
+            return self._with_forward(alone, self.work.merged_bytes)  # a loop copies all weights
         if fused:
             return self._fused_in_the_cache()
         return self.schedule(self._even_chunk(self._cached()), "each step fits the cache")
 
     def _fused_in_the_cache(self) -> Schedule:
-        chunk = forward = self._even_chunk(self._cached())
-        reason = "each step takes its gradient in the cache"
-        if self.options.memory is not None:  # a budget is checked on one program only
-            return self.schedule(chunk, reason, "fused")
-        if self.task.members * (self.work.step_bytes // 2 + self.own_bytes) <= _ONE_STEP_BYTES:
-            forward, reason = self.task.members, f"{reason}; with no gradient, one step"
-        if not self._is_recurrent:  # three products for each one forwards repay a wider step
-            chunk = self._even_chunk(2 * self._cached())
-        return dataclasses.replace(self.schedule(chunk, reason, "fused"), forward_chunk=forward)
+        # Three products for each one forwards repay a wider step.
+        is_wide = self.options.memory is None and not self._is_recurrent
+        chunk = self._even_chunk((1 + is_wide) * self._cached())
+        schedule = self.schedule(chunk, "each step takes its gradient in the cache", "fused")
+        return self._with_forward(schedule, self.own_bytes, self._even_chunk(self._cached()))
+
+    def _with_forward(self, schedule: Schedule, weights: int, chunk: int | None = None) -> Schedule:
+        """Gives a call that nobody differentiates one step if that is small, and else `chunk`."""
+        if schedule.backward != "fused" or self.options.memory is not None:
+            return schedule  # a budget is checked on one program only
+        if self.task.members * (self.work.step_bytes // 2 + weights) > _ONE_STEP_BYTES:
+            return dataclasses.replace(schedule, forward_chunk=chunk)
+        reason = f"{schedule.reason}; with no gradient, one step"
+        return dataclasses.replace(schedule, forward_chunk=self.task.members, reason=reason)
 
     @property
     def _is_recurrent(self) -> bool:
