@@ -10,7 +10,7 @@ from benchmarks.maps import contenders
 from benchmarks.timing import check, compile_race, race, show
 from benchmarks.workloads import draw
 
-SEED, COUNT = 9, 32
+SEED, COUNT = 10, 32
 MOST_UNROLLED = 16  # more members than this take too long to compile as a loop
 
 

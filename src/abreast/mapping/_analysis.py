@@ -29,6 +29,7 @@ class Profile:
         step_bytes: the same, counting each loop body once.
         product_bytes: the part of `value_bytes` that products and convolutions give.
         merged_bytes: the own operands of mergeable products, which batching copies.
+        widest_merged: the bytes of their largest result, which batching transposes.
         step_flops: own and mergeable flops, counting each loop body once.
         loops: how many loops it has.
         gradient_scales: whether reverse mode works on it and is linear in the cotangent.
@@ -43,6 +44,7 @@ class Profile:
     step_bytes: int = 0
     product_bytes: int = 0
     merged_bytes: int = 0
+    widest_merged: int = 0
     step_flops: int = 0
     loops: int = 0
     gradient_scales: bool = True
@@ -145,6 +147,7 @@ def _count(eqn: JaxprEqn, own: list[bool], found: Profile, repeats: int) -> None
         else:
             found.mergeable_flops += flops
             found.merged_bytes += size_in_bytes(eqn.invars[own.index(True)].aval)
+            found.widest_merged = max(found.widest_merged, size_in_bytes(eqn.outvars[0].aval))
         if eqn.primitive is not primitives.dot_general_p:
             found.convolution_flops += flops
     if eqn.primitive.name not in _VIEWS:

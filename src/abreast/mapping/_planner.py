@@ -113,7 +113,8 @@ class _Planner:
         if self._is_recurrent and self.own_bytes > max(self.work.step_bytes, _SMALL_WEIGHTS):
             return self.schedule(1, "one member's weights stay in the cache for its loop", backward)
         steps = members / max(1, self._cached())
-        if members * self._resident_bytes() <= max(_ONE_STEP_BYTES, 2 * self._room()):
+        is_small = members * self._resident_bytes() <= max(_ONE_STEP_BYTES, 2 * self._room())
+        if is_small and (self._transposes_in_the_cache or not fused):
             return self.schedule(members, "all members are small enough for one step")
         if self.options.differentiable and not fused and steps < _MANY_STEPS:
             return self.schedule(members, "a loop would only add copies")
@@ -142,7 +143,8 @@ class _Planner:
         """Gives a call that nobody differentiates one step if that is small, and else `chunk`."""
         if schedule.backward != "fused" or self.options.memory is not None:
             return schedule  # a budget is checked on one program only
-        if self.task.members * (self.work.step_bytes // 2 + weights) > _ONE_STEP_BYTES:
+        size = self.task.members * (self.work.step_bytes // 2 + weights)
+        if size > _ONE_STEP_BYTES or not self._transposes_in_the_cache:
             return dataclasses.replace(schedule, forward_chunk=chunk)
         reason = f"{schedule.reason}; with no gradient, one step"
         return dataclasses.replace(schedule, forward_chunk=self.task.members, reason=reason)
@@ -150,6 +152,10 @@ class _Planner:
     @property
     def _is_recurrent(self) -> bool:
         return bool(self.work.loops) and self.options.differentiable  # not the loop of an epoch
+
+    @property
+    def _transposes_in_the_cache(self) -> bool:
+        return self.task.members * self.work.widest_merged < _CACHE_BYTES
 
     def _room(self) -> int:
         # A recurrence needs width for its small steps; shared weights are read again at each step.
