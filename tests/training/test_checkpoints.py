@@ -60,8 +60,9 @@ def test_format_1_resumes(tmp_path):
 
 
 def test_ctrl_c_saves_in_the_middle_of_an_epoch(tmp_path):
-    script = "import sys, tests.training.test_checkpoints as t; t.interrupted(sys.argv[1])"
-    done = subprocess.run([sys.executable, "-c", script, tmp_path], cwd=ROOT, capture_output=True)
+    # With conftest's compiler settings, since the member with a rate of 3 amplifies rounding.
+    script = f"import conftest, tests.training.test_checkpoints as t; t.interrupted(r'{tmp_path}')"
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True)
     assert b"KeyboardInterrupt: Saved to" in done.stderr
     settings = {"data": BATCHES * 4, "epochs": 2}
     assert_same_run(sweep(checkpoint=tmp_path, **settings), sweep(**settings))
