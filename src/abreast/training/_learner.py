@@ -85,8 +85,10 @@ class Learner:
         arrays = self.ordered(progress.weights, progress.state, given.frozen, shared)
 
         def step(_: None, batch: PyTree, key: jax.Array) -> tuple[None, jax.Array]:
-            given = self.validation_loss, self.kind, arrays, batch, key
-            return None, _widened(loss_and_member("validation_loss", *given)[0])
+            score, _member = loss_and_member(
+                "validation_loss", self.validation_loss, self.kind, arrays, batch, key
+            )
+            return None, _widened(score)
 
         return self._over_batches(step, None, data, given.validation_rows, key, first, False)[1]
 

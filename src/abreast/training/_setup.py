@@ -12,7 +12,7 @@ from abreast.training._hyper import Optimizers
 from abreast.training._learner import Given, Learner
 from abreast.training._roles import Loss, find_roles
 from abreast.training._training import Ledger, Training
-from abreast.trees import Members, check_predicate, kinds_of, take_rows
+from abreast.trees import Members, check_predicate, kinds_of, signature, take_rows
 
 
 def set_up(
@@ -65,7 +65,9 @@ def set_up(
         )
     examples = count_examples("data", feed.sample) if rows is None else rows.shape[1]
     size = min(batch_size or examples, examples)
-    batch = jax.tree.map(lambda x: _batch_type(x, size), feed.sample)
+    batch = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), signature(x)[1]), feed.sample
+    )
     key = jax.ShapeDtypeStruct((), keys.dtype)
     example_axis = next(iter(options.mesh.axis_names[1:]), None) if options.mesh else None
     settings = loss, optimizers, batch_size, validation_loss or loss, example_axis
@@ -93,8 +95,3 @@ def set_up(
     return Training(
         members, cohorts, feed, validation, patience, Ledger.empty(epochs, len(members))
     )
-
-
-def _batch_type(examples: Any, size: int) -> jax.ShapeDtypeStruct:
-    dtype = jax.dtypes.canonicalize_dtype(examples.dtype, allow_extended_dtype=True)
-    return jax.ShapeDtypeStruct((size, *examples.shape[1:]), dtype)
