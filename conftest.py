@@ -1,6 +1,11 @@
+import os
+
 import jax
 from hypothesis import HealthCheck, settings
 
+# Test processes share one accelerator, so none may take most of its memory at the start.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would round to 10 bits
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)  # the tests spend their time compiling
 
