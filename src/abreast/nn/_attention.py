@@ -50,7 +50,7 @@ class _Attending(Weighted):
         return x, context, mask if mask is None else jnp.asarray(mask, bool)
 
     def _dropout_key(self, scope: Scope) -> Any:
-        if not (scope.training and self.dropout):
+        if not (self.dropout and scope._runs_in_training("attention's dropout")):
             return None
         scope._check_can_draw()
         return None if scope._call.shapes_only else scope.rng()

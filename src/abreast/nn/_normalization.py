@@ -70,7 +70,7 @@ class BatchNorm(_Norm):
         wide = _widened(x)
         mean = scope.state("mean", x.shape[-1:], initializers.zeros, wide.dtype)
         variance = scope.state("variance", x.shape[-1:], initializers.ones, wide.dtype)
-        if scope.training:
+        if scope._runs_in_training("BatchNorm"):
             running = {"mean": mean, "variance": variance}
             mean = self._batch_mean(wide)
             variance = self._batch_mean(jnp.square(wide - mean))
@@ -95,7 +95,7 @@ class Dropout(Layer):
         check_rate("rate", self.rate)
 
     def forward(self, scope: Scope, x: Any) -> Any:
-        if not scope.training or self.rate == 0:
+        if self.rate == 0 or not scope._runs_in_training("Dropout"):
             return x
         if scope._call.shapes_only:
             scope._check_can_draw()

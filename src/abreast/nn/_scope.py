@@ -13,7 +13,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from abreast.nn._description import Description, check_name
 from abreast.nn._paths import InlineNames, Paths, join
-from abreast.trees import PyTree, describe
+from abreast.trees import PyTree, describe, note_mode
 
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], Any]
 Arrays = dict[str, Any]
@@ -136,6 +136,12 @@ class Scope:
     def training(self) -> bool:
         """Whether the model was called in training mode."""
         return self._call.training
+
+    def _runs_in_training(self, layer: str) -> bool:
+        """`training`, for a layer that would do nothing useful in a fit without it."""
+        if not self._call.shapes_only:
+            note_mode(layer, self.training)
+        return self.training
 
     @property
     def initializing(self) -> bool:

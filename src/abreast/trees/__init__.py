@@ -19,7 +19,8 @@ from abreast.trees._devices import (
     with_auto_axes,
 )
 from abreast.trees._equality import Identity, named_globals, static_key
-from abreast.trees._kinds import Kind, PathPredicate, sort_into_kinds
+from abreast.trees._inference import note_mode, noting_modes
+from abreast.trees._kinds import Kind, PathPredicate, check_shared_equal, sort_into_kinds
 from abreast.trees._members import (
     LeafKey,
     Members,
@@ -65,6 +66,7 @@ __all__ = [
     "as_key",
     "as_weak",
     "check_predicate",
+    "check_shared_equal",
     "checked_mesh",
     "combine",
     "describe",
@@ -85,6 +87,8 @@ __all__ = [
     "member_sharding",
     "named_globals",
     "node_types",
+    "note_mode",
+    "noting_modes",
     "partition",
     "register_node",
     "rules_for",

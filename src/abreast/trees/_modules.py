@@ -21,6 +21,10 @@ class Opened:
         """The module again."""
         raise NotImplementedError
 
+    def nested(self) -> PyTree:
+        """The same leaves in order, with one key for each name on the way to a leaf."""
+        raise NotImplementedError
+
     def mutable_parts(self) -> list[object]:
         """Objects whose identity ties weights together, which no other module may hold."""
         raise NotImplementedError
