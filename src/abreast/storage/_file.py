@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
@@ -26,6 +27,11 @@ _NATIVE |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 def resolve(path: FilePath) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"`path` must be a string or a Path, not a {type(path).__name__}.")
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(path)):  # a Path keeps one of the slashes
+        raise ValueError(
+            f"{path} is a URL, but only local paths are supported. Mount the bucket as a folder, "
+            "or use a local path and copy it."
+        )
     return Path(path).expanduser().resolve()
 
 
