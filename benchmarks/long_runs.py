@@ -3,18 +3,15 @@
 import re
 import tempfile
 import time
-from pathlib import Path
 
 import jax
 import numpy as np
 import optax
+from jax.extend.backend import get_backend
 
 import abreast as ab
 from abreast import nn
-from abreast.mapping import checked_options
-from abreast.training._hyper import checked_optimizers
-from abreast.training._setup import set_up
-from benchmarks.timing import check, in_subprocess, show
+from benchmarks.timing import check, in_subprocess, peak_growth, show
 
 
 def problem(members, width, examples):
@@ -28,36 +25,43 @@ def loss(model, x, key):
     return ((model(x)[:, 0] - x[:, 0]) ** 2).mean()
 
 
-def compiled_epoch(mesh):
-    members, loss, optimizer, x = problem(64, 128, 256)
-    options, optimizers = (
-        checked_options(None, None, "auto", mesh, False),
-        checked_optimizers(optimizer, None),
-    )
-    (cohort,) = set_up(members, loss, optimizers, x, options, epochs=1, batch_size=64).cohorts
-    return (
-        jax.jit(cohort.train_map.__call__).lower(cohort.rows[:2], cohort.common(x, 0, 0)).compile()
-    )
+def training_programs(mesh):
+    """The executables with a matrix product that a fit on `mesh` compiles, as XLA lists them."""
+    arguments, backend, found = problem(64, 128, 256), get_backend("cpu"), []
+    older = backend.live_executables()
+
+    def look(_):  # while the fit still holds its programs
+        found.extend(p for p in backend.live_executables() if p not in older and " dot(" in text(p))
+
+    with jax.default_device(backend.devices()[0]):
+        ab.fit(*arguments, epochs=1, batch_size=64, mesh=mesh, callback=look, progress=False)
+    if not found:
+        raise RuntimeError("The fit compiled no program with a matrix product.")
+    return found
 
 
-def has_collective(executable):
-    return bool(
-        re.search(
-            "all-reduce|all-gather|all-to-all|collective-|reduce-scatter", executable.as_text()
-        )
-    )
+def text(program):
+    return "".join(module.to_string() for module in program.hlo_modules())
+
+
+def has_collective(programs):
+    pattern = "all-reduce|all-gather|all-to-all|collective-|reduce-scatter"
+    return any(re.search(pattern, text(program)) for program in programs)
+
+
+def bytes_a_device(program):
+    m = program.get_compiled_memory_stats()
+    total = m.argument_size_in_bytes + m.output_size_in_bytes + m.temp_size_in_bytes
+    return total - m.alias_size_in_bytes
 
 
 def on_four_devices():
     jax.config.update("jax_num_cpu_devices", 4)
+    # A mesh of one device, since with none a program may take only some of the members at a time.
     spread, alone = (
-        compiled_epoch(mesh) for mesh in (jax.sharding.Mesh(jax.devices("cpu"), "m"), None)
+        training_programs(jax.sharding.Mesh(jax.devices("cpu")[:count], "m")) for count in (4, 1)
     )
-    sizes = (
-        m.argument_size_in_bytes + m.output_size_in_bytes + m.temp_size_in_bytes
-        for m in (spread.memory_analysis(), alone.memory_analysis())
-    )
-    return has_collective(spread), *sizes
+    return has_collective(spread), *(max(map(bytes_a_device, p)) for p in (spread, alone))
 
 
 def epoch_seconds(arguments, **settings):
@@ -92,13 +96,11 @@ def stopping():
 
 
 def whole_fit(members):
-    def resident(field):
-        return 1024 * int(re.search(field + r":\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-    Path("/proc/self/clear_refs").write_text("5")
-    started, before = time.perf_counter(), resident("VmRSS")
-    ab.fit(*problem(members, 16, 256), epochs=20, batch_size=32, progress=False)
-    return time.perf_counter() - started, resident("VmHWM") - before
+    started = time.perf_counter()
+    growth = peak_growth(
+        lambda: ab.fit(*problem(members, 16, 256), epochs=20, batch_size=32, progress=False).members
+    )
+    return time.perf_counter() - started, growth
 
 
 def main():

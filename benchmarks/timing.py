@@ -2,10 +2,13 @@
 
 import functools
 import json
+import os
 import random
+import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import jax
 
@@ -33,6 +36,23 @@ def race(contenders, rounds=15, patience=3.0):
     return {name: min(values) for name, values in times.items()}
 
 
+def resuming(run, epochs):
+    """A contender that takes a `Run` a further `epochs` at each call, with nothing left to compile.
+
+    What `resume` spends on starting and on handing back the members counts in its time.
+    """
+
+    def advance():
+        nonlocal run
+        run = run.resume(epochs)
+        if run.failed or run.stopped:
+            raise RuntimeError("Some members dropped out, so the run's time means nothing.")
+        return run.members
+
+    jax.block_until_ready(advance())
+    return advance
+
+
 def compiled(fn, *args):
     """`fn` ready to run on `args`, and the seconds that tracing and compiling took from cold."""
     jax.clear_caches()
@@ -57,10 +77,25 @@ def scratch(fn, *args):
     return jax.jit(fn).lower(*args).compile(hidden).memory_analysis().temp_size_in_bytes
 
 
+def peak_growth(fn):
+    """The most bytes of resident memory that `fn` adds to the process. It needs Linux."""
+
+    def resident(field):
+        return 1024 * int(re.search(field + r":\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")  # forgets earlier peaks
+    before = resident("VmRSS")
+    jax.block_until_ready(fn())
+    return resident("VmHWM") - before
+
+
 def in_subprocess(module, function, *args):
     """Calls a function in a new process, so that no cache is warm, and returns its result."""
     code = f"import json, {module} as m; print(json.dumps(m.{function}(*{args!r})))"
-    done = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True)
+    env = os.environ | {
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false"
+    }  # this process holds most of a GPU
+    done = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True, env=env)
     return json.loads(done.stdout.splitlines()[-1])
 
 

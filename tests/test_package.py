@@ -80,7 +80,7 @@ MAY_IMPORT = {
 
 
 def imports(package):
-    for file in (SOURCE / package).glob("*.py"):
+    for file in (SOURCE / package).rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""

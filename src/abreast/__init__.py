@@ -4,7 +4,7 @@ from abreast import interop, models, nn
 from abreast.mapping import Plan, chunked_multihead_map, explain, map, route, vmap
 from abreast.nn._shapes import fast_eval_shape
 from abreast.storage import load, save
-from abreast.training import Epoch, Run, fit, isolate
+from abreast.training import Epoch, Run, fit, isolate, iterate
 from abreast.trees import Members, combine, partition, stack, unstack
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "fit",
     "interop",
     "isolate",
+    "iterate",
     "load",
     "map",
     "models",

@@ -3,7 +3,6 @@
 import argparse
 import time
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -18,9 +17,14 @@ EPOCHS = 40
 NETWORK = nn.Serial(nn.Dense(64), nn.Relu(), nn.Dense(10))
 
 
-def loss(model: nn.Model, batch: Any, key: jax.Array) -> Any:
+def loss(model: nn.Model, batch: tuple[jax.Array, jax.Array], key: jax.Array) -> jax.Array:
     images, labels = batch
-    return optax.softmax_cross_entropy_with_integer_labels(model(images), labels).mean()
+    losses: jax.Array = optax.softmax_cross_entropy_with_integer_labels(model(images), labels)
+    return losses.mean()
+
+
+def accuracy(logits: np.ndarray, data: tuple[np.ndarray, np.ndarray]) -> float:
+    return float((logits.argmax(-1) == data[1]).mean())
 
 
 def load_digits() -> list[np.ndarray]:
@@ -51,16 +55,25 @@ def main() -> None:
     started = time.perf_counter()
     keys = jax.random.split(jax.random.key(0), len(RATES) * SEEDS)
     members = ab.Members.create(lambda key: NETWORK.init(train_x[:1], key), keys)
-    hyper = {"learning_rate": np.repeat(RATES, SEEDS)}
     run = ab.fit(
-        members, loss, optax.adam, (train_x, train_y), epochs=EPOCHS, batch_size=64, hyper=hyper
+        members,
+        loss,
+        optax.adam,
+        (train_x, train_y),
+        epochs=EPOCHS,
+        batch_size=64,
+        hyper={"learning_rate": np.repeat(RATES, SEEDS)},
+        validation=(test_x, test_y),
+        predict=lambda model, batch: model(batch[0]),
+        metrics={"accuracy": accuracy},
+        monitor="accuracy",
+        mode="max",
     )
     chances = np.asarray(jax.nn.softmax(run.members(test_x)))
     seconds = time.perf_counter() - started
 
-    accuracy = (chances.argmax(-1) == test_y).mean(-1).reshape(len(RATES), SEEDS)
     print(f"\nlearning rate  held-out accuracy (mean and spread of {SEEDS} seeds)")
-    for rate, row in zip(RATES, accuracy, strict=True):
+    for rate, row in zip(RATES, run.scores.reshape(len(RATES), SEEDS), strict=True):
         print(f"{rate:13.2g}  {row.mean():.1%} +- {row.std():.1%}")
     print(f"{'ensemble':>13}  {(chances.mean(0).argmax(-1) == test_y).mean():.1%}\n")
     print(run.plan)

@@ -7,7 +7,7 @@ from jax.sharding import AxisType, Mesh
 
 import abreast as ab
 from abreast import nn
-from benchmarks.long_runs import compiled_epoch, has_collective
+from benchmarks.long_runs import has_collective, training_programs
 from tests.helpers import assert_close, keys, normal
 from tests.training.problems import DATA, fit, network, noisy_loss
 
@@ -97,8 +97,8 @@ def test_fit_equals_one_device(shape, kind):
 
 
 def test_only_splitting_examples_needs_collectives():
-    assert not has_collective(compiled_epoch(mesh(4)))
-    assert has_collective(compiled_epoch(mesh(2, 2)))
+    assert not has_collective(training_programs(mesh(4)))
+    assert has_collective(training_programs(mesh(2, 2)))
 
 
 @MESHES

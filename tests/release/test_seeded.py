@@ -176,7 +176,7 @@ def validation_tags(data, **options):
 
 def test_validation_keys_with_a_short_last_batch():
     assert_same(
-        validation_tags((IDS,), batch_size=2),
+        validation_tags((IDS,), batch_size=2, validation_batch_size=2),
         [
             [[7336, 7336, 1242, 1242, 2065], [6946, 6946, 4709, 4709, 8246]],
             [[9885, 9885, 3195, 3195, 4458], [4767, 4767, 9690, 9690, 6615]],

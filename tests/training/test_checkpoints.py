@@ -95,7 +95,7 @@ def test_another_run_is_refused_and_the_folder_is_untouched(tmp_path):
         with pytest.raises(ValueError, match=message):
             sweep(checkpoint=tmp_path, **changes)
     with pytest.raises(ValueError, match="holds other files"):
-        sweep(checkpoint=tmp_path / "2")
+        sweep(checkpoint=tmp_path / "save-2")
     assert contents() == before
 
 
@@ -108,10 +108,12 @@ def test_small_changes_of_regularization_are_noticed(tmp_path):
         fit([network(0)], penalized, optimizer, DATA, epochs=1, checkpoint=tmp_path)
 
     run()
-    with pytest.raises(ValueError, match="differ: weight decay"):
+    with pytest.raises(ValueError, match=r"differ: .*weight decay"):
         run(decay=2e-4)
+    with pytest.raises(ValueError, match="differ: `loss`"):
+        run(penalty=1e-3)
     with pytest.warns(RuntimeWarning, match="slightly different"):
-        run(penalty=1e-5)
+        run(penalty=1e-9)
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         run()
 

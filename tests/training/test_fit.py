@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import abreast as ab
-from abreast.training._shuffle import permutation
+from abreast.training.data import shuffled
 from tests.helpers import STRATEGIES, assert_close, compilations, keys, normal
 from tests.training.problems import DATA, fit, loss, network, noisy_loss
 
@@ -75,7 +75,7 @@ def test_shuffled_batches_cover_each_epoch_and_train_as_plain_optax_does():
 @pytest.mark.parametrize("size", [1, 2, 3, 10, 16])
 def test_the_shuffle_is_uniform(size):
     draws = 20_000
-    orders = np.asarray(jax.vmap(lambda key: permutation(key, size))(keys(draws)))
+    orders = np.asarray(jax.vmap(lambda key: shuffled(key, jnp.arange(size), size))(keys(draws)))
     assert (np.sort(orders) == np.arange(size)).all()
     pairs = np.unique(orders[:, :2], axis=0, return_counts=True)[1]
     assert len(pairs) == max(1, size * (size - 1))
@@ -129,9 +129,8 @@ def test_frozen_shared_and_state_leaves_escape_weight_decay():
     items = [{**network(0), "steps": jnp.zeros(()), "scale": jnp.ones(())}] * 2
     members = ab.Members(items, shared=lambda path: "scale" in path)
     optimizer = optax.adamw(0.1, weight_decay=0.5)
-    run = fit(
-        members, counting, optimizer, DATA, epochs=3, trainable=lambda path: "'v'" not in path
-    )
+    with pytest.warns(RuntimeWarning, match=r"selects \['scale'\], but it is shared"):
+        run = fit(members, counting, optimizer, DATA, epochs=3, trainable=lambda p: "'v'" not in p)
     assert_close({**run.members[1], "w": 0}, {**items[0], "steps": 3.0, "w": 0})
     assert not np.allclose(run.members[1]["w"], items[0]["w"])
 
@@ -166,7 +165,7 @@ def test_later_epochs_do_not_compile():
             fit(items, loss, optax.adam(0.1), DATA, epochs=epochs, batch_size=8)
         return sum("abreast_map" in str(entry) for entry in seen)
 
-    assert count(3, width=7) == 1
+    assert count(1, width=6) == count(3, width=7) > 0
 
 
 def test_the_progress_bar_is_optional(capsys):
@@ -183,7 +182,7 @@ def test_the_progress_bar_is_optional(capsys):
         ({"data": (DATA[0], DATA[1][1:])}, r"data\[1\] has 22 examples"),
         ({"rows": [[0], [23]]}, r"rows\[1, 0\] is 23"),
         ({"rows": [[0]]}, r"shape \(2, m\)"),
-        ({"rows": [[0], [1, 2]]}, "different lengths"),
+        ({"rows": [[0], []]}, r"rows\[1\] is empty.*member 1"),
         ({"rng": keys(3)}, "one key for each of the 2 members"),
         ({"batch_size": 0}, "`batch_size` must be at least 1"),
         ({"epochs": 1.5}, "`epochs` must be a whole number"),

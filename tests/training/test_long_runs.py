@@ -95,16 +95,10 @@ def walk(goals, **settings):
 
 
 def test_each_member_stops_on_its_own_and_keeps_its_best(tmp_path):
-    sizes = []
-    run = walk(
-        [2, 99, 1, 5, 1, 1],
-        epochs=10,
-        patience=2,
-        callback=lambda e: sizes.append(len(e._training.cohorts[0].running)),
-    )
+    run = walk([2, 99, 1, 5, 1, 1], epochs=10, patience=2)
     assert [member["w"] for member in run.members] == [2, 10, 1, 5, 1, 1]
     assert (~np.isnan(run.history["validation"])).sum(0).tolist() == [4, 10, 3, 7, 3, 3]
-    assert (run.stopped, sizes[0], sizes[-1]) == ([0, 2, 3, 4, 5], 6, 1)
+    assert run.stopped == [0, 2, 3, 4, 5]
     assert run.ranking[-1] == 1 and [member["goal"] for member in run.best(2)] == [2, 1]
     assert str(run).splitlines()[1].split() == ["0", "1", "0", "4", "stopped"]
     assert len(run.plot(tmp_path / "curves.png").axes) == 2 and (tmp_path / "curves.png").exists()

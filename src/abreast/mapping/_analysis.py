@@ -31,6 +31,7 @@ class Profile:
         merged_bytes: the own operands of mergeable products, which batching copies.
         widest_merged: the bytes of their largest result, which batching transposes.
         step_flops: own and mergeable flops, counting each loop body once.
+        operations: how many own operations give those values, counting loop iterations.
         loops: how many loops it has.
         gradient_scales: whether reverse mode works on it and is linear in the cotangent.
         hazard: why a batched run would differ from the loop, if it would.
@@ -46,6 +47,7 @@ class Profile:
     merged_bytes: int = 0
     widest_merged: int = 0
     step_flops: int = 0
+    operations: int = 0
     loops: int = 0
     gradient_scales: bool = True
     hazard: str | None = None
@@ -154,6 +156,7 @@ def _count(eqn: JaxprEqn, own: list[bool], found: Profile, repeats: int) -> None
         size = sum(size_in_bytes(var.aval) for var in eqn.outvars)
         found.value_bytes += repeats * size
         found.step_bytes += size
+        found.operations += repeats
         found.product_bytes += repeats * size * bool(flops)
     if _draws_differently_when_batched(eqn):
         found.hazard = "batched rbg keys would draw other values than a loop does"

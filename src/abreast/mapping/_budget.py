@@ -26,11 +26,19 @@ _CPU_PROBE_OPTIONS: dict[str, Any] = {
 _MARGIN = 0.9  # scratch is only roughly proportional to the chunk
 
 
+class OverBudget(ValueError):
+    """Even the smallest plan needs more than `memory`."""
+
+
+def scratch_budget(options: Options, backend: str) -> float:
+    return options.memory or device_memory(backend) / 2
+
+
 def hold_to_budget(
     job: Job, fastest: tuple[Schedule, ...], options: Options, backend: str
 ) -> tuple[Schedule, ...]:
     """The fastest schedules that fit `options.memory`, or else half of the device."""
-    budget: float = options.memory or device_memory(backend) / 2
+    budget = scratch_budget(options, backend)
     if options.memory is None:
         is_free = options.strategy == "auto" and options.chunk is None and job.axis_name is None
         if not is_free or sum(schedule.bytes for schedule in fastest) <= budget:
@@ -56,7 +64,7 @@ def hold_to_budget(
             schedules, size = smaller, _scratch(job, smaller, options, backend)
     if size > budget and options.memory is not None:
         least = "one member" if job.axis_name is None else "with `axis_name`, the one step"
-        raise ValueError(
+        raise OverBudget(
             f"`memory` allows {format_bytes(budget)}, but {least} needs {format_bytes(size)} of "
             f'scratch. Give at least memory="{math.ceil(size / 1024)}KiB", or a smaller member.'
         )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,17 +19,33 @@ from abreast.trees import member_devices
 
 class Prepared(NamedTuple):
     plan: Plan
-    run: Callable[..., list[Any]]
+    run: jax.stages.Wrapped
+
+
+class Compilation(NamedTuple):
+    """What only a map that runs outside every `jit` can ask of the compiler.
+
+    Attributes:
+        backend: where its arrays are, if not on the default backend.
+        donated: how many of the first sources give their memory to the results.
+        sharding: of all results.
+        options: the compiler's own, as pairs of name and value.
+    """
+
+    backend: str | None = None
+    donated: int = 0
+    sharding: jax.sharding.Sharding | None = None
+    options: tuple[tuple[str, str | int], ...] = ()
 
 
 def execute(job: Job, sources: Sequence[Any], options: Options) -> list[Any]:
     prepared = prepare(job, options)
     record(prepared.plan)
-    return prepared.run(*sources)
+    return list(prepared.run(*sources))
 
 
-def prepare(job: Job, options: Options) -> Prepared:
-    return _prepare(job, options, current_backend())
+def prepare(job: Job, options: Options, compilation: Compilation = Compilation()) -> Prepared:
+    return _prepare(job, options, compilation.backend or current_backend(), compilation)
 
 
 def current_backend() -> str:
@@ -40,7 +56,7 @@ def current_backend() -> str:
 # Keyed on the traced program and not on the Python function, so that a fresh lambda finds its
 # compiled code and a changed global never does.
 @functools.lru_cache(maxsize=256)
-def _prepare(job: Job, options: Options, backend: str) -> Prepared:
+def _prepare(job: Job, options: Options, backend: str, compilation: Compilation) -> Prepared:
     is_spread = member_devices(options.mesh) > 1 and all(task.members for task in job.tasks)
     job = job._replace(mesh=options.mesh if is_spread else None)
     schedules = hold_to_budget(job, plan_job(job, options, backend), options, backend)
@@ -49,4 +65,13 @@ def _prepare(job: Job, options: Options, backend: str) -> Prepared:
         return run_job(job, schedules, backend, *sources)
 
     plan = dataclasses.replace(summarize(schedules), members=sum(t.members for t in job.tasks))
-    return Prepared(plan, jax.jit(abreast_map))
+    placing: dict[str, Any] = {}
+    if compilation.sharding is not None:
+        placing["out_shardings"] = compilation.sharding
+    run = jax.jit(
+        abreast_map,
+        donate_argnums=tuple(range(compilation.donated)),
+        compiler_options=dict(compilation.options) or None,
+        **placing,
+    )
+    return Prepared(plan, run)

@@ -1,48 +1,82 @@
-"""A map that is called many times, as a training epoch is."""
+"""A map that is called many times from outside every `jit`, as a training epoch is."""
 
-from collections.abc import Callable, Hashable
-from typing import Any
+import threading
+import time
+from collections.abc import Sequence
 
 import jax
 
-from abreast.mapping._engine import prepare
+from abreast.mapping._engine import Compilation, prepare
 from abreast.mapping._job import Feed, Job, Piece, Result, Task
 from abreast.mapping._options import Options
-from abreast.mapping._plan import Plan
-from abreast.mapping._sharding import tracing_for
-from abreast.mapping._staging import stage
-from abreast.mapping._tracing import member_type
-from abreast.trees import PyTree, signature
+from abreast.mapping._staging import Staged
+from abreast.trees import PyTree, member_sharding
+
+_WIDE_VECTORS = ("xla_cpu_prefer_vector_width", 512)
+_ONE_CORE = ("xla_disable_hlo_passes", "cpu-parallel-task-assigner")
 
 
 class RepeatedMap:
-    """Maps `fn(own, shared)` over axis 0 of `own`, tracing once for each set of shapes.
+    """One member's traced function, mapped over a block. Any thread may compile or call it.
 
-    Both arguments and the result are pytrees of arrays. `plans` lists what it has planned.
+    Args:
+        staged: the function.
+        size: the members in a block.
+        own: how many of the first arrays have a row for each member.
+        donated: how many of the first arrays a call uses up.
+        backend: where the arrays are.
+        shares_cores: whether other blocks keep the other cores busy meanwhile.
     """
 
-    def __init__(self, fn: Callable[[PyTree, PyTree], PyTree], options: Options) -> None:
-        self._fn, self._options = fn, options
-        self._runs: dict[Hashable, Callable[[list[Any]], PyTree]] = {}
-        self.plans: list[Plan] = []
+    def __init__(
+        self,
+        staged: Staged,
+        options: Options,
+        *,
+        size: int,
+        own: int,
+        donated: int,
+        backend: str,
+        shares_cores: bool,
+    ) -> None:
+        program = staged.program
+        self._closed_over = jax.device_put(staged.closed_over)
+        self._result = jax.tree.structure(staged.result)
+        avals: list[PyTree] = [var.aval for var in program.invars]
+        self._types = [
+            jax.ShapeDtypeStruct((size,) * (i < own) + aval.shape, aval.dtype)
+            for i, aval in enumerate(avals)
+        ]
+        self._types[len(self._types) - len(self._closed_over) :] = self._closed_over
 
-    def __call__(self, own: PyTree, shared: PyTree) -> PyTree:
-        arrays, treedef = jax.tree.flatten((own, shared))
-        key = treedef, tuple(map(signature, arrays))
-        if key not in self._runs:
-            self._runs[key] = self._prepare(arrays, treedef, len(jax.tree.leaves(own)))
-        return self._runs[key](arrays)
+        feeds = tuple(Feed(i, (0 if i < own else None,)) for i in range(len(self._types)))
+        task = Task(program, (size,), feeds, (("stack",),) * len(program.outvars))
+        results = tuple(Result((Piece(0, i),)) for i in range(len(program.outvars)))
+        on_cpu = (_WIDE_VECTORS, _ONE_CORE) if shares_cores else (_WIDE_VECTORS,)
+        # To find the source of a NaN, JAX runs a call again on the same arrays.
+        is_debugged = jax.debug_nans.value or jax.debug_infs.value
+        compilation = Compilation(
+            backend,
+            0 if is_debugged else donated,
+            None if options.mesh is None else member_sharding(options.mesh, size),
+            on_cpu if backend == "cpu" else (),
+        )
+        job = Job((task,), results, tuple(map(jax.typeof, self._types)))
+        self.plan, self._run = prepare(job, options, compilation)
+        self.has_effects = bool(program.effects)
+        self.compile_seconds: float | None = None
+        self._compiling = threading.Lock()
 
-    def _prepare(self, arrays: list[Any], treedef: Any, own: int) -> Callable[[list[Any]], PyTree]:
-        types = [member_type(x, 0 if i < own else None) for i, x in enumerate(arrays)]
-        with tracing_for(self._options.mesh):
-            staged = stage(self._fn, *treedef.unflatten(types))
-        program, closed_over = staged.program, jax.device_put(staged.closed_over)
-        sources = [*arrays, *closed_over]
-        feeds = tuple(Feed(i, (0 if i < own else None,)) for i in range(len(sources)))
-        count = len(program.outvars)
-        task = Task(program, (len(arrays[0]),), feeds, (("stack",),) * count)
-        results = tuple(Result((Piece(0, i),)) for i in range(count))
-        plan, run = prepare(Job((task,), results, tuple(map(jax.typeof, sources))), self._options)
-        self.plans.append(plan)
-        return lambda arrays: staged.rebuild(run(*arrays, *closed_over))
+    def compile(self, arrays: Sequence[PyTree] | None = None) -> None:
+        """Compiles once: for `arrays`, or else for arrays on the default device."""
+        with self._compiling:
+            if self.compile_seconds is None:
+                start = time.perf_counter()
+                self._run.lower(*(arrays or self._types)).compile()  # calls find it in JAX's cache
+                self.compile_seconds = time.perf_counter() - start
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        arrays = [*jax.tree.leaves(args), *self._closed_over]
+        if self.compile_seconds is None:
+            self.compile(arrays)
+        return jax.tree.unflatten(self._result, self._run(*arrays))

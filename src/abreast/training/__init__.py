@@ -3,6 +3,7 @@
 from abreast.training._epoch import Epoch
 from abreast.training._fit import fit
 from abreast.training._isolate import isolate
+from abreast.training._iterate import iterate
 from abreast.training._run import Run
 
-__all__ = ["Epoch", "Run", "fit", "isolate"]
+__all__ = ["Epoch", "Run", "fit", "isolate", "iterate"]

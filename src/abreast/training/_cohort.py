@@ -1,152 +1,269 @@
-"""The members of one kind, as they train together on the devices."""
+"""A cohort: the members that run one program, in blocks of one size."""
 
+import copy
 import dataclasses
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from abreast.mapping import Options, RepeatedMap
-from abreast.training._learner import Common, Given, Learner, Progress
-from abreast.trees import (
-    Kind,
-    PyTree,
-    from_host,
-    member_devices,
-    member_sharding,
-    to_host,
-    with_auto_axes,
+from abreast.mapping import (
+    Blocks,
+    Options,
+    Plan,
+    RepeatedMap,
+    Staged,
+    plan_blocks,
+    stage,
+    tracing_for,
 )
+from abreast.training._block import PADDING, Block, cut, joined
+from abreast.training._placement import Placement
+from abreast.training._roles import Roles, type_of_a_row
+from abreast.training._state import (
+    Common,
+    Constants,
+    Measure,
+    Named,
+    State,
+    Step,
+    cast_like,
+    named_leaves,
+    stored,
+    stored_types,
+    under_flags,
+    with_keys,
+)
+from abreast.trees import PyTree, member_devices, signature
+
+# The optimizer's first state, from a member's changing arrays and its hyperparameters.
+Start = Callable[[Named, Named], PyTree]
+_FLAGS = jax.ShapeDtypeStruct((2,), np.bool_)
 
 
-class Rows(NamedTuple):
-    """All arrays that have one row for each member. `best` is weights and state, if it is kept."""
+class Call(NamedTuple):
+    """One call of a step for each block, and what its report weighs in the epoch's mean."""
 
-    progress: Progress
-    given: Given
-    best: PyTree
-
-
-def everywhere(mesh: Any) -> Any:
-    return None if mesh is None else jax.NamedSharding(with_auto_axes(mesh), jax.P())
+    step: Step
+    data: PyTree
+    position: np.ndarray
+    weight: int
 
 
 class Cohort:
-    """Keeps the members that still train on the devices, and parks the others on the host."""
+    """Holds its members' arrays, and compiles functions of one member for a block of them.
 
-    def __init__(self, learner: Learner, given: Given, keeps_best: bool, options: Options) -> None:
-        kind, self._mesh = learner.kind, options.mesh
-        self.learner, self.members = learner, np.array(kind.members)
-        self.train_map = RepeatedMap(learner.epoch, options)
-        self._validate_map = RepeatedMap(learner.validate, options)
-        self.shared = learner.pick("shared", kind.arrays)
-        if self._mesh is not None:
-            whole = everywhere(self._mesh)
-            self.shared = jax.tree.map(lambda x: from_host(to_host(x), x, whole), self.shared)
-        self._parked: Rows | None = None
-        self._select(np.arange(len(self.members)))
+    It is built in two stages, since the best block depends on the step and on the other cohorts:
+    `plan`, and then `begin`.
 
-        own = learner.pick("weight", kind.arrays), learner.pick("state", kind.arrays), given
-        weights, state, given = own if self._mesh is None else jax.tree.map(self._spread, own)
-        start = jax.vmap(learner.start, axis_size=len(self._rows))
-        progress = jax.jit(start, out_shardings=self._sharding)(weights, state, given.hyper)
-        self.rows = Rows(progress, given, progress[:2] if keeps_best else None)
+    Args:
+        members: which members of the run it holds, all of the kind in `roles`.
+        arrays: the kind's arrays, with a row for each of those.
+        constants: likewise; its `arrays` are filled in here.
+    """
+
+    def __init__(
+        self,
+        roles: Roles,
+        members: np.ndarray,
+        arrays: list[jax.Array],
+        constants: Constants,
+        start: Start,
+        keeps_best: bool,
+        options: Options,
+        placement: Placement,
+    ) -> None:
+        self.roles, self.members, self.placement = roles, members, placement
+        self.options, self.keeps_best, self._start = options, keeps_best, start
+        self.shared = placement.whole(roles.pick(arrays, "shared"))
+        changing = roles.pick(arrays, "weight", "state")
+        constants = constants._replace(arrays=roles.pick(arrays, "frozen"))
+        state = State(changing, {}, {}, np.zeros(len(members), bool))
+        self.initial = Block(members, *stored((state, constants)))
+        # A step would make a weak type strong, and the next call would compile again.
+        array_types = jax.tree.map(lambda x: type_of_a_row(x, is_weak=False), changing)
+        self._declare(array_types, jax.tree.map(type_of_a_row, constants))
+        self.blocks: list[Block] = []
+        self.layout, self.shares_cores = Blocks(self._padded(len(members)), False), False
+        self.has_new_frozen_arrays = False
+        self._programs: dict[Hashable, RepeatedMap] = {}
+        self._first_step: RepeatedMap | None = None
+
+    def plan(self, call: Call, repeats: int) -> None:
+        """Chooses the block for `call`, whose loops of unknown length go round `repeats` times."""
+        if self.placement.has_lanes:
+            program = self._staged_step(call.step, self.common(call.data, call.position)).program
+            own = len(jax.tree.leaves(self.types)) + 1
+            self.layout = plan_blocks(program, own, len(self.members), repeats, self.options)
+
+    def begin(self) -> None:
+        """Gives each member its first state, in arrays of our own."""
+        rows = np.arange(len(self.members))
+        self.blocks = cut(self.initial, rows, self.layout.size, self.placement)
+        for block in self.blocks:
+            block.state = self.started(block.state.arrays, block.constants.hyper)
+
+    def started(self, arrays: Named, hyper: Named) -> State:
+        """The first state of a block with these arrays."""
+        state: State = self.start_program()(arrays, hyper)
+        return state
+
+    def start_program(self) -> RepeatedMap:
+        types = self.types[0].arrays, self.types[1].hyper
+        return self._program(self._staged_start, len(jax.tree.leaves(types)), 0)
+
+    def step_program(self, step: Step, common: Common) -> RepeatedMap:
+        """`(state, constants, flags, common) -> (state, report)`, which uses up `state`."""
+        own, donated = len(jax.tree.leaves(self.types)) + 1, len(jax.tree.leaves(self.types[0]))
+        program = self._program(self._staged_step(step, common), own, donated)
+        self._first_step = self._first_step or program
+        return program
+
+    def measure_program(self, measure: Measure, common: Common) -> RepeatedMap:
+        """`(state, constants, common) -> result`."""
+
+        def call(own: tuple[State, Constants], common: Common) -> PyTree:
+            state, constants = with_keys(own, self.types)
+            return measure(state, constants, common)
+
+        staged = self._staged(measure, call, common)
+        return self._program(staged, len(jax.tree.leaves(self.types)), 0)
+
+    def common(self, data: PyTree, position: np.ndarray) -> Common:
+        return Common(self.shared, data, position)
 
     @property
-    def running(self) -> np.ndarray:
-        """The members on the devices."""
-        return np.asarray(self.members[self._rows[: self._count]])
+    def count(self) -> int:
+        """The blocks that it begins with."""
+        return math.ceil(len(self.members) / self.layout.size)
 
-    def train(self, data: PyTree, epoch: int, first: int) -> np.ndarray:
-        """Trains on `data`, and returns the mean loss of each running member."""
-        progress, loss = self.train_map(self.rows[:2], self.common(data, epoch, first))
-        self.rows = self.rows._replace(progress=progress)
-        return to_host(loss)[: self._count]
+    def summary(self, lanes: int) -> Plan | None:
+        """How its first step runs, with up to `lanes` blocks at once."""
+        if self._first_step is None:
+            return None
+        plan = dataclasses.replace(self._first_step.plan, members=len(self.members))
+        if self.count == 1:
+            return plan
+        strategy = "loop" if plan.strategy == "loop" else "scan"
+        size = plan.bytes * min(lanes, self.count)
+        if self.options.memory is not None and plan.bytes:
+            size = min(size, self.options.memory // plan.bytes * plan.bytes)
+        reason = self.layout.reason or plan.reason
+        return dataclasses.replace(plan, strategy=strategy, bytes=size, reason=reason)
 
-    def validate(self, data: PyTree, epoch: int, first: int) -> np.ndarray:
-        loss = self._validate_map(self.rows[:2], self.common(data, epoch, first))
-        return to_host(loss)[: self._count]
+    def locate(self, member: int) -> tuple[Block, int]:
+        """The block and row of one of its members."""
+        block = next(block for block in self.blocks if member in block.members)
+        return block, int(np.flatnonzero(block.members == member)[0])
 
-    def common(self, data: PyTree, epoch: int, first: int) -> Common:
-        return Common(self.shared, data, np.uint32(epoch), np.uint32(first))
+    def regroup(self, is_active: np.ndarray) -> None:
+        """Gathers the active members of partly active blocks, if that leaves a block idle."""
+        counts = [int(block.among(is_active).sum()) for block in self.blocks]
+        mixed = {i for i, count in enumerate(counts) if 0 < count < self.layout.size}
+        if math.ceil(sum(counts[i] for i in mixed) / self.layout.size) < len(mixed):
+            whole = joined([self.blocks[i] for i in mixed])
+            self.blocks = [block for i, block in enumerate(self.blocks) if i not in mixed]
+            self.blocks += self._active_first(whole, is_active)
 
-    def failed(self) -> np.ndarray:
-        return to_host(self.rows.progress.failed)[: self._count]
+    def saving_by_shrinking(self, is_active: np.ndarray) -> tuple[float, float]:
+        """The share of an epoch that a smaller block would spare, and the seconds it would cost."""
+        count = self._padded(int(is_active[self.members].sum()))
+        if self.placement.backend == "cpu" or not 0 < 2 * count <= self.layout.size:
+            return 0, 0
+        compiling = sum(program.compile_seconds or 0 for program in self._programs.values())
+        return 1 - count / self.layout.size, compiling
 
-    def judge(self, is_best: np.ndarray, is_stopped: np.ndarray) -> None:
-        """Keeps some members' weights as their best, and freezes others. Masks span the fit."""
-        is_best, is_stopped = (
-            from_host(mask[self.members[self._rows]], mask, self._sharding)
-            for mask in (is_best, is_stopped)
+    def shrink(self, is_active: np.ndarray) -> None:
+        """Fits one block to the active members. Its programs compile again."""
+        self.layout = self.layout._replace(size=self._padded(int(is_active[self.members].sum())))
+        self._programs = {}
+        self.blocks = self._active_first(joined(self.blocks), is_active)
+
+    def load(self, whole: Block, is_active: np.ndarray) -> None:
+        """Takes the rows of all members from the host. A hyperparameter may have a wider type."""
+        self._widen(whole.constants.hyper)
+        state, constants = jax.tree.map(
+            lambda x, like: x.astype(like.dtype, copy=False),
+            (whole.state, whole.constants),
+            stored_types(self.types),
         )
-        progress, given, best = self.rows
-        frozen = progress._replace(failed=progress.failed | is_stopped)
-        self.rows = Rows(frozen, given, _where(is_best, progress[:2], best))
+        self.blocks = self._active_first(Block(whole.members, state, constants), is_active)
 
-    def shed(self, is_active: np.ndarray) -> None:
-        """Parks stopped members once they are half, so that few sizes are ever compiled."""
-        count = is_active[self.running].sum()
-        if count and 2 * self._padded(count) <= len(self._rows):
-            self.load(self.to_host(), is_active)
+    def copy(self) -> "Cohort":
+        """One with the same programs, whose steps leave this one as it is."""
+        other = copy.copy(self)
+        other.blocks = [
+            Block(block.members, self.placement.copied_rows(block.state), block.constants)
+            for block in self.blocks
+        ]
+        return other
 
-    def to_host(self) -> Rows:
-        """The rows of all members, as NumPy arrays that must not be changed in place."""
-        current: Rows = jax.tree.map(lambda x: to_host(x)[: self._count], self.rows)
-        if self._count == len(self.members):
-            return current
-
-        def merged(parked: np.ndarray, running: np.ndarray) -> np.ndarray:
-            whole = parked.copy()
-            whole[self._rows[: self._count]] = running
-            return whole
-
-        return Rows(*jax.tree.map(merged, self._parked, current))
-
-    def load(self, rows: Rows, is_active: np.ndarray) -> None:
-        """Takes the rows of all members, and puts at least the active ones on the devices."""
-        active = np.flatnonzero(is_active[self.members])
-        is_few = 0 < 2 * len(active) <= len(self.members)
-        self._parked = rows if is_few else None
-        self._select(active if is_few else np.arange(len(self.members)))
-        self.rows = jax.tree.map(
-            lambda x, like: from_host(x[self._rows], like, self._sharding), rows, self.rows
-        )
-
-    def as_kind(self, best: bool) -> Kind:
-        rows = self.rows
-        is_local = self._mesh is None or not self._mesh.is_multi_process
-        arrays = (*(rows.best if best else rows.progress[:2]), rows.given.frozen)
-        if not is_local or not len(self._rows) == self._count == len(self.members):
-            host = self.to_host()
-            values = (*(host.best if best else host.progress[:2]), host.given.frozen)
-            mesh = self._mesh if is_local else None
-            sharding = None if mesh is None else member_sharding(mesh, len(self.members))
-            arrays = jax.tree.map(lambda x, like: from_host(x, like, sharding), values, arrays)
-        shared = self.learner.pick("shared", self.learner.kind.arrays)
-        ordered = tuple(self.learner.ordered(*arrays, shared))
-        return dataclasses.replace(self.learner.kind, arrays=ordered)
+    def _active_first(self, whole: Block, is_active: np.ndarray) -> list[Block]:
+        assert PADDING not in whole.members
+        rows = np.argsort(~is_active[whole.members], kind="stable")
+        return cut(whole, rows, self.layout.size, self.placement)
 
     def _padded(self, count: int) -> int:
-        return count + -count % member_devices(self._mesh)
+        return count + -count % member_devices(self.placement.mesh)
 
-    def _select(self, rows: np.ndarray) -> None:
-        self._count = len(rows)
-        self._rows = np.pad(rows, (0, self._padded(len(rows)) - len(rows)), "edge")
-        self._sharding = (
-            None if self._mesh is None else member_sharding(self._mesh, len(self._rows))
-        )
+    def _widen(self, hyper: Mapping[str, jax.Array]) -> None:
+        state, constants = self.types
+        if any(hyper[name].dtype != old.dtype for name, old in constants.hyper.items()):
+            types = {
+                name: jax.ShapeDtypeStruct(old.shape, hyper[name].dtype, weak_type=old.weak_type)
+                for name, old in constants.hyper.items()
+            }
+            self._declare(state.arrays, constants._replace(hyper=types))
 
-    def _spread(self, array: Any) -> Any:
-        is_placed = (
-            len(array) == len(self._rows) and getattr(array, "sharding", 0) == self._sharding
-        )
-        return array if is_placed else from_host(to_host(array)[self._rows], array, self._sharding)
+    def _declare(self, arrays: Named, constants: Constants) -> None:
+        """Sets `types`, which are one member's, as its functions see them."""
 
+        def start(given: Named, hyper: Named) -> State:
+            given = with_keys(given, arrays)
+            state = jax.tree.map(jax.numpy.asarray, self._start(given, hyper))
+            self.optimizer_names, self.optimizer_tree = named_leaves(state)
+            optimizer = dict(zip(self.optimizer_names, jax.tree.leaves(state), strict=True))
+            first = State(given, optimizer, given if self.keeps_best else {}, np.False_)
+            first = cast_like(first, first)
+            types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), first)
+            self.types: tuple[State, Constants] = types, constants
+            started: State = stored(first)
+            return started
 
-@jax.jit
-def _where(mask: Any, new: PyTree, old: PyTree) -> PyTree:
-    def pick(a: Any, b: Any) -> Any:
-        return jnp.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b)
+        with tracing_for(self.placement.mesh):
+            self._staged_start = stage(start, stored_types(arrays), constants.hyper)
+        self._traces: dict[Hashable, Staged] = {}
 
-    return jax.tree.map(pick, new, old)
+    def _staged_step(self, step: Step, common: Common) -> Staged:
+        def call(own: tuple[State, Constants], flags: jax.Array, common: Common) -> PyTree:
+            state, constants = with_keys(own, self.types)
+            return stored(under_flags(step, state, constants, flags, common))
+
+        return self._staged(step, call, _FLAGS, common)
+
+    def _staged(self, fn: Hashable, call: Callable[..., PyTree], *args: PyTree) -> Staged:
+        arrays, tree = jax.tree.flatten(args)
+        signatures = tuple(map(signature, arrays))
+        key = fn, tree, signatures
+        if key not in self._traces:
+            types = [jax.ShapeDtypeStruct(s, d, weak_type=weak) for s, d, weak in signatures]
+            given = stored_types(self.types), *jax.tree.unflatten(tree, types)
+            with tracing_for(self.placement.mesh):
+                self._traces[key] = stage(call, *given)
+        return self._traces[key]
+
+    def _program(self, staged: Staged, own: int, donated: int) -> RepeatedMap:
+        key = staged.program, self.layout.size
+        if key not in self._programs:
+            self._programs[key] = RepeatedMap(
+                staged,
+                self.options,
+                size=self.layout.size,
+                own=own,
+                donated=donated,
+                backend=self.placement.backend,
+                shares_cores=self.shares_cores,
+            )
+        return self._programs[key]

@@ -1,45 +1,51 @@
 """`fit`: trains many members at once, each as if it were alone."""
 
-import contextlib
-import signal
-import threading
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import datetime
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
-from abreast.mapping import Strategy, checked_options, summarize
+from abreast.mapping import Strategy, checked_count, checked_options
 from abreast.storage import FilePath
-from abreast.training._checkpoint import Checkpoints
 from abreast.training._epoch import Epoch
-from abreast.training._hyper import checked_optimizers
-from abreast.training._roles import Loss
-from abreast.training._run import Run
-from abreast.training._setup import set_up
-from abreast.training._training import Training
+from abreast.training._fit_identity import describe_fit
+from abreast.training._hyper import Hyper
+from abreast.training._ledger import Mode
+from abreast.training._loop import Watch, start
+from abreast.training._loss import LossFunction
+from abreast.training._optimizer import OptimizerLike
+from abreast.training._run import Run, finished
+from abreast.training._setup import Request, Setup
+from abreast.training._validation import Metric, Predict
 from abreast.trees import Members, PathPredicate, PyTree, listed
 
 
 def fit(
-    members: Members,
-    loss: Loss,
-    optimizer: Any,
+    members: Members | Sequence[PyTree],
+    loss: LossFunction,
+    optimizer: OptimizerLike,
     data: PyTree,
     *,
     epochs: int,
-    batch_size: int | None = None,
-    rng: Any = 0,
-    hyper: Mapping[str, Any] | None = None,
-    rows: Any = None,
+    batch_size: int | Sequence[int] | None = None,
+    steps_per_epoch: int | None = None,
+    rng: int | jax.Array | Sequence[jax.Array] = 0,
+    hyper: Hyper | None = None,
+    rows: np.ndarray | jax.Array | Sequence[PyTree] | None = None,
     trainable: PathPredicate | None = None,
     validation: PyTree = None,
-    validation_loss: Loss | None = None,
-    validation_rows: Any = None,
+    validation_loss: LossFunction | None = None,
+    validation_rows: np.ndarray | jax.Array | Sequence[PyTree] | None = None,
+    validation_batch_size: int | None = None,
+    predict: Predict | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+    monitor: str | None = None,
+    mode: Mode = "min",
     patience: int | None = None,
     checkpoint: FilePath | None = None,
+    checkpoint_every: int | datetime.timedelta | None = None,
     callback: Callable[[Epoch], object] | None = None,
     progress: bool = True,
     chunk: int | None = None,
@@ -53,25 +59,40 @@ def fit(
         members: a `Members`, or a list of members.
         loss: `loss(member, batch, key)` returns a scalar, or `(scalar, member)` to carry state.
         optimizer: an optax optimizer; with `hyper`, a factory such as `optax.adam`.
-        data: a pytree of arrays with examples on axis 0, or a re-iterable of batches.
+        data: a pytree of arrays or DataFrames with examples on axis 0, or a re-iterable of batches.
         epochs: passes over the data.
-        batch_size: examples a step; the last batch of an epoch may be short. None takes all.
+        batch_size: examples a step, for all members or for each. The last batch of a pass may be
+            short. None takes all.
+        steps_per_epoch: makes an epoch this many steps. Arrays are cycled and reshuffled, and a
+            stream goes on from where it was.
         rng: a seed, a key (member `i` gets `fold_in(key, i)`) or one key a member. It decides
             the member's shuffling and the keys that `loss` gets.
-        hyper: for each argument of the factory, one value a member.
-        rows: shape `(members, m)`: the examples that each member trains on.
+        hyper: for each name, one value a member. It goes to the factory if that takes it, and to
+            a loss that has it as a keyword-only parameter with no default.
+        rows: for each member, the indices of the examples that it trains on.
         trainable: a predicate on paths, which narrows the floating weights that train.
         validation: data, in either form, on which members are scored after each epoch.
-        validation_loss: the score, called as `loss` is; by default, `loss`.
+        validation_loss: called as `loss` is. By default `loss`, or none if there are `metrics`.
         validation_rows: as `rows`, into `validation`.
-        patience: a member stops after this many epochs without a lower score, and keeps its best.
-        checkpoint: a folder to save to after each epoch. The same call resumes from it.
-        callback: called with an `Epoch` after each epoch; it may log, or replace members.
+        validation_batch_size: makes the validation loss a weighted mean over batches of this size.
+        predict: `predict(member, batch)` gives one output an example, for `metrics`.
+        metrics: each `metric(outputs, data)` gives a number, from NumPy arrays of a member's whole
+            validation set.
+        monitor: the entry of the history that stops and ranks members. By default "validation" if
+            there is one, or else "loss".
+        mode: whether the "min" or the "max" of `monitor` is best.
+        patience: a member stops after this many epochs without a better score, and keeps its best.
+        checkpoint: a folder to save to. The same call resumes from it.
+        checkpoint_every: epochs or time between saves; by default one epoch. The last is saved.
+        callback: called with an `Epoch` after each epoch; it may log, stop or replace members.
         progress: whether to show a progress bar.
-        chunk: as for `map`.
+        chunk: as for `map`. On a CPU it also leaves the cores to XLA.
         memory: a budget for the scratch of an epoch, as for `map`.
         strategy: as for `map`.
         mesh: its first axis splits the members over devices, and a second splits each batch.
+
+    Returns:
+        A `Run`, with the trained members, their history and their scores.
 
     >>> import optax
     >>> members = Members([{"w": np.float32(0)}] * 2)
@@ -80,89 +101,30 @@ def fit(
     >>> [member["w"].item() for member in run.members]
     [0.5, 1.0]
     """
-    training = set_up(
-        members if isinstance(members, Members) else Members(listed("members", members)),
-        loss,
-        checked_optimizers(optimizer, hyper),
-        data,
-        checked_options(chunk, memory, strategy, mesh, differentiable=False),
-        epochs=epochs,
+    request = Request(
+        members=members if isinstance(members, Members) else Members(listed("members", members)),
+        loss=loss,
+        optimizer=optimizer,
+        data=data,
+        epochs=checked_count("epochs", epochs, least=0),
         batch_size=batch_size,
+        steps_per_epoch=steps_per_epoch,
         rng=rng,
+        hyper=hyper,
         rows=rows,
         trainable=trainable,
         validation=validation,
         validation_loss=validation_loss,
         validation_rows=validation_rows,
+        validation_batch_size=validation_batch_size,
+        predict=predict,
+        metrics=metrics,
+        monitor=monitor,
+        mode=mode,
         patience=patience,
     )
-    ledger, interrupted, checkpoints = training.ledger, threading.Event(), None
-    with contextlib.ExitStack() as stack:
-        if checkpoint is not None:
-            checkpoints = stack.enter_context(contextlib.closing(Checkpoints(checkpoint, training)))
-            stack.enter_context(_deferring_interrupt(interrupted))
-        is_shown = progress and jax.process_index() == 0
-        bar = stack.enter_context(
-            tqdm(total=epochs, initial=ledger.epoch, unit="epoch", disable=not is_shown)
-        )
-        while ledger.epoch < epochs and ledger.is_active.any() and not interrupted.is_set():
-            if training.train_epoch(interrupted.is_set):
-                _finish_epoch(training, callback, bar)
-            if checkpoints:
-                checkpoints.save()
-    if interrupted.is_set():
-        raise KeyboardInterrupt(f"Saved to {checkpoint}; the same call resumes.")
-    return _as_run(training)
-
-
-def _finish_epoch(training: Training, callback: Callable[[Epoch], object] | None, bar: Any) -> None:
-    ledger = training.ledger
-    if failed := training.close_epoch():
-        warnings.warn(
-            f"Members {failed} stopped being finite in epoch {ledger.epoch - 1}. They keep their "
-            "last good weights, and the rest go on; see run.failed.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-    if ledger.is_active.any():
-        losses = ledger.loss[ledger.epoch - 1, ledger.is_active]
-        bar.set_postfix(members=len(losses), median_loss=np.median(losses), refresh=False)
-    bar.update()
-    if callback is not None:
-        callback(Epoch(training))
-    for cohort in training.cohorts:
-        cohort.shed(ledger.is_active)
-
-
-@contextlib.contextmanager
-def _deferring_interrupt(interrupted: threading.Event) -> Iterator[None]:
-    """The first Ctrl-C sets the event, so that the run can save. The second acts at once."""
-    previous = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield
-        return
-
-    def defer(*_: Any) -> None:
-        interrupted.set()
-        signal.signal(signal.SIGINT, previous)
-
-    signal.signal(signal.SIGINT, defer)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-
-
-def _as_run(training: Training) -> Run:
-    ledger, history, keeps_best = training.ledger, training.history(), training.patience is not None
-    scores = np.full(len(training.initial), np.nan)
-    if keeps_best:
-        scores = np.where(np.isposinf(ledger.lowest), np.nan, ledger.lowest)
-    elif ledger.epoch:
-        scores = history.get("validation", history["loss"])[ledger.epoch - 1]
-    plans = [cohort.train_map.plans[0] for cohort in training.cohorts if cohort.train_map.plans]
-    failed, stopped = (np.flatnonzero(mask).tolist() for mask in (ledger.failed, ledger.stopped))
-    plan = summarize(plans) if plans else None
-    return Run(
-        training.members(keeps_best), history, failed, stopped, training.hyper(), scores, plan
-    )
+    watch = Watch(callback, progress, checkpoint, checkpoint_every)
+    setup = Setup(request, checked_options(chunk, memory, strategy, mesh, differentiable=False))
+    driver = setup.driver()
+    start(request.epochs, driver, watch, functools.partial(describe_fit, setup, driver))
+    return finished(driver, watch)

@@ -1,26 +1,37 @@
 """One optimizer for each member."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from abreast.training._hyper import checked_optimizers
-from abreast.trees import Kind, Members, PyTree, is_inexact, kinds_of, take_rows, with_arrays
+from abreast.training._hyper import Hyper, check_hyper_size, checked_hyper, hyper_rows
+from abreast.training._optimizer import OptimizerLike, checked_optimizer, for_optax
+from abreast.training._roles import trains_alone
+from abreast.training._state import Named
+from abreast.trees import (
+    Kind,
+    Members,
+    PyTree,
+    flatten,
+    is_inexact,
+    kinds_of,
+    take_rows,
+    with_arrays,
+)
 
 
 def isolate(
-    optimizer: Any, hyper: Mapping[str, Any] | None = None
+    optimizer: OptimizerLike, hyper: Hyper | None = None
 ) -> optax.GradientTransformationExtraArgs:
     """An optax transformation over `Members` that treats each member as if it were alone.
 
     Each member has its own optimizer state, so norms, clipping and NaNs stay within it. State,
-    integers and shared leaves get updates of zero. Extra arguments of `update` have one row for
-    each member.
+    integers and shared leaves get updates of zero. Extra arguments of `update` are `Members`,
+    arrays with a row for each member, or functions of one member, such as `value_fn`.
 
     Args:
         optimizer: an optax transformation; with `hyper`, a factory such as `optax.adam`.
@@ -32,67 +43,105 @@ def isolate(
     >>> [update["w"].item() for update in updates]
     [0.5, 1.0]
     """
-    optimizers = checked_optimizers(optimizer, hyper)
+    values = checked_hyper(hyper)
+    own = checked_optimizer(optimizer, None if hyper is None else values)
 
-    def kinds(argument: str, members: Any) -> list[Kind]:
+    def kinds(argument: str, members: object) -> list[Kind]:
         if not isinstance(members, Members):
             raise TypeError(
                 f"ab.isolate works on Members, but `{argument}` is a {type(members).__name__}. "
                 "Wrap the list of members in ab.Members."
             )
-        optimizers.check_size(len(members))
+        check_hyper_size(values, len(members))
         return kinds_of(members)
 
     def init(params: Members) -> tuple[PyTree, ...]:
         return tuple(
-            jax.vmap(init_member, axis_size=len(kind.members))(
-                _weights(kind), optimizers.rows(kind.members)
+            jax.vmap(own.init, axis_size=len(kind.members))(
+                _weights(kind, kind.arrays), hyper_rows(values, kind.members)
             )
             for kind in kinds("params", params)
         )
 
     def update(
-        updates: Members, state: Sequence[PyTree], params: Members | None = None, **extra: Any
+        updates: Members, state: Sequence[PyTree], params: Members | None = None, **extra: PyTree
     ) -> tuple[Members, tuple[PyTree, ...]]:
         gradients = kinds("updates", updates)
-        weights = (
-            [None] * len(gradients) if params is None else map(_weights, kinds("params", params))
-        )
+        members = [None] * len(gradients) if params is None else kinds("params", params)
+        functions = {name: value for name, value in extra.items() if _is_function(value)}
         arrays, states = [], []
-        for kind, old_state, old in zip(gradients, state, weights, strict=True):
-            rows = jax.tree.map(functools.partial(take_rows, rows=kind.members), extra)
-            given = _weights(kind), old_state, old, rows, optimizers.rows(kind.members)
-            new, new_state = jax.vmap(update_member, axis_size=len(kind.members))(*given)
+        for number, (kind, old_state, old) in enumerate(
+            zip(gradients, state, members, strict=True)
+        ):
+            rows = {n: _rows(x, number, kind) for n, x in extra.items() if n not in functions}
+            axes = None if old is None else tuple(0 if flag else None for flag in old.stacked)
+            new, new_state = jax.vmap(
+                functools.partial(update_member, old, functions),
+                (axes, 0, 0, 0, 0),
+                axis_size=len(kind.members),
+            )(
+                () if old is None else tuple(old.arrays),
+                _weights(kind, kind.arrays),
+                old_state,
+                rows,
+                hyper_rows(values, kind.members),
+            )
             arrays.append(_with_zeros(kind, jax.tree.leaves(new)))
             states.append(new_state)
         return with_arrays(updates, arrays), tuple(states)
 
-    def init_member(weights: Any, values: Any) -> Any:
-        return optimizers.of_member(values).init(weights)
-
-    def update_member(gradient: Any, state: Any, weights: Any, extra: Any, values: Any) -> Any:
-        return optimizers.of_member(values).update(gradient, state, weights, **extra)
+    def update_member(
+        kind: Kind | None,
+        functions: dict[str, Callable[..., PyTree]],
+        arrays: Sequence[jax.Array],
+        gradient: PyTree,
+        state: PyTree,
+        extra: dict[str, PyTree],
+        hyper: Named,
+    ) -> PyTree:
+        weights = None
+        if kind is not None:
+            weights = _weights(kind, arrays)
+            functions = {n: _of_weights(n, fn, kind, arrays) for n, fn in functions.items()}
+        return own.update(gradient, state, weights, hyper, [{**extra, **functions}])
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def trains_alone(kind: Kind) -> list[bool]:
-    """For each array, whether it is a floating weight that belongs to one member."""
-    return [
-        stacked and is_inexact(array) and not is_state
-        for array, stacked, is_state in zip(
-            kind.arrays, kind.stacked, kind.structure.is_state, strict=True
-        )
-    ]
+def _is_function(value: object) -> bool:
+    return callable(value) and not isinstance(value, Members)
 
 
-def _weights(kind: Kind) -> PyTree:
-    pairs = zip(kind.arrays, trains_alone(kind), strict=True)
-    return kind.structure.arrays_only([array if trains else None for array, trains in pairs])
+def _rows(value: PyTree, number: int, kind: Kind) -> PyTree:
+    """The part of an extra argument that belongs to the kind with that number."""
+    if isinstance(value, Members):
+        own = kinds_of(value)[number]
+        return _weights(own, own.arrays)
+    return jax.tree.map(functools.partial(take_rows, rows=kind.members), value)
 
 
-def _with_zeros(kind: Kind, updates: Sequence[Any]) -> list[Any]:
-    def zeros(array: Any) -> Any:
+def _of_weights(
+    name: str, fn: Callable[..., PyTree], kind: Kind, arrays: Sequence[jax.Array]
+) -> Callable[..., PyTree]:
+    """Turns a function of a member into one of its weights, as optax holds them."""
+
+    @functools.wraps(fn)  # a line search reads the signature, to see which keywords to pass on
+    def call(weights: PyTree, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        given, pairs = iter(jax.tree.leaves(weights)), zip(arrays, trains_alone(kind), strict=True)
+        member = kind.structure.build([next(given) if trains else old for old, trains in pairs])
+        result = fn(member, *args, **kwargs)
+        return _weights(kind, flatten(result)[1]) if name == "grad_fn" else result
+
+    return call
+
+
+def _weights(kind: Kind, arrays: Sequence[jax.Array]) -> PyTree:
+    pairs = zip(arrays, trains_alone(kind), strict=True)
+    return for_optax(kind.structure, [array if trains else None for array, trains in pairs])
+
+
+def _with_zeros(kind: Kind, updates: Sequence[jax.Array]) -> list[jax.Array | None]:
+    def zeros(array: jax.Array | None) -> jax.Array | None:
         if array is None:
             return None
         return jnp.zeros(array.shape, array.dtype if is_inexact(array) else np.bool_)

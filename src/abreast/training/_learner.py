@@ -2,178 +2,194 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from abreast.training._hyper import Optimizers
-from abreast.training._roles import Loss, Role, call_loss, loss_and_member
-from abreast.training._shuffle import permutation
-from abreast.trees import Kind, PyTree, is_inexact
+from abreast.training._loss import Loss
+from abreast.training._optimizer import Optimizer, for_optax
+from abreast.training._roles import Roles
+from abreast.training._state import (
+    Common,
+    Constants,
+    Named,
+    State,
+    as_reported,
+    cast_like,
+    mean_over_steps,
+    named_leaves,
+    select,
+)
+from abreast.training.data import shuffled, take_examples
+from abreast.trees import PyTree, is_inexact
 
-Arrays = dict[int, Any]  # by position among a member's arrays
-
-
-class Progress(NamedTuple):
-    """What training changes. `failed` freezes a member, and is also set once it has stopped."""
-
-    weights: Arrays
-    state: Arrays
-    optimizer: PyTree
-    failed: Any
-
-
-class Given(NamedTuple):
-    """What belongs to one member and stays as it is."""
-
-    frozen: Arrays
-    key: Any
-    hyper: dict[str, Any]
-    rows: Any
-    validation_rows: Any
+Outcome = tuple[State, list[jax.Array]]
 
 
-class Common(NamedTuple):
-    """What all members get in one call. `first` numbers the first batch of `data` in its epoch."""
-
-    shared: Arrays
-    data: PyTree
-    epoch: Any
-    first: Any
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Learner:
-    kind: Kind
-    roles: tuple[Role, ...]
+    """Its public methods that take a `State` are steps. A position is a pass and a batch in it.
+
+    Attributes:
+        examples: how many the member trains on; of a stream, how many its first batch has.
+        batch_size: at most `examples`.
+        example_axis: the axis of the mesh that splits each batch, if any.
+    """
+
+    roles: Roles
     loss: Loss
-    optimizers: Optimizers
-    batch_size: int | None
-    validation_loss: Loss
-    example_axis: Any  # the axis of the mesh that splits each batch, or None
+    optimizer: Optimizer
+    examples: int
+    batch_size: int
+    steps_per_epoch: int | None
+    example_axis: str | None
 
-    def pick(self, role: Role, arrays: Sequence[Any]) -> Arrays:
-        return {i: array for i, array in enumerate(arrays) if self.roles[i] == role}
+    @property
+    def batches(self) -> int:
+        """In one pass over the member's examples, with a short last one."""
+        return math.ceil(self.examples / self.batch_size)
 
-    def ordered(self, *parts: Arrays) -> list[Any]:
-        """A member's arrays in order, with None for those that `parts` lack."""
-        arrays = {i: array for part in parts for i, array in part.items()}
-        return [arrays.get(i) for i in range(len(self.roles))]
+    @property
+    def rest(self) -> int:
+        """The examples in a short last batch, or 0."""
+        return self.examples % self.batch_size
 
-    def start(self, weights: Arrays, state: Arrays, hyper: dict[str, Any]) -> Progress:
-        optimizer = self.optimizers.of_member(hyper).init(self.for_optax(weights))
-        progress = Progress(weights, state, optimizer, np.False_)
-        # Weak types would turn strong in the first epoch, and the second would compile again.
-        started: Progress = _cast_like(progress, jax.tree.map(jnp.asarray, progress))
-        return started
+    def start(self, arrays: Named, hyper: Named) -> optax.OptState:
+        return self.optimizer.init(self.weights(arrays), hyper)
 
-    def epoch(self, own: tuple[Progress, Given], common: Common) -> tuple[Progress, jax.Array]:
-        """One pass over the member's examples, and its mean loss."""
-        (progress, given), (shared, data, number, first) = own, common
-        key = jax.random.fold_in(given.key, number)
-        step = functools.partial(self._update, given, shared)
-        return self._over_batches(step, progress, data, given.rows, key, first, shuffle=True)
+    def one_batch(self, state: State, constants: Constants, common: Common) -> Outcome:
+        """One update on all that it is given, in the order given."""
+        number, batch = common.position
+        key = jax.random.fold_in(jax.random.fold_in(constants.key, number), batch)
+        state, value = self._update(state, constants, common, constants.rows, key)
+        return state, [value]
 
-    def validate(self, own: tuple[Progress, Given], common: Common) -> jax.Array:
-        """The member's mean validation loss. Changes to its state are dropped."""
-        (progress, given), (shared, data, number, first) = own, common
-        key = jax.random.fold_in(given.key, ~number)  # apart from every epoch's key
-        arrays = self.ordered(progress.weights, progress.state, given.frozen, shared)
-
-        def step(_: None, batch: PyTree, key: jax.Array) -> tuple[None, jax.Array]:
-            score, _member = loss_and_member(
-                "validation_loss", self.validation_loss, self.kind, arrays, batch, key
-            )
-            return None, _widened(score)
-
-        return self._over_batches(step, None, data, given.validation_rows, key, first, False)[1]
-
-    def _over_batches(
-        self, step: Any, progress: Any, data: PyTree, rows: Any, key: Any, first: Any, shuffle: bool
-    ) -> tuple[Any, jax.Array]:
-        size = len(jax.tree.leaves(data)[0] if rows is None else rows)
-
-        def train_on(progress: Any, rows: Any, index: Any) -> Any:
-            batch = data if rows is None else jax.tree.map(lambda x: _take(x, rows), data)
-            if self.example_axis is not None:
-                batch = jax.lax.with_sharding_constraint(batch, jax.P(self.example_axis))
-            return step(progress, batch, jax.random.fold_in(key, first + index))
-
-        if self.batch_size is None or self.batch_size >= size:
-            progress, mean = train_on(progress, rows, 0)
-            return progress, mean
-        order = permutation(key, size) if shuffle else jnp.arange(size)
-        order = order if rows is None else _take(rows, order)
-        steps, rest = divmod(size, self.batch_size)
-        batches = (
-            order[: size - rest].reshape(steps, self.batch_size),
-            np.arange(steps, dtype=np.uint32),
+    def full_batches(self, state: State, constants: Constants, common: Common) -> Outcome:
+        key, count = (
+            jax.random.fold_in(constants.key, common.position[0]),
+            self.examples - self.rest,
         )
-        progress, losses = jax.lax.scan(lambda p, batch: train_on(p, *batch), progress, batches)
-        mean = jnp.sum(losses * (self.batch_size / size))
-        if rest:
-            progress, last = train_on(progress, order[size - rest :], steps)
-            mean += last * (rest / size)
-        return progress, mean
+        order = self._rows(constants, key, jnp.arange(count)).reshape(-1, self.batch_size)
+
+        def step(state: State, batch: jax.Array) -> tuple[State, jax.Array]:
+            rows = jax.lax.dynamic_index_in_dim(order, batch, keepdims=False)
+            return self._update(state, constants, common, rows, jax.random.fold_in(key, batch))
+
+        state, mean = mean_over_steps(step, state, 0, len(order))
+        return state, [mean]
+
+    def short_batch(self, state: State, constants: Constants, common: Common) -> Outcome:
+        number, last = common.position[0], np.uint32(self.batches - 1)
+        state, value = self._batch_at(self.rest, constants, common, state, number, last)
+        return state, [value]
+
+    def cycled_batches(self, state: State, constants: Constants, common: Common) -> Outcome:
+        """`steps_per_epoch` updates, which begin a new pass whenever one ends."""
+        assert self.steps_per_epoch is not None
+        first_pass, first_batch = common.position
+
+        def update(size: int, state: State, number: jax.Array, batch: jax.Array) -> PyTree:
+            state, value = self._batch_at(size, constants, common, state, number, batch)
+            return state, jnp.stack([value * size, as_reported(size)])
+
+        full, short = (functools.partial(update, size) for size in (self.batch_size, self.rest))
+
+        def step(state: State, index: jax.Array) -> PyTree:
+            passes, batch = jnp.divmod(first_batch + index, np.uint32(self.batches))
+            given = state, first_pass + passes, batch
+            if not self.rest:
+                return full(*given)
+            return jax.lax.cond(batch == self.batches - 1, short, full, *given)
+
+        state, (total, examples) = mean_over_steps(step, state, 0, self.steps_per_epoch, (2,))
+        return state, [total / examples]
+
+    def weights(self, arrays: Named) -> PyTree:
+        """Those of `arrays` that train, as optax holds them."""
+        weights = {name: arrays[name] for name in self.roles.named("weight")}
+        return for_optax(self.roles.kind.structure, self.roles.ordered(weights))
+
+    def objective(
+        self, weights: PyTree, others: Named, batch: PyTree, key: jax.Array, hyper: Named
+    ) -> tuple[jax.Array, Named]:
+        """The loss, and the member's state afterwards."""
+        arrays = self.roles.ordered(others, self._named(weights))
+        after, value = self.loss.arrays_and_value(self.roles.kind, arrays, batch, key, hyper)
+        return value, self.roles.pick(after, "state")
+
+    def _named(self, weights: PyTree) -> Named:
+        return dict(zip(self.roles.named("weight"), jax.tree.leaves(weights), strict=True))
+
+    def _rows(self, constants: Constants, key: jax.Array, positions: jax.Array) -> jax.Array:
+        """The examples at those positions of the pass with that key."""
+        rows = shuffled(key, positions, self.examples)
+        return rows if constants.rows is None else take_examples(constants.rows, rows)
+
+    def _batch_at(
+        self,
+        size: int,
+        constants: Constants,
+        common: Common,
+        state: State,
+        number: jax.Array,
+        batch: jax.Array | np.uint32,
+    ) -> tuple[State, jax.Array]:
+        key, rows = jax.random.fold_in(constants.key, number), constants.rows
+        if self.batches > 1:
+            positions = batch * np.uint32(self.batch_size) + jnp.arange(size, dtype=np.uint32)
+            rows = self._rows(constants, key, positions)
+        return self._update(state, constants, common, rows, jax.random.fold_in(key, batch))
 
     def _update(
-        self, given: Given, shared: Arrays, progress: Progress, batch: PyTree, key: jax.Array
-    ) -> tuple[Progress, jax.Array]:
-        """One update. A member that has failed keeps its weights, and its loss is NaN."""
+        self,
+        state: State,
+        constants: Constants,
+        common: Common,
+        rows: jax.Array | None,
+        key: jax.Array,
+    ) -> tuple[State, jax.Array]:
+        batch, hyper = batch_of(common.data, rows, self.example_axis), constants.hyper
+        others = {**common.shared, **constants.arrays, **state.arrays}
 
-        def objective(weights: Arrays) -> tuple[jax.Array, Arrays]:
-            arrays = self.ordered(weights, progress.state, given.frozen, shared)
-            value, after = call_loss(self.loss, self.kind, arrays, batch, key)
-            return value, self.pick("state", after)
+        def objective(weights: PyTree) -> tuple[jax.Array, Named]:
+            return self.objective(weights, others, batch, key, hyper)
 
-        (value, state), gradient = jax.value_and_grad(objective, has_aux=True)(progress.weights)
-        old, gradient = self.for_optax(progress.weights), self.for_optax(gradient)
-        updates, optimizer = self.optimizers.of_member(given.hyper).update(
+        old = self.weights(state.arrays)
+        (value, changed), gradient = jax.value_and_grad(objective, has_aux=True)(old)
+        names, tree = named_leaves(jax.eval_shape(self.start, state.arrays, hyper))
+        updates, optimizer = self.optimizer.update(
             gradient,
-            progress.optimizer,
+            tree.unflatten([state.optimizer[name] for name in names]),
             old,
-            # For the optimizers that ask: line searches, and schedules that follow the loss.
-            value=value,
-            grad=gradient,
-            value_fn=lambda tree: objective(self._from_optax(tree))[0],
+            hyper,
+            offers(value, gradient, lambda weights: objective(weights)[0]),
         )
-        weights = self._from_optax(optax.apply_updates(old, updates))
+        weights = self._named(optax.apply_updates(old, updates))
 
         checks = [jnp.isfinite(x).all() for x in (value, *weights.values())]
-        checks += [~jnp.isnan(x).any() for x in state.values() if is_inexact(x)]
-        failed = progress.failed | ~jnp.stack(checks).all()
-        new = _cast_like(Progress(weights, state, optimizer, failed), progress)
-        weights, state = jax.tree.map(
-            lambda a, b: jax.lax.select(failed, a, b), progress[:2], new[:2]
-        )
-        return new._replace(weights=weights, state=state), jnp.where(
-            failed, np.nan, _widened(value)
-        )
-
-    def for_optax(self, weights: Arrays) -> PyTree:
-        """In the member's own shape, so that masks and labels written for one member apply."""
-        return self.kind.structure.arrays_only(self.ordered(weights))
-
-    def _from_optax(self, tree: PyTree) -> Arrays:
-        positions = [i for i, role in enumerate(self.roles) if role == "weight"]
-        return dict(zip(positions, jax.tree.leaves(tree), strict=True))
+        checks += [~jnp.isnan(x).any() for x in changed.values() if is_inexact(x)]
+        is_frozen = state.is_frozen | ~jnp.stack(checks).all()
+        arrays = select(is_frozen, state.arrays, cast_like({**weights, **changed}, state.arrays))
+        # The optimizer's state does not wait for the checks, so that it can be updated in place.
+        moments = dict(zip(names, jax.tree.leaves(optimizer), strict=True))
+        moments = select(state.is_frozen, state.optimizer, cast_like(moments, state.optimizer))
+        return State(arrays, moments, state.best, is_frozen), as_reported(value)
 
 
-def _widened(value: jax.Array) -> jax.Array:
-    return value.astype(jnp.promote_types(value.dtype, np.float32))
+def offers(value: jax.Array, gradient: PyTree, value_fn: PyTree) -> list[dict[str, object]]:
+    """The extra arguments that line searches and schedules ask for, that SAM does, and none."""
+    return [
+        {"value": value, "grad": gradient, "value_fn": value_fn},
+        {"grad_fn": lambda weights, _step: jax.grad(value_fn)(weights)},
+        {},
+    ]
 
 
-def _take(array: Any, rows: Any) -> Any:
-    return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _cast_like(tree: PyTree, like: PyTree) -> PyTree:
-    def cast(new: Any, old: Any) -> Any:
-        is_same = jax.typeof(new).dtype == old.dtype and not jax.typeof(new).weak_type
-        return new if is_same else jax.lax.convert_element_type(new, old.dtype)
-
-    return jax.tree.map(cast, tree, like)
+def batch_of(data: PyTree, rows: jax.Array | None, example_axis: str | None) -> PyTree:
+    batch = data if rows is None else take_examples(data, rows)
+    if example_axis is None:
+        return batch
+    return jax.lax.with_sharding_constraint(batch, jax.P(example_axis))

@@ -1,14 +1,15 @@
-"""Calling a member's loss, and finding out from its trace what each array is for."""
+"""What each of a member's arrays is for, found from the trace of the user's function."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
+from jax.extend.core import Jaxpr
 
-from abreast.mapping import evaluate, inline_jits, member_type, own_outputs, trace
-from abreast.training._isolate import trains_alone
+from abreast.mapping import evaluate, inline_jits, own_outputs, stage, trace
+from abreast.training._state import Named, array_names
 from abreast.trees import (
     Kind,
     PathPredicate,
@@ -16,77 +17,106 @@ from abreast.trees import (
     describe,
     first_difference,
     flatten,
-    is_array,
     is_inexact,
-    is_number,
+    signature,
 )
 
-Loss = Callable[[PyTree, PyTree, jax.Array], Any]
-# Weights train, state is what the loss changes, and the other two stay as they are.
+T = TypeVar("T")
+# Weights train, state is what the user's function changes, and the other two stay as they are.
 Role = Literal["weight", "state", "frozen", "shared"]
 
 
-def loss_and_member(
-    argument: str, loss: Loss, kind: Kind, arrays: Sequence[Any], batch: PyTree, key: jax.Array
-) -> tuple[jax.Array, PyTree]:
-    """The loss of one member, and the member afterwards, whether returned or changed in place."""
-    member = kind.structure.build(arrays)
-    value = loss(member, batch, key)
-    if isinstance(value, tuple) and len(value) == 2:
-        value, member = value
-    if not (is_number(value) or is_array(value)) or np.shape(value) != ():
-        raise TypeError(
-            f"`{argument}` must return a scalar or (scalar, member), but for member "
-            f"{kind.members[0]} it gives {describe(value)}. Take the mean over the batch."
+@dataclasses.dataclass(frozen=True)
+class Roles:
+    """The role of each array of a kind. Sorts a member's arrays by it, and joins them again."""
+
+    kind: Kind
+    each: tuple[Role, ...]
+
+    @functools.cached_property
+    def names(self) -> tuple[str, ...]:
+        return array_names(self.kind.structure.paths)
+
+    def named(self, *roles: Role) -> list[str]:
+        """The names of the arrays with those roles, in order."""
+        return list(self.pick(self.names, *roles))
+
+    def pick(self, arrays: Sequence[T], *roles: Role) -> dict[str, T]:
+        triples = zip(self.names, arrays, self.each, strict=True)
+        return {name: array for name, array, role in triples if role in roles}
+
+    def ordered(self, *parts: Named) -> list[jax.Array | None]:
+        """A member's arrays in order, with None for those that `parts` lack. Later parts win."""
+        arrays = {name: array for part in parts for name, array in part.items()}
+        return [arrays.get(name) for name in self.names]
+
+    def member(self, *parts: Named) -> PyTree:
+        return self.kind.structure.build(self.ordered(*parts))
+
+
+def type_of_a_row(array: jax.Array, is_weak: bool = True) -> jax.ShapeDtypeStruct:
+    """`is_weak` says whether a weak type stays so."""
+    shape, dtype, weak_type = signature(array)
+    return jax.ShapeDtypeStruct(shape[1:], dtype, weak_type=weak_type and is_weak)
+
+
+def member_types(kind: Kind) -> list[jax.ShapeDtypeStruct]:
+    return [
+        jax.ShapeDtypeStruct(*signature(array)[:2], weak_type=signature(array)[2])
+        if is_shared
+        else type_of_a_row(array)
+        for array, is_shared in zip(kind.arrays, kind.shared, strict=True)
+    ]
+
+
+def trains_alone(kind: Kind) -> list[bool]:
+    """For each array, whether it is a floating weight that belongs to one member."""
+    return [
+        stacked and is_inexact(array) and not is_state
+        for array, stacked, is_state in zip(
+            kind.arrays, kind.stacked, kind.structure.is_state, strict=True
         )
-    return jnp.asarray(value, jnp.result_type(value, float)), member
+    ]
 
 
-def call_loss(
-    loss: Loss, kind: Kind, arrays: Sequence[Any], batch: PyTree, key: jax.Array
-) -> tuple[jax.Array, list[Any]]:
-    """The training loss of one member, and its arrays afterwards."""
+def arrays_after(argument: str, kind: Kind, member: PyTree, advice: str) -> list[jax.Array]:
+    """The arrays of a member that the user's function gave back, if it is still of its kind."""
     who = f"member {kind.members[0]}"
-    value, member = loss_and_member("loss", loss, kind, arrays, batch, key)
     structure, after = flatten(member)
     if structure != kind.structure:
         path, expected, found = first_difference(kind.structure, structure)
         raise ValueError(
-            f"`loss` must give back the member with only its arrays changed, but for {who} it "
-            f"has {found} at {path}, where the member has {expected}. A second result must be the "
-            "member, not metrics; and set modes such as train() before the fit."
+            f"`{argument}` must give back the member with only its arrays changed, but for {who} "
+            f"it has {found} at {path}, where the member has {expected}. {advice}"
         )
-    for path, old, new in zip(structure.paths, arrays, after, strict=True):
+    for path, old, new in zip(structure.paths, member_types(kind), after, strict=True):
         if new.shape != old.shape or is_inexact(new) != is_inexact(old):
             raise ValueError(
-                f"`loss` turns {path} of {who} from {describe(old)} into {describe(new)}. State "
-                "must keep its shape and type; start it as it will end."
+                f"`{argument}` turns {path or 'the state'} of {who} from {describe(old)} into "
+                f"{describe(new)}. State must keep its shape and type; start it as it will end."
             )
-    return value, after
+    return after
 
 
 def find_roles(
-    loss: Loss, kind: Kind, batch: PyTree, key: Any, trainable: PathPredicate | None
-) -> tuple[Role, ...]:
-    """The role of each of the kind's arrays. `batch` and `key` give shapes only."""
-    count, paths = len(kind.arrays), kind.structure.paths
-    data, treedef = jax.tree.flatten((batch, key))
+    argument: str,
+    fn: Callable[..., tuple[list[jax.Array], PyTree]],
+    kind: Kind,
+    others: Sequence[PyTree],
+    trainable: PathPredicate | None,
+) -> tuple[Roles, PyTree]:
+    """The roles under `fn(arrays, *others) -> (arrays, result)`, and the types of its result.
 
-    def flat_loss(*inputs: Any) -> list[Any]:
-        given = jax.tree.unflatten(treedef, inputs[count:])
-        value, after = call_loss(loss, kind, inputs[:count], *given)
-        return [*after, value]
-
-    types = [
-        member_type(a, None if s else 0) for a, s in zip(kind.arrays, kind.shared, strict=True)
-    ]
-    program = inline_jits(trace(flat_loss, [*types, *data])[0])
-    changed = [program.outvars[i] is not program.invars[i] for i in range(count)]
+    Weights are the candidates that `trainable` accepts; if there are any, the result is the loss.
+    """
+    paths, staged = kind.structure.paths, stage(fn, member_types(kind), *others)
+    program = inline_jits(staged.program)
+    changed = [program.outvars[i] is not program.invars[i] for i in range(len(paths))]
     trains = [
         flag and (trainable is None or bool(trainable(path)))
         for flag, path in zip(trains_alone(kind), paths, strict=True)
     ]
-    doubtful = [i for i in range(count) if changed[i] and trains[i]]
+    doubtful = [i for i in range(len(paths)) if changed[i] and trains[i]]
     for i in _reached_by_gradient(program, doubtful):
         raise ValueError(
             f"`loss` gives back a new value for {paths[i]} of member {kind.members[0]}, which also "
@@ -98,22 +128,22 @@ def find_roles(
     for i, shared in enumerate(kind.shared):
         if shared and changed[i]:
             raise ValueError(
-                f"`loss` changes {paths[i]}, which is shared, so members would overwrite each "
-                "other. Stop sharing it, or run that part in inference mode."
+                f"`{argument}` changes {paths[i]}, which is shared, so members would overwrite "
+                "each other. Stop sharing it, or run that part in inference mode."
             )
         roles.append(
             "shared" if shared else "state" if changed[i] else "weight" if trains[i] else "frozen"
         )
-    return tuple(roles)
+    return Roles(kind, tuple(roles)), staged.result[1]
 
 
-def _reached_by_gradient(program: Any, inputs: Sequence[int]) -> list[int]:
+def _reached_by_gradient(program: Jaxpr, inputs: Sequence[int]) -> list[int]:
     """Those of `inputs` whose gradient is not zero by construction."""
     if not inputs:
         return []
 
-    def pull_back(cotangent: Any, *arrays: Any) -> Any:
-        def loss(chosen: dict[int, Any]) -> Any:
+    def pull_back(cotangent: jax.Array, *arrays: jax.Array) -> PyTree:
+        def loss(chosen: dict[int, jax.Array]) -> PyTree:
             return evaluate(program, *(chosen.get(i, x) for i, x in enumerate(arrays)))[-1]
 
         return jax.vjp(loss, {i: arrays[i] for i in inputs})[1](cotangent)

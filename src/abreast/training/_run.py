@@ -1,32 +1,55 @@
-"""What `fit` returns."""
+"""What `fit` and `iterate` return."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+import jax
 import numpy as np
+import optax
 
-from abreast._extras import needs_extra
-from abreast.mapping import Plan, checked_count, format_table
-from abreast.storage import FilePath, resolve
+from abreast.mapping import Plan, checked_count
+from abreast.storage import FilePath
+from abreast.training import _gathering, _reports
+from abreast.training._driver import Driver
+from abreast.training._ledger import Mode
+from abreast.training._loop import Watch, go_on
+from abreast.training._warning import warn
 from abreast.trees import Members
 
-_MOST_LABELS = 12
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+
+@dataclasses.dataclass(frozen=True)
+class _Paused:
+    """What a run needs to go on."""
+
+    driver: Driver
+    watch: Watch
+    is_x64: bool
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Run:
-    """The outcome of `fit`. It prints as a table of the best members.
+    """The outcome of `fit` or `iterate`. It prints as a table of the best members.
 
     Attributes:
-        members: the trained members; with `patience`, each at its best.
-        history: `"loss"` and, with validation, `"validation"`, of shape `(epochs, members)`: the
-            mean over each epoch's examples, and NaN once a member has failed or stopped.
-        failed: the members whose loss or update stopped being finite.
-        stopped: the members that ran out of patience.
+        members: the trained members, with `patience` each at its best; or the last states.
+        history: arrays of shape `(epochs, members)`, with NaN once a member has failed or stopped.
+            From `fit`: `"loss"`, the mean over each epoch's examples, any `"validation"`, and the
+            metrics. From `iterate`: the mean of each reported number, with a row for each report.
+        failed: the members that stopped being finite.
+        stopped: the members that ran out of patience, or that a callback stopped.
         hyper: each member's hyperparameters, after any changes by a callback.
-        scores: for each member, the validation loss of its weights, or else its last training
-            loss. NaN if it has none.
+        scores: for each member, `monitor` in its last epoch, or with `patience` in its best. NaN if
+            it has none.
         plan: how the epochs ran; None if none did.
+        monitor: the entry of `history` that ranks members, if any does.
+        mode: whether its "min" or its "max" is best.
+        metrics: the other entries of `history`, in the epoch of each member's score.
+        steps: from `iterate`, the steps done at each report.
     """
 
     members: Members
@@ -36,66 +59,113 @@ class Run:
     hyper: dict[str, np.ndarray]
     scores: np.ndarray
     plan: Plan | None
+    monitor: str | None = None
+    mode: Mode = "min"
+    metrics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    steps: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        if self.monitor is None and self.steps is None:
+            measure = "validation" if "validation" in self.history else "loss"
+            object.__setattr__(self, "monitor", measure)
 
     @property
     def ranking(self) -> list[int]:
-        """The indices of the members, from the lowest score."""
-        return [int(i) for i in np.argsort(self.scores, kind="stable")]
+        """The indices of the members, from the best score."""
+        scores = -self.scores if self.mode == "max" else self.scores
+        return [int(i) for i in np.argsort(scores, kind="stable")]
 
     def best(self, k: int = 1) -> Members:
-        """The `k` members with the lowest scores, best first."""
+        """The `k` members with the best scores, best first."""
+        if self.monitor is None:
+            raise ValueError(
+                f"Nothing ranks these members. Give `iterate` one of {list(self.history)} as "
+                "`monitor`."
+            )
         scored = int((~np.isnan(self.scores)).sum())
         if checked_count("k", k) > scored:
             raise ValueError(f"`k` is {k}, but only {scored} members have a score.")
         return self.members[self.ranking[:k]]
 
     def table(self, k: int | None = None) -> str:
-        """The members, or the best `k`, with their hyperparameters and scores."""
-        chosen = self.ranking[: None if k is None else checked_count("k", k)]
-        status = dict.fromkeys(self.stopped, "stopped") | dict.fromkeys(self.failed, "failed")
-        epochs = (~np.isnan(self.history["loss"])).sum(0)
-        rows: list[list[object]] = [["member", *self.hyper, self._measure, "epochs", "status"]]
-        for i in chosen:
-            values = [_short(values[i]) for values in (*self.hyper.values(), self.scores)]
-            rows.append([i, *values, epochs[i], status.get(i, "")])
-        more = len(self.scores) - len(chosen)
-        return format_table(rows) + (f"\n... and {more} more" if more else "")
+        """The members, or the best `k`, with their hyperparameters, scores and metrics."""
+        return _reports.table(self, self.ranking[: None if k is None else checked_count("k", k)])
 
-    def plot(self, path: FilePath | None = None) -> Any:
-        """A figure of the learning curves, coloured by hyperparameters, and saved to any `path`."""
-        with needs_extra("plot", "run.plot"):
-            from matplotlib import colormaps
-            from matplotlib.figure import Figure
+    def plot(self, path: FilePath | None = None) -> "Figure":
+        """A figure of the history, coloured by hyperparameters, and saved to any `path`."""
+        return _reports.plot(self, path)
 
-        labels = [
-            ", ".join(f"{name}={_short(values[i])}" for name, values in self.hyper.items())
-            for i in range(len(self.scores))
-        ]
-        shades = dict(
-            zip(dict.fromkeys(labels), np.linspace(0, 0.9, len(set(labels))), strict=True)
-        )
-        figure = Figure(figsize=(7 * len(self.history), 4.5), layout="constrained")
-        panels = figure.subplots(1, len(self.history), squeeze=False)[0]
-        for axes, (name, curves) in zip(panels, self.history.items(), strict=True):
-            lines = axes.plot(np.arange(1, len(curves) + 1), curves, linewidth=0.8)
-            for line, label in zip(lines, labels, strict=True):
-                line.set_color(colormaps["viridis"](shades[label]))
-            axes.set(xlabel="epoch", ylabel=name, yscale="linear" if (curves <= 0).any() else "log")
-        if self.hyper and len(shades) <= _MOST_LABELS:
-            named = dict(zip(labels, lines, strict=True))
-            axes.legend(named.values(), named, fontsize="small")
-        if path is not None:
-            resolve(path).parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(resolve(path), dpi=120)
-        return figure
+    def to_frame(self) -> "DataFrame":
+        """A pandas table of `hyper` and `history`, with a row for each member and epoch."""
+        return _reports.frame(self)
+
+    def optimizer_state(self, index: int) -> optax.OptState:
+        """That member's optax state after its last step."""
+        paused = self._paused("optimizer_state")
+        if self.steps is not None:
+            raise ValueError("`iterate` has no optimizer of its own. Look in run.members.")
+        with jax.enable_x64(paused.is_x64):
+            return _gathering.optimizer_state(paused.driver.cohort_of("index", index), index)
+
+    def resume(self, epochs: int, only: int | Iterable[int] | None = None) -> "Run":
+        """Goes on as if never paused, with the same callback. It writes no checkpoint.
+
+        Args:
+            epochs: how many more; for a run of `iterate`, how many more reports.
+            only: the members to go on with, by index or by a mask. The rest stay as they were, and
+                so do those that have failed or stopped.
+
+        Returns:
+            A new `Run` with the whole history. This one is unchanged.
+        """
+        paused, epochs = self._paused("resume"), checked_count("epochs", epochs, least=0)
+        with jax.enable_x64(paused.is_x64):
+            driver = paused.driver.copy()
+            ledger = driver.ledger
+            ledger.paused = ~driver.mask("only", only)
+            if epochs and not ledger.is_active.any():
+                warn("Nothing is left to resume: the chosen members have all failed or stopped.")
+            driver.tidy(0)
+            go_on(ledger.done + epochs * driver.course.every, driver, paused.watch)
+            return finished(driver, paused.watch)
 
     def __repr__(self) -> str:
         return self.table(20)
 
-    @property
-    def _measure(self) -> str:
-        return "validation" if "validation" in self.history else "loss"
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_rest"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"metrics": {}, **state})
+        self.__post_init__()
+
+    def _paused(self, method: str) -> _Paused:
+        paused: _Paused | None = vars(self).get("_rest")
+        if paused is None:
+            raise ValueError(
+                f"`{method}` needs the very Run that `fit` or `iterate` returned, not a copy. To "
+                "go on in another process, use `checkpoint`."
+            )
+        return paused
 
 
-def _short(value: Any) -> str:
-    return f"{float(value):.4g}" if np.ndim(value) == 0 else str(np.asarray(value).tolist())
+def finished(driver: Driver, watch: Watch) -> Run:
+    ledger, (monitor, mode, _) = driver.ledger, driver.goal
+    is_fit = driver.course.unit == "epoch"
+    hidden = (monitor, "loss") if is_fit else (monitor,)
+    run = Run(
+        members=driver.members(is_final=True),
+        history={name: rows.copy() for name, rows in ledger.history.items()},
+        failed=np.flatnonzero(ledger.failed).tolist(),
+        stopped=np.flatnonzero(ledger.stopped).tolist(),
+        hyper=_gathering.gathered_hyper(driver.cohorts),
+        scores=np.full(len(ledger.failed), np.nan) if monitor is None else ledger.scores(monitor),
+        plan=driver.plan(),
+        monitor=monitor,
+        mode=mode,
+        metrics={name: ledger.scores(name) for name in ledger.history if name not in hidden},
+        steps=None if is_fit else ledger.ends.copy(),
+    )
+    # Not a field, so that a Run still pickles and converts to a dict.
+    vars(run)["_rest"] = _Paused(driver, watch, jax.enable_x64.value)
+    return run

@@ -1,0 +1,120 @@
+"""What makes a fit this fit, so that its checkpoint can tell it from another."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from abreast.training._driver import Driver
+from abreast.training._fit_course import FitCourse
+from abreast.training._learner import Learner, offers
+from abreast.training._setup import Setup
+from abreast.training._state import Named
+from abreast.training.checkpoint import (
+    Description,
+    Probe,
+    digest,
+    first_member,
+    identity_in_format_1,
+)
+from abreast.training.data import Arrays, Source, Stream
+from abreast.trees import PyTree, to_host
+
+_PROBED_EXAMPLES = 32
+_PROBED_STEPS = 4
+
+
+def describe_fit(setup: Setup, driver: Driver) -> Description:
+    course, request = driver.course, setup.request
+    assert isinstance(course, FitCourse)
+    sources = {"data": setup.data, "validation": setup.validation}
+    sizes = setup.batch_sizes
+    settings = {
+        "batch_size": sizes[0] if len(set(sizes)) == 1 else sizes,
+        "steps_per_epoch": setup.steps_per_epoch,
+        "rows": setup.rows and digest(setup.rows),
+        "validation_rows": setup.validation_rows and digest(setup.validation_rows),
+        "validation_batch_size": setup.validation_batch,
+        "patience": driver.goal.patience,
+        **{f"{name}_shapes": source and _shapes(source) for name, source in sources.items()},
+    }
+    arrays = {n: source.sample for n, source in sources.items() if isinstance(source, Arrays)}
+
+    probes: dict[str, list[Probe]] = {}
+    for number in {id(each.roles): i for i, each in enumerate(course.learners)}.values():
+        for name, probe in _probes(setup, course, number).items():
+            probes.setdefault(name, []).append(probe)
+
+    is_old_call = (
+        len(driver.cohorts) == len(probes["loss"])
+        and len(set(sizes)) == 1
+        and not (setup.metrics or setup.steps_per_epoch or setup.loss.names or request.monitor)
+    )
+    old = driver, course.learners[0], setup.data, setup.validation, sizes[0]
+    in_format_1 = functools.partial(identity_in_format_1, *old) if is_old_call else None
+    return Description(
+        driver, "fit", setup.keys, setup.hyper, settings, arrays, probes, in_format_1
+    )
+
+
+def _shapes(source: Source) -> str:
+    """A stream may shuffle, so only its shapes can be known."""
+    count = "batches" if isinstance(source, Stream) else f"{source.examples} examples"
+    leaves = jax.tree.leaves(source.sample)
+    return f"{count} of {', '.join(str(list(x.shape[1:])) for x in leaves)}"
+
+
+def _probes(setup: Setup, course: FitCourse, number: int) -> dict[str, Probe]:
+    learner, key = course.learners[number], jax.random.key(0)
+    arrays, hyper = first_member(learner.roles, setup.hyper)
+    named = _nudged(learner, arrays)
+    batch = _batch(setup.data, learner.batch_size)
+    gradient = jax.value_and_grad(learner.objective, has_aux=True)
+    probes = {
+        "loss": Probe(gradient, (learner.weights(named), named, batch, key, hyper)),
+        "optimizer": Probe(functools.partial(_updates, learner), (named, hyper, 1.0)),
+        # Only with no gradient does a small weight decay stand out.
+        "weight_decay": Probe(functools.partial(_updates, learner), (named, hyper, 0.0)),
+    }
+    if course.validation is not None:
+        examiner, ordered = course.validation.examiners[number], learner.roles.ordered(named)
+        batch = _batch(course.validation.source, learner.batch_size)
+        if examiner.loss is not None:
+            probes["validation_loss"] = Probe(examiner.score, (ordered, batch, key, hyper))
+        if examiner.predict is not None:
+            probes["predict"] = Probe(examiner.outputs, (ordered, batch))
+    return probes
+
+
+def _nudged(learner: Learner, arrays: Sequence[np.ndarray]) -> dict[str, PyTree]:
+    """With the weights moved a little, since at zero many changes of a loss do not show."""
+    named = dict(zip(learner.roles.names, arrays, strict=True))
+    for name in learner.roles.named("weight"):
+        weight = named[name]
+        nudge = 0.03 * np.sin(np.arange(1, weight.size + 1)).reshape(weight.shape)
+        named[name] = (weight + nudge).astype(weight.dtype)
+    return named
+
+
+def _batch(source: Source, batch_size: int) -> PyTree:
+    if isinstance(source, Stream):
+        return jax.tree.map(lambda x: np.ones(x.shape, x.dtype), source.sample)
+    size = batch_size if batch_size < source.examples else _PROBED_EXAMPLES
+    return jax.tree.map(lambda x: to_host(x)[:size], source.sample)
+
+
+def _updates(learner: Learner, arrays: Named, hyper: Named, scale: jax.Array) -> list[jax.Array]:
+    """The last of a few updates for gradients that swing, with the weights held still."""
+    weights, value = learner.weights(arrays), jnp.ones(())
+
+    def step(number: jax.Array, carry: PyTree) -> PyTree:
+        size = scale * jnp.cos(2 * number.astype(float))
+        gradient = jax.tree.map(lambda w: jnp.full_like(w, size), weights)
+        extra = offers(value, gradient, lambda _: value)
+        new = learner.optimizer.update(gradient, carry[1], weights, hyper, extra)
+        return jax.tree.map(lambda x, like: x.astype(like.dtype), new, carry)
+
+    first = weights, jax.tree.map(jnp.asarray, learner.start(arrays, hyper))
+    return jax.tree.leaves(jax.lax.fori_loop(0, _PROBED_STEPS, step, first)[0])

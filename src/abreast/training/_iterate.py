@@ -1,0 +1,142 @@
+"""`iterate`: advances each member's state by the user's own step."""
+
+import datetime
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from abreast.mapping import Strategy, checked_count, checked_options
+from abreast.storage import FilePath
+from abreast.training._cohort import Cohort
+from abreast.training._driver import Driver
+from abreast.training._epoch import Epoch
+from abreast.training._hyper import (
+    Hyper,
+    accepted_names,
+    check_hyper_size,
+    checked_hyper,
+    hyper_rows,
+)
+from abreast.training._keys import member_keys
+from abreast.training._ledger import Ledger, Mode, checked_goal
+from abreast.training._loop import Watch, start
+from abreast.training._placement import Placement
+from abreast.training._roles import find_roles, type_of_a_row
+from abreast.training._run import Run, finished
+from abreast.training._state import Constants, Named
+from abreast.training._stepper import StepCourse, StepFunction, Stepper, call_step
+from abreast.training.checkpoint import Description, Probe, first_member
+from abreast.trees import Members, PyTree, describe, kinds_of, listed, take_rows
+
+_REPORTS = 100
+
+
+def iterate(
+    step: StepFunction,
+    states: Members | Sequence[PyTree],
+    *,
+    steps: int,
+    report_every: int | None = None,
+    rng: int | jax.Array | Sequence[jax.Array] = 0,
+    hyper: Hyper | None = None,
+    monitor: str | None = None,
+    mode: Mode = "min",
+    checkpoint: FilePath | None = None,
+    checkpoint_every: int | datetime.timedelta | None = None,
+    callback: Callable[[Epoch], object] | None = None,
+    progress: bool = True,
+    chunk: int | None = None,
+    memory: int | float | str | None = None,
+    strategy: Strategy = "auto",
+    mesh: jax.sharding.Mesh | None = None,
+) -> Run:
+    """Repeats a step on every member's state, with all that `fit` has around its own.
+
+    Args:
+        step: `step(state, key, **hyper)` returns the next state and a dict of scalars to report.
+        states: a `Members`, or a list with the first state of each member.
+        steps: how many to take.
+        report_every: the steps in one row of the history; by default a hundredth, or at least 1.
+        rng: as for `fit`. Step `t` gets `fold_in(member's key, t)`.
+        hyper: for each keyword of `step`, one value a member.
+        monitor: the reported number that ranks members; by default any "loss".
+        mode: whether the "min" or the "max" of `monitor` is best.
+        checkpoint: a folder to save to. The same call resumes from it.
+        checkpoint_every: reports or time between saves; by default one report. The last is saved.
+        callback: called with an `Epoch` after each report; it may log, stop or replace members.
+        progress: whether to show a progress bar.
+        chunk: as for `fit`.
+        memory: as for `fit`.
+        strategy: as for `map`.
+        mesh: its first axis splits the members over devices.
+
+    Returns:
+        A `Run` whose `members` are the last states. One that turns non-finite keeps its last good
+        state, and is in `failed`.
+
+    >>> def grow(state, key, *, rate):
+    ...     return state * (1 + rate), {"size": state}
+    >>> run = iterate(grow, [np.float32(1)] * 2, steps=2, hyper={"rate": [1, 2]}, progress=False)
+    >>> [state.item() for state in run.members], run.history["size"].tolist()
+    ([4.0, 9.0], [[1.0, 1.0], [2.0, 3.0]])
+    """
+    members = states if isinstance(states, Members) else Members(listed("states", states))
+    steps = checked_count("steps", steps, least=0)
+    every = max(1, steps // _REPORTS) if report_every is None else report_every
+    watch = Watch(callback, progress, checkpoint, checkpoint_every)
+    options = checked_options(chunk, memory, strategy, mesh, differentiable=False)
+    values, keys = checked_hyper(hyper), member_keys(rng, len(members))
+    check_hyper_size(values, len(members))
+    steppers = _steppers(step, members, keys, values)
+    names = steppers[0].names
+    goal = checked_goal(names, monitor or ("loss" if "loss" in names else None), mode)
+
+    placement, cohorts = Placement.following(members, mesh), []
+    for stepper in steppers:
+        kind = stepper.roles.kind
+        constants = Constants({}, take_rows(keys, kind.members), hyper_rows(values, kind.members))
+        own = np.array(kind.members), list(kind.arrays), constants
+        cohorts.append(Cohort(stepper.roles, *own, lambda *_: (), False, options, placement))
+    course = StepCourse(steppers, checked_count("report_every", every))
+    driver = Driver(members, cohorts, course, Ledger.empty(len(members), names, []), goal)
+    start(steps, driver, watch, functools.partial(_description, driver, steppers, keys, values))
+    return finished(driver, watch)
+
+
+def _steppers(step: StepFunction, members: Members, keys: jax.Array, hyper: Named) -> list[Stepper]:
+    if not callable(step):
+        raise TypeError(f"`step` must be a function of (state, key), not {describe(step)}.")
+    for name in hyper.keys() - set(accepted_names(step, hyper)):
+        raise TypeError(f"Nothing takes hyper[{name!r}]. Give `step` a parameter of that name.")
+    types = jax.tree.map(type_of_a_row, (keys, hyper))
+    names: list[str] = []
+
+    def call(*args: PyTree) -> PyTree:
+        arrays, report = call_step(step, *args)
+        names[:] = report  # in the user's order, which a traced dict loses
+        return arrays, report
+
+    steppers: list[Stepper] = []
+    for kind in kinds_of(members):
+        roles, _ = find_roles("step", functools.partial(call, kind), kind, types, lambda _: False)
+        first = steppers[0].names if steppers else list(names)
+        if set(names) != set(first):
+            raise ValueError(
+                f"`step` reports {names} for member {kind.members[0]}, but {first} for member 0. "
+                "All members must report the same names."
+            )
+        steppers.append(Stepper(roles, step, first))
+    return steppers
+
+
+def _description(
+    driver: Driver, steppers: Sequence[Stepper], keys: jax.Array, hyper: Named
+) -> Description:
+    probes = []
+    for stepper in steppers:
+        arrays, own = first_member(stepper.roles, hyper)
+        call = functools.partial(call_step, stepper.step, stepper.roles.kind)
+        probes.append(Probe(call, (arrays, jax.random.key(0), own), is_smooth=False))
+    return Description(driver, "iterate", keys, hyper, {}, {}, {"step": probes})

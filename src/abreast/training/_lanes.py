@@ -1,0 +1,84 @@
+"""The threads that keep every core busy. Compiled calls from different threads run side by side."""
+
+import contextlib
+import contextvars
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import jax
+
+from abreast.trees import PyTree
+
+T = TypeVar("T")
+# JAX's context managers, such as `enable_x64`, hold for one thread only.
+_SETTINGS = [value for value in vars(jax).values() if isinstance(value, type(jax.enable_x64))]
+
+
+def count_cores() -> int:
+    """The cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def in_callers_settings() -> Callable[[Callable[[], T]], T]:
+    """A function that makes calls, on any thread, under the JAX settings that hold here and now."""
+    values = [(setting, setting.value) for setting in _SETTINGS]
+    variables = contextvars.copy_context()
+
+    def call(work: Callable[[], T]) -> T:
+        with contextlib.ExitStack() as stack:
+            for setting, value in values:
+                if setting.value != value:
+                    stack.enter_context(setting(value))
+            return variables.copy().run(work)
+
+    return call
+
+
+class Lanes:
+    """Takes work in the order given, on one thread a core. `close` drops what has not begun.
+
+    Args:
+        budget: the bytes of scratch that all running work may hold together.
+    """
+
+    def __init__(self, budget: float) -> None:
+        self.count, self.budget = count_cores(), budget
+        self._pool = ThreadPoolExecutor(self.count, "abreast-lane")
+        self._in_settings = in_callers_settings()
+        self._held, self._freed = 0, threading.Condition()
+
+    def start(self, work: Callable[[], T]) -> Future[T]:
+        return self._pool.submit(self._in_settings, work)
+
+    def compute(
+        self, work: Callable[[], PyTree], scratch: int, after: Future[PyTree] | None
+    ) -> Future[PyTree]:
+        """Starts `work` once `after` is done and there is room, and holds a lane until it ends."""
+
+        def in_turn() -> PyTree:
+            if after is not None:
+                after.result()  # it came earlier in the queue, so it has a lane
+            with self._room_for(scratch):
+                return jax.block_until_ready(work())
+
+        return self.start(in_turn)
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    @contextlib.contextmanager
+    def _room_for(self, scratch: int) -> Iterator[None]:
+        with self._freed:
+            self._freed.wait_for(lambda: not self._held or self._held + scratch <= self.budget)
+            self._held += scratch
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._held -= scratch
+                self._freed.notify_all()

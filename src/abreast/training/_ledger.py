@@ -1,0 +1,141 @@
+"""The host's record of how far a run has come, and of how each member is doing."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+Mode = Literal["min", "max"]
+
+
+class Goal(NamedTuple):
+    """Which entry of the history ranks members, which way, and how long they may stall."""
+
+    monitor: str | None
+    mode: Mode = "min"
+    patience: int | None = None
+
+
+def checked_goal(
+    names: Sequence[str], monitor: str | None, mode: Mode, patience: int | None = None
+) -> Goal:
+    if mode not in ("min", "max"):
+        raise ValueError(f'`mode` must be "min" or "max", not {mode!r}.')
+    if monitor is not None and monitor not in names:
+        raise ValueError(
+            f"`monitor` is {monitor!r}, but the history will hold {list(names)}. Name one of those."
+        )
+    if monitor is None and mode == "max":
+        raise ValueError(f'mode="max" needs `monitor`: one of {list(names)}.')
+    return Goal(monitor, mode, patience)
+
+
+@dataclasses.dataclass
+class Ledger:
+    """Arrays have an entry, or a column, for each member, except `ends`.
+
+    A run's length is counted in its own unit: epochs for `fit`, and steps for `iterate`, where an
+    epoch is the steps of one report.
+
+    Attributes:
+        history: a row for each epoch, planned ones included.
+        ends: the units done at the end of each epoch.
+        totals: for the epoch under way, a row for each reported number, summed over `weights`.
+        scored: the epoch whose values describe the member's result, or -1.
+        waited: epochs since its best score.
+        is_best: whether its arrays are its best, and not yet copied there.
+        paused: whether it sits out this part of the run.
+        lag: the units that it has sat out.
+        epoch: how many epochs are complete.
+        batch: how many batches of a stream the next one has had.
+    """
+
+    history: dict[str, np.ndarray]
+    ends: np.ndarray
+    totals: np.ndarray
+    weights: np.ndarray
+    scored: np.ndarray
+    waited: np.ndarray
+    lag: np.ndarray
+    is_best: np.ndarray
+    failed: np.ndarray
+    stopped: np.ndarray
+    paused: np.ndarray
+    epoch: int = 0
+    batch: int = 0
+
+    @classmethod
+    def empty(cls, members: int, reported: Sequence[str], measured: Sequence[str]) -> "Ledger":
+        """`reported` names what steps give, and `measured` what is found after an epoch."""
+        return cls(
+            history={name: np.zeros((0, members)) for name in (*reported, *measured)},
+            ends=np.zeros(0, int),
+            totals=np.zeros((len(reported), members)),
+            weights=np.zeros(members),
+            scored=np.full(members, -1),
+            waited=np.zeros(members, int),
+            lag=np.zeros(members, int),
+            is_best=np.ones(members, bool),
+            failed=np.zeros(members, bool),
+            stopped=np.zeros(members, bool),
+            paused=np.zeros(members, bool),
+        )
+
+    @property
+    def is_active(self) -> np.ndarray:
+        return np.asarray(~(self.failed | self.stopped | self.paused))
+
+    @property
+    def done(self) -> int:
+        """The units in the complete epochs."""
+        return int(self.ends[self.epoch - 1]) if self.epoch else 0
+
+    @property
+    def length(self) -> int:
+        """The units in the next epoch."""
+        return int(self.ends[self.epoch]) - self.done
+
+    def plan(self, total: int, every: int) -> None:
+        """Makes room for epochs of `every` units, until `total` are done."""
+        ends = np.minimum(np.arange(self.done, total, every) + every, total)
+        self.ends = np.concatenate([self.ends[: self.epoch], ends])
+        room = np.full((len(ends), len(self.failed)), np.nan)
+        self.history = {
+            name: np.concatenate([rows[: self.epoch], room]) for name, rows in self.history.items()
+        }
+
+    def add(self, members: np.ndarray, reports: np.ndarray, weight: int) -> None:
+        """Takes a row for each of `members`: the reported numbers, then whether it has failed."""
+        self.totals[:, members] += weight * reports[:, :-1].T.astype(float)
+        self.weights[members] += weight
+        self.failed[members] |= reports[:, -1] != 0
+
+    def close_epoch(self, measured: Mapping[str, np.ndarray], goal: Goal) -> None:
+        """Records the epoch, and stops the members that have run out of patience."""
+        means = dict(zip(self.history, self.totals / np.maximum(self.weights, 1), strict=False))
+        for name, values in {**means, **measured}.items():
+            self.history[name][self.epoch] = np.where(self.is_active, values, np.nan)
+        if goal.monitor is None or goal.patience is None:
+            self.scored[self.is_active] = self.epoch
+            self.scored[self.failed] = -1
+        else:
+            self._judge(goal.monitor, -1 if goal.mode == "max" else 1, goal.patience)
+        self.lag[self.paused] += self.length
+        self.totals[:], self.weights[:] = 0, 0
+        self.epoch, self.batch = self.epoch + 1, 0
+
+    def scores(self, name: str) -> np.ndarray:
+        """Each member's value in its scored epoch."""
+        members, scores = np.flatnonzero(self.scored >= 0), np.full(len(self.scored), np.nan)
+        scores[members] = self.history[name][self.scored[members], members]
+        return scores
+
+    def _judge(self, monitor: str, sign: int, patience: int) -> None:
+        lowest = np.where(self.scored < 0, np.inf, sign * self.scores(monitor))
+        improved = sign * self.history[monitor][self.epoch] < lowest
+        self.scored[improved] = self.epoch
+        self.waited = np.where(improved, 0, self.waited + self.is_active)
+        # A member that has never had a finite score has no better weights than its latest.
+        self.is_best |= improved | (self.scored < 0)
+        self.stopped |= self.is_active & (self.waited >= patience)

@@ -1,0 +1,105 @@
+"""Where a run's arrays live, and moving them between there and the host."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from abreast.mapping import current_backend
+from abreast.trees import PyTree, from_host, member_sharding, to_host, with_auto_axes
+
+_ALIGNMENT = 64  # at which JAX takes a NumPy array on the CPU without a copy
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Over `mesh` if there is one, or else on `device`, or else wherever JAX puts new arrays.
+
+    Attributes:
+        is_spread: whether several devices take part, by `mesh` or by the caller's own doing.
+    """
+
+    backend: str
+    mesh: Mesh | None = None
+    device: jax.Device | None = None
+    is_spread: bool = False
+
+    @classmethod
+    def following(cls, arrays: PyTree, mesh: Mesh | None) -> "Placement":
+        """On `mesh`, or where the caller has committed `arrays`."""
+        if mesh is not None:
+            return cls(mesh.devices.flat[0].platform, mesh, is_spread=True)
+        leaves = jax.tree.leaves(arrays, lambda node: not jax.tree_util.is_tree_node(type(node)))
+        placed = [x for x in leaves if isinstance(x, jax.Array) and x.committed]
+        devices = {device for array in placed for device in array.sharding.device_set}
+        is_spread = len(devices) > 1 or not jax.sharding.get_abstract_mesh().empty
+        if not devices:
+            return cls(current_backend(), is_spread=is_spread)
+        device: PyTree = devices.pop()
+        return cls(device.platform, None, None if is_spread else device, is_spread)
+
+    @property
+    def has_lanes(self) -> bool:
+        return self.backend == "cpu" and not self.is_spread
+
+    @property
+    def is_default(self) -> bool:
+        return self.device is None and not self.is_spread
+
+    @property
+    def spans_hosts(self) -> bool:
+        return self.mesh is not None and self.mesh.is_multi_process
+
+    def rows(self, tree: PyTree) -> PyTree:
+        """Places arrays that have a row for each member."""
+        mesh = self.mesh
+        if mesh is None:
+            return jax.device_put(tree, self.device)
+        return jax.tree.map(lambda x: _sharded(x, member_sharding(mesh, len(x))), tree)
+
+    def copied_rows(self, tree: PyTree) -> PyTree:
+        """As `rows`, in memory of their own."""
+        return jax.tree.map(copied, self.rows(tree))
+
+    def whole(self, tree: PyTree) -> PyTree:
+        """Places arrays that every member needs all of."""
+        if self.mesh is None:
+            return jax.device_put(tree, self.device)
+        everywhere = jax.NamedSharding(with_auto_axes(self.mesh), jax.P())
+        return jax.tree.map(lambda x: _sharded(x, everywhere), tree)
+
+    def for_caller(self, array: np.ndarray) -> jax.Array:
+        """With several hosts, each gets all members."""
+        placed: jax.Array = jax.device_put(array) if self.spans_hosts else self.rows(array)
+        return placed
+
+    def on_any_host(self, flags: Sequence[bool]) -> list[bool]:
+        """So that hosts, whose clocks and signals differ, take the same turn."""
+        if not self.spans_hosts:
+            return list(flags)
+        return list(map(bool, multihost_utils.process_allgather(np.array(flags)).any(0)))
+
+
+def copied(array: jax.Array) -> jax.Array:
+    copy: jax.Array = jax.device_put(
+        array, array.sharding if array.committed else None, may_alias=False
+    )
+    return copy
+
+
+def _sharded(array: jax.Array, sharding: jax.NamedSharding) -> jax.Array:
+    if getattr(array, "sharding", None) == sharding:
+        return array
+    placed: jax.Array = from_host(to_host(array), array, sharding)
+    return placed
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,101 @@
+"""A run as a table, a figure or a DataFrame."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from abreast._extras import needs_extra
+from abreast.mapping import format_table
+from abreast.storage import FilePath, resolve
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+    from abreast.training._run import Run
+
+_MOST_LABELS = 12
+_PANELS_IN_A_ROW = 3
+
+
+def table(run: "Run", chosen: Sequence[int]) -> str:
+    status = dict.fromkeys(run.stopped, "stopped") | dict.fromkeys(run.failed, "failed")
+    scores = {} if run.monitor is None else {run.monitor: run.scores}
+    columns = [*run.hyper.items(), *scores.items(), *run.metrics.items()]
+    unit, ends = _axis(run)
+    lengths = np.diff(ends, prepend=0) @ _has_run(run)
+    rows: list[list[object]] = [["member", *(name for name, _ in columns), f"{unit}s", "status"]]
+    for i in chosen:
+        values = [_short(values[i]) for _, values in columns]
+        rows.append([i, *values, lengths[i] if run.history else "", status.get(i, "")])
+    more = len(run.scores) - len(chosen)
+    return format_table(rows) + (f"\n... and {more} more" if more else "")
+
+
+def plot(run: "Run", path: FilePath | None) -> "Figure":
+    with needs_extra("plot", "run.plot"):
+        from matplotlib import colormaps
+        from matplotlib.figure import Figure
+
+    if not run.history:
+        raise ValueError("There is nothing to plot, since `step` reports no numbers.")
+    labels = [
+        ", ".join(f"{name}={_short(values[i])}" for name, values in run.hyper.items())
+        for i in range(len(run.scores))
+    ]
+    shades = dict(zip(dict.fromkeys(labels), np.linspace(0, 0.9, len(set(labels))), strict=True))
+    columns = min(len(run.history), _PANELS_IN_A_ROW)
+    rows = math.ceil(len(run.history) / columns)
+    figure = Figure(figsize=(7 * columns, 4.5 * rows), layout="constrained")
+    unit, ends = _axis(run)
+    for number, (name, curves) in enumerate(run.history.items(), 1):
+        axes = figure.add_subplot(rows, columns, number)
+        lines = axes.plot(ends, curves, linewidth=0.8)
+        for line, label in zip(lines, labels, strict=True):
+            line.set_color(colormaps["viridis"](shades[label]))
+        is_log = name in ("loss", "validation") and not (curves <= 0).any()
+        axes.set(xlabel=unit, ylabel=name, yscale="log" if is_log else "linear")
+    if run.hyper and len(shades) <= _MOST_LABELS:
+        named = dict(zip(labels, lines, strict=True))
+        axes.legend(named.values(), named, fontsize="small")
+    if path is not None:
+        resolve(path).parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(resolve(path), dpi=120)
+    return figure
+
+
+def frame(run: "Run") -> "DataFrame":
+    with needs_extra("pandas", "run.to_frame"):
+        import pandas as pd
+
+    unit, ends = _axis(run)
+    member, epoch = np.indices((len(run.scores), len(ends))).reshape(2, -1)
+    columns = {"member": member, unit: epoch if run.steps is None else ends[epoch]}
+    hyper = {
+        name: values[member] if values.ndim == 1 else list(values[member])
+        for name, values in run.hyper.items()
+    }
+    history = {name: rows[epoch, member] for name, rows in run.history.items()}
+    history = {f"history.{n}" if n in columns else n: values for n, values in history.items()}
+    hyper = {f"hyper.{n}" if n in columns | history else n: values for n, values in hyper.items()}
+    return pd.DataFrame({**columns, **hyper, **history})
+
+
+def _axis(run: "Run") -> tuple[str, np.ndarray]:
+    """The run's unit, and how many were done at each row of its history."""
+    if run.steps is None:
+        return "epoch", np.arange(1, len(run.history["loss"]) + 1)
+    return "step", run.steps
+
+
+def _has_run(run: "Run") -> np.ndarray:
+    has_run = np.zeros((len(_axis(run)[1]), len(run.scores)), bool)
+    for rows in run.history.values():
+        has_run |= ~np.isnan(rows)
+    return has_run
+
+
+def _short(value: np.ndarray) -> str:
+    return f"{float(value):.4g}" if np.ndim(value) == 0 else str(np.asarray(value).tolist())

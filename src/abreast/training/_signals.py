@@ -1,0 +1,46 @@
+"""Holding back Ctrl-C and SIGTERM until a run has been saved."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+
+class Interruption:
+    """The first signal is noted while `deferring`. A second acts at once."""
+
+    def __init__(self) -> None:
+        self._number: int | None = None
+
+    def is_requested(self) -> bool:
+        return self._number is not None
+
+    @contextlib.contextmanager
+    def deferring(self) -> Iterator[None]:
+        is_main = threading.current_thread() is threading.main_thread()
+        handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if is_main}
+        previous = {n: h for n, h in handlers.items() if h is not None and h != signal.SIG_IGN}
+
+        def restore() -> None:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+        def defer(number: int, frame: FrameType | None) -> None:
+            self._number = number
+            restore()
+
+        for number in previous:
+            signal.signal(number, defer)
+        try:
+            yield
+        finally:
+            restore()
+
+    def act(self, message: str) -> None:
+        """Ends the run as the signal would have; a host that got none ends as for SIGTERM."""
+        if self._number == signal.SIGINT:
+            raise KeyboardInterrupt(message)
+        if callable(handler := signal.getsignal(signal.SIGTERM)):
+            handler(signal.SIGTERM, None)
+        raise SystemExit(128 + signal.SIGTERM)

@@ -1,0 +1,16 @@
+"""Warnings that point at the user's line, from any depth."""
+
+import itertools
+import sys
+import traceback
+import warnings
+
+_OURS = ("abreast.training", "contextlib")
+
+
+def warn(message: str) -> None:
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    ours = itertools.takewhile(lambda name: name.startswith(_OURS), modules)
+    warnings.warn(message, RuntimeWarning, stacklevel=len(list(ours)) + 1)

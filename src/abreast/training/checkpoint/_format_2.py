@@ -1,0 +1,156 @@
+"""Checkpoint format 2: one Orbax folder a save, with an array for each name.
+
+    ledger.<field>, history.<name>      the host's record, and `ledger.checksum` over both
+    cohort<c>.block<b>.<part>.<name>    a row for each member; see `_parts` for the parts
+    cohort<c>.block<b>.checksum         one a row, so that each host checks in its own rows
+    ledger.cohort<c>.block<b>           which member each row is; -1 for padding
+
+One process saves each cohort as one block. A run resumes on any number of devices or hosts.
+"""
+
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+
+from abreast.training._block import Block, joined
+from abreast.training._cohort import Cohort
+from abreast.training._driver import Driver
+from abreast.training._ledger import Ledger
+from abreast.training._state import Named, array_names
+from abreast.trees import PyTree
+
+Saved = dict[str, np.ndarray]
+_FIELDS = [field.name for field in dataclasses.fields(Ledger) if field.name != "history"]
+
+
+class Damaged(Exception):
+    """What was read is not what was written."""
+
+
+def snapshot(driver: Driver) -> dict[str, PyTree]:
+    """In arrays that no later step changes. Orbax takes no empty ones."""
+    ledger, is_shared_out = driver.ledger, driver.placement.spans_hosts
+    arrays: Named = {}
+    record = {f"ledger.{name}": np.array(getattr(ledger, name)) for name in _FIELDS}
+    for name, rows in zip(array_names(ledger.history), ledger.history.values(), strict=True):
+        record[f"history.{name}"] = rows[: ledger.epoch].copy()
+    for c, cohort in enumerate(driver.cohorts):
+        for b, block in enumerate(cohort.blocks if is_shared_out else [joined(cohort.blocks)]):
+            named = _filled(named_arrays(block))
+            if not cohort.has_new_frozen_arrays:
+                named = {name: x for name, x in named.items() if not name.startswith("frozen.")}
+            if is_shared_out:
+                named = driver.placement.copied_rows(named)
+            named["checksum"] = _on_each_host(named) if is_shared_out else _row_checksums(named)
+            arrays |= {f"cohort{c}.block{b}.{name}": array for name, array in named.items()}
+            record[f"ledger.cohort{c}.block{b}"] = block.members.copy()
+    record = _filled(record)
+    return {**arrays, **record, "ledger.checksum": _checksum(record)}
+
+
+def verify(saved: Saved) -> None:
+    record = {name: x for name, x in saved.items() if name.startswith(("ledger.", "history."))}
+    if not np.array_equal(record.pop("ledger.checksum", -1), _checksum(record)):
+        raise Damaged("the checksum of its history is wrong")
+    for block in _under("ledger.", record):
+        if block.startswith("cohort"):
+            named = _under(f"{block}.", saved)
+            checksum = named.pop("checksum", -1)
+            if not named or not np.array_equal(checksum, _row_checksums(named)):
+                raise Damaged(f"the checksum of {block} is wrong")
+
+
+def restore(saved: Saved, driver: Driver) -> None:
+    ledger = driver.ledger
+    for name in _FIELDS:
+        value = saved.get(f"ledger.{name}", np.asarray(getattr(ledger, name)))
+        setattr(ledger, name, value.copy() if value.ndim else int(value))
+    for plain, name in zip(array_names(ledger.history), list(ledger.history), strict=True):
+        ledger.history[name] = saved.get(f"history.{plain}", ledger.history[name])
+    for c, cohort in enumerate(driver.cohorts):
+        numbers = itertools.count()
+        prefixes = itertools.takewhile(
+            lambda prefix: f"ledger.{prefix}" in saved, (f"cohort{c}.block{b}" for b in numbers)
+        )
+        blocks = {prefix: _under(f"{prefix}.", saved) for prefix in prefixes}
+        members = np.concatenate([saved[f"ledger.{prefix}"] for prefix in blocks])
+        rows = np.argsort(members)[-len(cohort.members) :]
+        parts = list(blocks.values())
+        named = {name: np.concatenate([part[name] for part in parts])[rows] for name in parts[0]}
+        load(cohort, named, ledger)
+
+
+def named_arrays(block: Block) -> dict[str, PyTree]:
+    """All of a block that a step or a callback may change."""
+    named = {"is_frozen": block.state.is_frozen}
+    for part, arrays in _parts(block).items():
+        named |= {saved: arrays[name] for name, saved in saved_names(part, arrays).items()}
+    return named
+
+
+def saved_names(part: str, arrays: Named) -> dict[str, str]:
+    names = sorted(arrays)
+    plain = array_names(names) if part == "hyper" else names  # the rest are plain already
+    return {name: f"{part}.{each}" for name, each in zip(names, plain, strict=True)}
+
+
+def load(cohort: Cohort, named: dict[str, PyTree], ledger: Ledger) -> None:
+    """Puts arrays with a row for each member, named as `named_arrays` does, into the cohort."""
+    whole = joined(cohort.blocks)
+    for part, arrays in _parts(whole).items():
+        for name, saved in saved_names(part, arrays).items():
+            arrays[name] = named.get(saved, arrays[name])
+    whole.state = whole.state._replace(is_frozen=named["is_frozen"])
+    cohort.load(whole, ledger.is_active)
+    cohort.has_new_frozen_arrays = any(name.startswith("frozen.") for name in named)
+
+
+def _parts(block: Block) -> dict[str, Named]:
+    return {
+        "member": block.state.arrays,
+        "optimizer": block.state.optimizer,
+        "best": block.state.best,
+        "frozen": block.constants.arrays,
+        "hyper": block.constants.hyper,
+    }
+
+
+def _filled(named: Mapping[str, PyTree]) -> dict[str, PyTree]:
+    return {name: array for name, array in named.items() if array.size}
+
+
+def _under(prefix: str, saved: Saved) -> Saved:
+    return {name.removeprefix(prefix): x for name, x in saved.items() if name.startswith(prefix)}
+
+
+def _checksum(named: Saved) -> np.ndarray:
+    checksum = 0
+    for name in sorted(named):
+        array = named[name]
+        checksum = zlib.crc32(f"{name} {array.dtype.name} {array.shape}".encode(), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, checksum)
+    return np.array(checksum, np.uint32)
+
+
+def _row_checksums(named: Saved) -> np.ndarray:
+    if len(lengths := {array.shape[:1] for array in named.values()}) > 1:
+        raise Damaged("its arrays differ in length")
+    rows = range(*lengths.pop())
+    return np.stack([_checksum({n: x[row, ...] for n, x in named.items()}) for row in rows])
+
+
+def _on_each_host(named: Mapping[str, jax.Array]) -> jax.Array:
+    """The checksums of the rows, each found where the row is."""
+    like = named["is_frozen"]
+    shards = {n: {s.device: s.data for s in x.addressable_shards} for n, x in named.items()}
+    parts = [
+        jax.device_put(
+            _row_checksums({n: np.asarray(x[device]) for n, x in shards.items()}), device
+        )
+        for device in shards["is_frozen"]
+    ]
+    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, parts)

@@ -1,0 +1,263 @@
+"""Telling one run from another, by a record of plain keys that a manifest can hold.
+
+Arrays made on other hardware differ by rounding, so floats are compared by a projection. Functions
+cannot be compared across processes, but their traces can, and so can their results.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from abreast.mapping import Staged, evaluate, stage
+from abreast.training._driver import Driver
+from abreast.training._lanes import Lanes
+from abreast.training._roles import Roles
+from abreast.training._state import Named, stored
+from abreast.trees import (
+    PyTree,
+    as_weak,
+    describe,
+    from_host,
+    is_inexact,
+    is_key,
+    kinds_of,
+    to_host,
+)
+
+Json = PyTree
+_TOLERANCE_HERE, _TOLERANCE_ELSEWHERE = 1e-5, 1e-3  # as a share of an array's norm
+_HYPER_TOLERANCE = 1e-6
+_PROJECTED_AT_ONCE = 1 << 20
+_LABELS = {
+    "call": "the function called",
+    "members": "the number of members",
+    "shapes": "the shapes of the members or of their optimizer",
+    "weights": "the initial weights",
+    "history": "the names in the history",
+    "data_shapes": "the shapes of `data`",
+    "validation_shapes": "the shapes of `validation`",
+    "weight_decay": "weight decay",
+}
+
+
+class Probe(NamedTuple):
+    """A user's function with fixed inputs. Unless `is_smooth`, rounding may change its results."""
+
+    fn: Callable[..., PyTree]
+    args: tuple[PyTree, ...]
+    is_smooth: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """What a client knows of its run.
+
+    Attributes:
+        settings: compared exactly.
+        arrays: compared to rounding.
+        functions: each with a probe for each kind.
+        in_format_1: makes the identity of that format, if it could have held this run.
+    """
+
+    driver: Driver
+    call: str
+    keys: jax.Array
+    hyper: Named
+    settings: Mapping[str, Json]
+    arrays: Mapping[str, PyTree]
+    functions: Mapping[str, Sequence[Probe]]
+    in_format_1: Callable[[], Json] | None = None
+
+
+class Comparison(NamedTuple):
+    """What differs from the saved run, and the functions that may or may not."""
+
+    changes: list[str]
+    doubts: list[str]
+
+
+class Identity:
+    """Probes compile only when their traces do not settle the matter."""
+
+    def __init__(self, description: Description, lanes: Lanes) -> None:
+        self._description, self._lanes, driver = description, lanes, description.driver
+        self._platform = f"jax {jax.__version__} on {driver.placement.backend}"
+        settings = {
+            "call": description.call,
+            "members": len(driver.initial),
+            "shapes": _hashed(_shapes(driver)),
+            "rng": digest([description.keys]),
+            "history": list(driver.ledger.history),
+            **({"monitor": driver.goal[:2]} if driver.goal.patience else {}),
+            **description.settings,
+        }
+        self._settings = json.loads(json.dumps(settings))
+        self._hyper = {name: _reals(values).tolist() for name, values in description.hyper.items()}
+        arrays = {"weights": [kind.arrays for kind in kinds_of(driver.initial)]}
+        self._arrays = {n: _summary(x) for n, x in {**arrays, **description.arrays}.items()}
+
+    def record(self) -> Json:
+        functions = {
+            name: [
+                {"trace": _trace_digest(staged, probe), "results": self._results(staged, probe)}
+                for staged, probe in self._staged(name)
+            ]
+            for name in self._description.functions
+        }
+        for probes in functions.values():
+            for probe in probes:
+                probe["results"] = probe["results"].result()
+        return {
+            "platform": self._platform,
+            "settings": self._settings,
+            "hyper": self._hyper,
+            "arrays": self._arrays,
+            "functions": functions,
+        }
+
+    def compare(self, saved: Json) -> Comparison:
+        is_here = saved["platform"] == self._platform
+        tolerance = _TOLERANCE_HERE if is_here else _TOLERANCE_ELSEWHERE
+        changes, doubts = [], []
+        for name, old, new in _side_by_side(saved["settings"], self._settings):
+            if old != new:
+                is_short = not isinstance(old, str | list) and not isinstance(new, str | list)
+                changes.append(_label(name) + (f" ({old} there, {new} here)" if is_short else ""))
+        for name, old, new in _side_by_side(saved["hyper"], self._hyper):
+            is_alike = old is not None and new is not None and len(old) == len(new)
+            if not is_alike or not np.allclose(old, new, _HYPER_TOLERANCE, 0, equal_nan=True):
+                changes.append(f"`hyper`[{name!r}]")
+        for name, old, new in _side_by_side(saved["arrays"], self._arrays):
+            if _distance(old, new) > tolerance:
+                changes.append(_label(name))
+        if changes:  # the functions are probed on those, so they would differ too
+            return Comparison(changes, [])
+
+        for name, old, probes in _side_by_side(saved["functions"], self._description.functions):
+            if old is None or probes is None:
+                changes.append(_label(name))
+                continue
+            for record, (staged, probe) in zip(old, self._staged(name), strict=True):
+                if record["trace"] == _trace_digest(staged, probe):
+                    continue
+                distance = _distance(record["results"], self._results(staged, probe).result())
+                if distance > tolerance and (is_here or probe.is_smooth):
+                    changes.append(_label(name))
+                elif is_here or distance > _TOLERANCE_HERE:
+                    doubts.append(_label("optimizer" if name == "weight_decay" else name))
+        return Comparison(list(dict.fromkeys(changes)), list(dict.fromkeys(doubts)))
+
+    def _staged(self, name: str) -> Iterator[tuple[Staged, Probe]]:
+        for probe in self._description.functions[name]:
+            with jax.default_matmul_precision("highest"):
+                staged = stage(lambda *args, fn=probe.fn: stored(fn(*args)), *probe.args)
+            yield staged, probe
+
+    def _results(self, staged: Staged, probe: Probe) -> PyTree:
+        run = jax.jit(functools.partial(evaluate, staged.program))
+        return self._lanes.start(lambda: _summary(run(*_inputs(staged, probe))))
+
+
+def first_member(roles: Roles, hyper: Named) -> tuple[list[PyTree], dict[str, PyTree]]:
+    """The arrays and the hyperparameters of the first member of a kind, apart from any mesh."""
+    kind = roles.kind
+
+    def local(array: jax.Array, row: int | None) -> PyTree:
+        values = np.asarray(to_host(array) if row is None else to_host(array)[row])
+        if is_key(array):
+            return from_host(values, array)
+        return as_weak(jax.device_put(values)) if getattr(array, "weak_type", False) else values
+
+    pairs = zip(kind.arrays, kind.shared, strict=True)
+    arrays = [local(array, None if is_shared else 0) for array, is_shared in pairs]
+    return arrays, {name: local(values, kind.members[0]) for name, values in hyper.items()}
+
+
+def digest(arrays: Sequence[PyTree]) -> str:
+    hashed = hashlib.blake2b(digest_size=8)
+    for array in arrays:
+        hashed.update(f"{np.shape(array)}".encode() + to_host(array).tobytes())
+    return hashed.hexdigest()
+
+
+def projection(values: np.ndarray) -> tuple[float, float]:
+    """A flat real array's product with a fixed wave, and its norm."""
+    total = squares = 0.0
+    for start in range(0, len(values), _PROJECTED_AT_ONCE):
+        part = values[start : start + _PROJECTED_AT_ONCE].astype(float)
+        part = np.nan_to_num(part, posinf=1, neginf=-1)
+        total += part @ np.sin(np.arange(start + 1, start + 1 + len(part), dtype=float))
+        squares += part @ part
+    return float(total), float(squares**0.5)
+
+
+def _inputs(staged: Staged, probe: Probe) -> list[PyTree]:
+    return [*jax.tree.leaves(probe.args), *staged.closed_over]
+
+
+def _trace_digest(staged: Staged, probe: Probe) -> str:
+    def probed(*arrays: jax.Array) -> list[jax.Array]:
+        return evaluate(staged.program, *arrays)
+
+    types = [jax.typeof(array) for array in _inputs(staged, probe)]
+    return _hashed(jax.jit(probed).lower(*types).as_text() + digest(staged.closed_over))
+
+
+def _hashed(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def _shapes(driver: Driver) -> str:
+    parts = []
+    for cohort in driver.cohorts:
+        state, constants = cohort.types
+        parts += [str(cohort.members.tolist()), *cohort.roles.each]
+        for named in (state.arrays, state.optimizer, constants.arrays):
+            parts += [f"{name} {describe(named[name])}" for name in sorted(named)]
+    return ", ".join(parts)
+
+
+def _reals(array: PyTree) -> np.ndarray:
+    values = to_host(array).reshape(-1)
+    return np.concatenate([values.real, values.imag]) if np.iscomplexobj(values) else values
+
+
+def _summary(tree: PyTree) -> list[Json]:
+    """A projection and a norm for each array of floats, and a digest for each of the rest."""
+    return [
+        list(projection(_reals(x))) if is_inexact(x) else digest([to_host(x).astype(np.int64)])
+        for x in jax.tree.leaves(tree)
+    ]
+
+
+def _distance(old: list[Json] | None, new: list[Json] | None) -> float:
+    """The largest relative change between two summaries."""
+    if old is None or new is None or len(old) != len(new):
+        return np.inf
+    norms = [each[1] for each in old if isinstance(each, list)]
+    # An array that is zero in theory, as some gradients are, holds only rounding.
+    floor = max(norms, default=0) * _TOLERANCE_ELSEWHERE
+    distance = 0.0
+    for before, after in zip(old, new, strict=True):
+        if before != after:
+            if not (isinstance(before, list) and isinstance(after, list)):
+                return np.inf
+            change = np.abs(np.subtract(before, after)).max()
+            distance = max(distance, change / max(before[1], after[1], floor))
+    return distance
+
+
+def _side_by_side(
+    old: Mapping[str, Json], new: Mapping[str, Json]
+) -> Iterator[tuple[str, Json, Json]]:
+    return ((name, old.get(name), new.get(name)) for name in {**old, **new})
+
+
+def _label(name: str) -> str:
+    return _LABELS.get(name, f"`{name}`")
