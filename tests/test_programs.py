@@ -25,6 +25,22 @@ def test_demo(tmp_path):
     assert (tmp_path / "learning_curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_ppo_resumes_as_if_never_paused(tmp_path):
+    def train(updates, *flags):
+        return run(ROOT / "examples/ppo.py", "--updates", str(updates), *flags, cwd=tmp_path)
+
+    def best(output):
+        return float(re.search(r"best mean return ([\d.]+)", output)[1])
+
+    early = train(4, "--checkpoint", "run")
+    assert (tmp_path / "ppo_returns.png").read_bytes().startswith(b"\x89PNG")
+    saved = set((tmp_path / "run").rglob("*"))
+    resumed = train(12, "--checkpoint", "run")
+    assert saved and set((tmp_path / "run").rglob("*")) != saved
+    assert resumed == train(12)
+    assert best(early) < best(resumed) > 100  # a random policy lasts about 22 steps
+
+
 def test_deep_ensembles_reach_the_noise_floor(tmp_path):
     generator = np.random.default_rng(0)
     x = generator.standard_normal((400, 3))
