@@ -10,6 +10,7 @@ import jax
 SUITES = [
     "maps",
     "training",
+    "epochs",
     "memory",
     "layers",
     "many_members",

@@ -16,6 +16,7 @@ from benchmarks.timing import check, race, show
 
 EXAMPLES = 21 * BATCH
 PATIENCE_SECONDS = 45  # a contender that takes longer is stopped, and shown as inf
+GAINS_OVER_TORCH = {"mlp": 2, "convnet": 1.4}
 # For one example: two flops a product, forwards, for the weights, and for all inputs but the first.
 FLOPS = {
     "mlp": 4 * 64 * HIDDEN + 6 * HIDDEN * 10,
@@ -59,11 +60,17 @@ def main():
         )
         for kind, members in MEMBERS.items():
             times = {who: run(who, kind, path) for who in ["abreast", *rivals]}
-            for who in sorted(times, key=times.get)[:2]:
+            judged = {"abreast", "torch_func", min(rivals, key=times.get)}
+            for who in sorted(judged & times.keys()):
                 times[who] = min(times[who], run(who, kind, path))
             show(f"{members} {kind}s, {EPOCHS} epochs", times, "s")
             check(
                 "ours / the best other", times["abreast"] / min(map(times.get, rivals)), at_most=1
             )
+            if "torch_func" in times:
+                gain = times["torch_func"] / times["abreast"]
+                check("torch.func / ours", gain, at_least=GAINS_OVER_TORCH[kind])
+            else:
+                print("  torch.func / ours: not measured, since PyTorch is not installed")
             share = FLOPS[kind] * members * EPOCHS * EXAMPLES / times["abreast"] / rate
             print(f"  {share:.0%} of the matmul rate, {rate / 1e9:.0f} GFLOP/s, start-up included")
