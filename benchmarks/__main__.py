@@ -9,6 +9,7 @@ import jax
 
 SUITES = [
     "maps",
+    "accelerator",
     "training",
     "epochs",
     "memory",

@@ -5,6 +5,7 @@ import contextlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.extend.core import jaxprs_in_params
 
 STRATEGIES = ["auto", "vmap", "scan", "loop"]
@@ -16,6 +17,13 @@ def normal(seed, *shape):
 
 def keys(count, seed=0):
     return jax.random.split(jax.random.key(seed), count)
+
+
+def devices(count):
+    """The CPU is split into four, but a machine with an accelerator may have fewer."""
+    if jax.device_count() < count:
+        pytest.skip(f"needs {count} devices")
+    return jax.devices()[:count]
 
 
 def loop(fn, *sequences):

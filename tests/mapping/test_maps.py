@@ -7,7 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import abreast as ab
-from tests.helpers import STRATEGIES, assert_close, compilations, equations, keys, loop, normal
+from tests.helpers import (
+    STRATEGIES,
+    assert_close,
+    compilations,
+    devices,
+    equations,
+    keys,
+    loop,
+    normal,
+)
 
 chunks = st.none() | st.integers(1, 8)
 strategies = st.sampled_from(STRATEGIES)
@@ -164,7 +173,7 @@ def test_composes_with_transforms(strategy):
 
 
 def test_works_inside_shard_map():
-    mesh = jax.sharding.Mesh(jax.devices()[:2], "d")
+    mesh = jax.sharding.Mesh(devices(2), "d")
 
     def local(xs, w):
         return ab.map(lambda x: x * w, xs, out_axes="sum", chunk=2)[None]

@@ -14,7 +14,7 @@ import optax
 import psutil
 import pytest
 
-from tests.helpers import assert_close
+from tests.helpers import assert_close, devices
 from tests.training.problems import DATA, fit, loss, network, noisy_loss
 from tests.training.test_long_runs import BATCHES
 
@@ -42,7 +42,7 @@ def assert_same_run(run, expected):
 
 def test_a_run_resumes_on_other_devices(tmp_path):
     sweep(epochs=4, batch_size=10, checkpoint=tmp_path)
-    mesh, seen = jax.sharding.Mesh(jax.devices()[:2], "members"), []
+    mesh, seen = jax.sharding.Mesh(devices(2), "members"), []
     run = sweep(
         batch_size=10, checkpoint=tmp_path, mesh=mesh, callback=lambda e: seen.append(e.number)
     )
