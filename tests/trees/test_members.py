@@ -115,6 +115,19 @@ def test_create_equals_a_loop(impl):
     assert_close(ab.Members.create(make, some), ab.Members([make(key) for key in some]))
 
 
+def test_create_repeats_what_does_not_depend_on_the_key():
+    constants = {"bias": jnp.arange(3.0), "weak": jnp.asarray(2.0), "key": jax.random.key(1)}
+
+    def create(keys):
+        return ab.stack(list(ab.Members.create(lambda key: (key, constants), keys)))
+
+    expected = jax.vmap(lambda key: (key, constants))(keys(5))
+    assert_close(create(keys(5)), expected)
+    assert jax.tree.map(jax.typeof, create(keys(5))) == jax.tree.map(jax.typeof, expected)
+    traced = jax.make_jaxpr(lambda: ab.Members.create(lambda key: constants, keys(5)))()
+    assert all(constant.size <= 3 for constant in traced.consts)
+
+
 def test_create_traces_once():
     calls = []
     ab.Members.create(lambda key: calls.append(1) or {"w": jax.random.normal(key)}, keys(50))

@@ -12,6 +12,7 @@ from abreast.mapping._maps import map, vmap
 from abreast.mapping._multihead import check_multihead_limits, chunked_multihead_map
 from abreast.mapping._options import Options, Strategy, checked_count, checked_options
 from abreast.mapping._plan import Plan, format_table, summarize
+from abreast.mapping._random_bits import run_with_fast_random_bits
 from abreast.mapping._repeated import RepeatedMap
 from abreast.mapping._route import route
 from abreast.mapping._sharding import on_auto_axes, tracing_for
@@ -49,6 +50,7 @@ __all__ = [
     "plan_blocks",
     "route",
     "run_with_fast_convolutions",
+    "run_with_fast_random_bits",
     "scratch_budget",
     "split_by_prefix",
     "stage",

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from abreast.mapping import call_compiled
+from abreast.mapping import call_compiled, run_with_fast_random_bits
 from abreast.nn._paths import Paths
 from abreast.nn._scope import Arrays, Call, Collection, Frame, Request, Scope
 from abreast.nn._shapes import in_fast_eval_shape
@@ -105,7 +105,7 @@ class _Recipe:
     init: Any = dataclasses.field(compare=False)
 
     def make(self, key: Any, digests: Any) -> Any:
-        """One array for each row of `digests`: stacked, or with a mesh, as a list."""
+        """One array for each row of `digests`: stacked, or as a list if alone or on a mesh."""
 
         def one(key: jax.Array) -> Any:
             array = jnp.asarray(self.init(key, self.shape, self.dtype), self.dtype)
@@ -123,10 +123,10 @@ class _Recipe:
         each = jax.vmap(of_digest) if self.mesh else functools.partial(jax.lax.map, of_digest)
         # The partitionable form takes seconds to compile for an array with several axes.
         with jax.threefry_partitionable(False):
-            arrays = each(digests.reshape(-1, 2))
+            (arrays,) = run_with_fast_random_bits(each, digests.reshape(-1, 2))
         arrays = arrays.reshape(len(digests), *self.stack, *self.shape)
         if self.mesh is None:
-            return arrays
+            return [arrays[0]] if len(arrays) == 1 else arrays  # unstacking later may compile
         sharding = member_sharding(self.mesh, self.stack[0])
         return jax.lax.with_sharding_constraint(list(jnp.unstack(arrays)), sharding)
 

@@ -34,6 +34,15 @@ def stack_arrays(values: Sequence[Any]) -> Any:
     return as_weak(stacked) if all(is_number(v) or signature(v)[2] for v in values) else stacked
 
 
+def repeat_rows(array: jax.Array, count: int) -> jax.Array:
+    """`count` copies along a new axis 0."""
+    array = jax.device_put(array)  # a tracer inside jit, which must not hold the copies
+    if not _is_on_host(array) or array.weak_type:
+        return jax.lax.broadcast(array, (count,))
+    copies: jax.Array = jax.device_put(np.repeat(np.asarray(array)[None], count, axis=0))
+    return copies
+
+
 def as_weak(array: Any) -> Any:
     """JAX has no public cast to a weak type, but an update keeps the weak type of its target."""
     return jnp.full(array.shape, np.zeros((), array.dtype).item()).at[...].set(array)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from abreast.trees._arrays import is_key
+from abreast.trees._arrays import is_key, repeat_rows
 from abreast.trees._devices import member_sharding
 from abreast.trees._kinds import Kind, PathPredicate
 from abreast.trees._modules import PyTree
@@ -27,6 +27,7 @@ def create_kind(
         keys = jax.device_put(keys, member_sharding(mesh, len(keys)))
     structures: list[Structure] = []
     traced_shared: list[str] = []
+    constants: dict[int, jax.Array] = {}  # such as biases; vmap would compile a broadcast for each
 
     def make_arrays(key: jax.Array) -> tuple[dict[int, Any], dict[int, Any]]:
         structure, arrays = flatten(make(key))
@@ -36,6 +37,8 @@ def create_kind(
                 common[i] = own.pop(i)
                 if isinstance(common[i], jax.core.Tracer):
                     traced_shared.append(path)
+            elif not isinstance(own[i], jax.core.Tracer):
+                constants[i] = own.pop(i)
         structures.append(structure)
         return own, common
 
@@ -51,6 +54,7 @@ def create_kind(
     key_dtype = keys.dtype if is_key(keys) else jax.random.wrap_key_data(keys).dtype
     if not draws_as_in_a_loop(key_dtype):
         own = jax.lax.map(lambda key: make_arrays(key)[0], keys)
+    own |= {i: repeat_rows(array, len(keys)) for i, array in constants.items()}
     if mesh is not None:  # what does not depend on the key has not followed it to the devices
         own = jax.device_put(own, member_sharding(mesh, len(keys)))
     arrays = {**own, **common}
