@@ -1,6 +1,7 @@
 """Ways to compute `conv_general_dilated` that XLA's CPU backend runs well."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from typing import Any
@@ -11,6 +12,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import primitives
 
+from abreast.mapping._convolution_strips import Strips
+from abreast.mapping._unfused import unfused
+
 _MOST_SLICES = 64  # more cost too much to compile
 _FEWEST_KERNEL_FEATURES = 8  # with fewer, the tuned kernel spends its time gathering inputs
 _SMALL_PATCH_ELEMENTS = 16_384  # below this, a loop over groups is mostly overhead
@@ -18,6 +22,11 @@ _CACHED_PATCH_ELEMENTS = 1 << 18  # more than this are cut into blocks of exampl
 # Older versions run a weight gradient, where the kernel is as large as the input, at half speed.
 _HAS_SLOW_LARGE_KERNELS = jax.__version_info__ < (0, 12)
 _LARGE_KERNEL_TERMS = 2048  # in each output; fewer do not repay a longer compile
+_MOST_TERMWISE_FEATURES = 3
+_STRIP_TAPS = range(2, 8)
+# Newer versions are slower at the products that strips need, so they pay for fewer features.
+_STRIP_FEATURES = range(4, 1 + (64 if jax.__version_info__ < (0, 12) else 16))
+_STRIP_ELEMENTS = range(1 << 14, 1 << 20)  # enough to repay the calls, and few enough to be cached
 
 Shape = tuple[int, ...]
 
@@ -41,6 +50,10 @@ def convolve_on_cpu(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
         kernel_dilation=params["rhs_dilation"],
         precision=params["precision"],
         dtype=result.dtype,
+        # Transposition swaps a kernel's two axes of features. With these choices, a convolution and
+        # its two gradients gather only two sets of strips, which XLA then shares.
+        strip_axis=int(rhs_spec[0] > rhs_spec[1]),
+        gradient_strip_axis=int(out_spec[1] > out_spec[0]),
     )
     y = _grouped(window, x, kernel, params["feature_group_count"], params["batch_group_count"])
     return y.transpose(np.argsort([out_spec[0], *out_spec[2:], out_spec[1]]).tolist())
@@ -58,6 +71,8 @@ class _Window:
     kernel_dilation: Shape
     precision: Any
     dtype: Any
+    strip_axis: int
+    gradient_strip_axis: int
 
     @property
     def can_slice(self) -> bool:
@@ -75,7 +90,14 @@ class _Window:
         is_plain = max((*self.strides, *self.kernel_dilation), default=1) == 1
         if not is_dense and is_plain and math.prod(self.taps) > math.prod(x.shape[1:-1]):
             return self.swapped(x, kernel)
-        is_large = math.prod(kernel.shape[:-1]) >= _LARGE_KERNEL_TERMS and len(x) >= 4
+        is_float32 = x.dtype == self.dtype == np.float32
+        if is_float32 and is_dense and is_plain and (y := self.by_strips(x, kernel)) is not None:
+            return y
+        terms = math.prod(kernel.shape[:-1])
+        few_terms = x.shape[-1] <= _MOST_TERMWISE_FEATURES and terms <= _MOST_SLICES
+        if is_float32 and is_dense and few_terms and math.prod(self.taps) > 1:
+            return unfused(self.term_by_term, x, kernel)
+        is_large = terms >= _LARGE_KERNEL_TERMS and len(x) >= 4
         if _HAS_SLOW_LARGE_KERNELS and is_large and is_plain and is_dense and self.has_few_outputs:
             return self.by_shifting_both(x, kernel)
         few_features = x.shape[-1] < _FEWEST_KERNEL_FEATURES
@@ -85,14 +107,14 @@ class _Window:
         prefers_product |= few_features and is_dense and math.prod(self.taps) <= _MOST_SLICES
         if not (self.can_slice and prefers_product):
             return self.by_kernel(x, kernel)
-        each = math.prod(self.positions) * math.prod(kernel.shape[:-1])
+        each = math.prod(self.positions) * terms
         if len(x) * each <= _CACHED_PATCH_ELEMENTS or math.prod(self.taps) == 1:
             return self.by_product(x, kernel)
         most = max(1, _CACHED_PATCH_ELEMENTS // each)
         block = next(size for size in range(most, 0, -1) if len(x) % size == 0)
         blocks = x.reshape(-1, block, *x.shape[1:])
-        y: jax.Array = lax.map(lambda x: self.by_product(x, kernel), blocks)
-        return y.reshape(len(x), *y.shape[2:])
+        ys: jax.Array = lax.map(lambda x: self.by_product(x, kernel), blocks)
+        return ys.reshape(len(x), *ys.shape[2:])
 
     def swapped(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         """Slides the input over the kernel, so that the holes of its dilation are never stored."""
@@ -113,8 +135,10 @@ class _Window:
 
     def by_kernel(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         rank, padding, input_dilation = len(self.taps), self.padding, self.input_dilation
-        if 2 * math.prod(self.taps) > math.prod(x.shape[1:-1]):
-            # XLA would swap a large kernel with its input, into a form with no tuned kernel.
+        # XLA would swap a large kernel with its input, into a form with no tuned kernel.
+        is_large = 2 * math.prod(self.taps) > math.prod(x.shape[1:-1])
+        # With negative padding, the kernel of JAX 0.10 can read beyond its input.
+        if is_large or any(min(edges) < 0 for edges in padding):
             x = lax.optimization_barrier(self.padded(x))
             padding, input_dilation = ((0, 0),) * rank, (1,) * rank
         activations = (0, rank + 1, *range(1, rank + 1))
@@ -149,6 +173,27 @@ class _Window:
         )
         return product.reshape(len(x), *self.positions, -1)
 
+    def by_strips(self, x: jax.Array, kernel: jax.Array) -> jax.Array | None:
+        """None unless this is a narrow convolution of images, or the gradient of one's kernel."""
+        if _suits_strips(x.shape, self.taps, self.positions, kernel.shape[-1]):
+            return Strips(self.strip_axis, self.padding, self.precision).convolve(x, kernel)
+        # In a kernel's gradient, examples and features change places, as do taps and positions.
+        if _suits_strips(x.swapaxes(0, -1).shape, self.positions, self.taps, kernel.shape[-1]):
+            strips = Strips(self.gradient_strip_axis, self.padding, self.precision)
+            gradient = strips.kernel_gradient(x.swapaxes(0, -1), jnp.moveaxis(kernel, 2, 0))
+            return jnp.moveaxis(gradient, 2, 0)
+        return None
+
+    def term_by_term(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        """With so few terms, one pass that multiplies and adds costs less than storing patches."""
+        rows = iter(kernel.reshape(-1, *(1,) * (x.ndim - 1), kernel.shape[-1]))
+        terms: list[jax.Array] = [
+            lax.slice_in_dim(view, feature, feature + 1, axis=-1) * next(rows)
+            for view in self.seen_by_each_tap(x)
+            for feature in range(x.shape[-1])
+        ]
+        return functools.reduce(lax.add, terms)
+
     def by_shifting_both(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         """One product of the input, shifted across, with the kernel, shifted down."""
         (down, across), examples = self.positions, len(x)
@@ -175,6 +220,19 @@ class _Window:
     def padded(self, x: jax.Array) -> jax.Array:
         edges = [(*pad, d - 1) for pad, d in zip(self.padding, self.input_dilation, strict=True)]
         return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+
+
+def _suits_strips(images: Shape, taps: Shape, positions: Shape, outputs: int) -> bool:
+    examples, *space, features = images
+    return (
+        len(taps) == 2
+        and all(isinstance(size, int) for size in images)  # not symbolic, as in an export
+        and all(count in _STRIP_TAPS for count in taps)
+        and all(count <= min(*sizes) for count, *sizes in zip(taps, space, positions, strict=True))
+        and features in _STRIP_FEATURES
+        and outputs in _STRIP_FEATURES
+        and examples * math.prod(space) * max(taps) * max(features, outputs) in _STRIP_ELEMENTS
+    )
 
 
 def _slices(

@@ -1,0 +1,22 @@
+"""Keeping XLA's CPU compiler from fusing work into its neighbours."""
+
+from collections.abc import Callable
+
+import jax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+
+def unfused(fn: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    """`fn(*arrays)` as a call that is never inlined, so that its inputs and result are stored.
+
+    XLA would otherwise repeat cheap-looking work in each consumer. An optimization barrier is not
+    enough, since it is dropped before fusion. Equal calls of equal arrays still run only once.
+    """
+
+    def unfused_call(*arrays: jax.Array) -> jax.Array:
+        with set_xla_metadata(inlineable="true"):  # for the jitted functions that `fn` calls
+            return fn(*arrays)
+
+    with set_xla_metadata(inlineable="false"):
+        output: jax.Array = jax.jit(unfused_call)(*arrays)
+    return output
