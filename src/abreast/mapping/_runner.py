@@ -13,6 +13,7 @@ from abreast.mapping._hoisting import hoist_shared_work
 from abreast.mapping._jaxprs import evaluate
 from abreast.mapping._job import Feed, Job, Result, Task
 from abreast.mapping._plan import Schedule
+from abreast.mapping._products import with_wide_products
 from abreast.mapping._random_bits import with_fast_random_bits
 from abreast.mapping._sharding import on_auto_axes, spread
 from abreast.mapping._sweep import Arrays, Sweep, wide_dtype
@@ -41,7 +42,7 @@ def _fed(feed: Feed, sources: Sequence[Any]) -> Any:
 def _run_task(task: Task, schedule: Schedule, job: Job, backend: str, inputs: Arrays) -> Arrays:
     program = task.program
     if backend == "cpu":
-        program = with_fast_random_bits(with_fast_convolutions(program))
+        program = with_wide_products(with_fast_random_bits(with_fast_convolutions(program)))
     has_axis = [[axis is not None for axis in feed.axes] for feed in task.feeds]
     has_steps = schedule.chunk < task.members
     if has_steps and profile(program, task.own_inputs).shared_flops:

@@ -1,0 +1,39 @@
+"""The weight gradient of a narrow layer keeps its wide form, and its meaning."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import abreast as ab
+from tests.helpers import STRATEGIES, assert_close, loop, normal
+
+WEIGHTS, X = normal(0, 4, 128, 10) / 9, normal(1, 32, 128)
+
+
+def gradient(weights, x):
+    return jax.grad(lambda weights: jnp.sin(x @ weights).mean())(weights)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_gradient_and_its_own_derivatives_equal_the_loop(strategy):
+    def derivatives(fn):
+        y, pull_back = jax.vjp(fn, WEIGHTS, X)
+        return y, pull_back(y), jax.jvp(fn, (WEIGHTS, X), (WEIGHTS, X))
+
+    def looped(weights, x):
+        return loop(gradient, weights, [x] * len(weights))
+
+    mapped = ab.vmap(gradient, (0, None), strategy=strategy)
+    assert_close(jax.jit(lambda: derivatives(mapped))(), jax.jit(lambda: derivatives(looped))())
+
+
+def test_members_on_devices_equal_the_loop():
+    mapped = ab.vmap(gradient, (0, None), mesh=jax.make_mesh((4,), ("members",)))
+    assert_close(mapped(WEIGHTS, X), loop(gradient, WEIGHTS, [X] * 4))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU has the slow form")
+def test_the_compiler_keeps_the_wide_form():
+    compiled = jax.jit(ab.vmap(gradient, (0, None), chunk=1)).lower(WEIGHTS, X).compile()
+    products = [line for line in compiled.as_text().splitlines() if " dot(" in line]
+    assert any("= f32[10,128]{1,0}" in line for line in products)
