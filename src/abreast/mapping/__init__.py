@@ -15,6 +15,7 @@ from abreast.mapping._plan import Plan, format_table, summarize
 from abreast.mapping._random_bits import run_with_fast_random_bits
 from abreast.mapping._repeated import RepeatedMap
 from abreast.mapping._route import route
+from abreast.mapping._samplers import Sampler, run_on_host_keys
 from abreast.mapping._sharding import on_auto_axes, tracing_for
 from abreast.mapping._sizes import format_bytes, parse_bytes
 from abreast.mapping._staging import Staged, call_compiled, stage
@@ -26,6 +27,7 @@ __all__ = [
     "OverBudget",
     "Plan",
     "RepeatedMap",
+    "Sampler",
     "Staged",
     "Strategy",
     "call_compiled",
@@ -49,6 +51,7 @@ __all__ = [
     "parse_bytes",
     "plan_blocks",
     "route",
+    "run_on_host_keys",
     "run_with_fast_convolutions",
     "run_with_fast_random_bits",
     "scratch_budget",

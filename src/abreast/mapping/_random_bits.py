@@ -11,13 +11,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, primitives
 from jax.interpreters import batching, mlir
 
 from abreast.mapping import _threefry
 from abreast.mapping._jaxprs import evaluate, rewrite, trace
+from abreast.mapping._unfused import unfused
 
 _IMPL = "threefry2x32"
 _MOST_DRAWS = 2**29  # from one key; more may need counters of 64 bits
@@ -30,7 +29,7 @@ def with_fast_random_bits(jaxpr: Jaxpr) -> Jaxpr:
         return jaxpr
 
     def swap(eqn: JaxprEqn) -> JaxprEqn:
-        is_covered = eqn.primitive in _FAST and _is_plain_threefry(eqn)
+        is_covered = eqn.primitive in _FAST and is_plain_threefry(eqn)
         return eqn.replace(primitive=_FAST[eqn.primitive]) if is_covered else eqn
 
     rewritten: Jaxpr = rewrite(jaxpr, swap)
@@ -43,7 +42,7 @@ def run_with_fast_random_bits(fn: Callable[..., Any], *arrays: jax.Array) -> lis
     return evaluate(with_fast_random_bits(jaxpr), *arrays, *closed_over)
 
 
-def _is_plain_threefry(eqn: JaxprEqn) -> bool:
+def is_plain_threefry(eqn: JaxprEqn) -> bool:
     keys: Any = eqn.invars[0].aval
     settings = [item for item in eqn.params.items() if item[0] not in ("shape", "bit_width")]
     draws = math.prod(eqn.params.get("shape", ()))
@@ -75,16 +74,9 @@ def _as_keys(data: jax.Array) -> jax.Array:
 
 
 def _unfused(fn: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
-    """`fn(*arrays)`, in a branch that is always taken, since XLA fuses nothing across one.
-
-    It would otherwise repeat the cipher in each consumer, and be slow to compile a chain of keys.
-    A barrier alone is not enough: older versions drop it before they fuse.
-    """
-    jitted, always = jax.jit(fn), lax.optimization_barrier(True)
+    """Fused, the cipher would be repeated in each consumer, and a chain of keys compile slowly."""
     with jax.numpy_rank_promotion("allow"):
-        result = jitted.eval_shape(*arrays)
-        output: jax.Array = lax.cond(always, jitted, lambda *_: jnp.zeros_like(result), *arrays)
-    return output
+        return unfused(fn, *arrays)
 
 
 def _lowered_as(standard: Primitive, written_out: Callable[..., jax.Array]) -> Primitive:

@@ -58,8 +58,12 @@ class _Program:
 def call_compiled(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """`jax.jit(fn)(*args)`, where even a new closure finds the code compiled for an equal trace."""
     staged = stage(fn, *args)
-    run = _compiled(_Program(Fingerprint(staged.program), staged.program))
-    return staged.rebuild(run(*jax.tree.leaves(args), *staged.closed_over))
+    return staged.rebuild(compiled(staged.program)(*jax.tree.leaves(args), *staged.closed_over))
+
+
+def compiled(program: Jaxpr) -> Callable[..., list[jax.Array]]:
+    run: Callable[..., list[jax.Array]] = _compiled(_Program(Fingerprint(program), program))
+    return run
 
 
 @functools.lru_cache(maxsize=256)

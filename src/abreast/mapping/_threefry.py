@@ -3,11 +3,16 @@
 Each function takes the data of keys, of shape `(..., 2)`, and gives exactly what JAX gives.
 """
 
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+Words = TypeVar("Words", jax.Array, np.ndarray)
+
+_CACHED_WORDS = 1 << 15
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 
@@ -37,6 +42,15 @@ def bits(key: jax.Array, count: int, width: int) -> jax.Array:
     return pieces.reshape(*key.shape[:-1], words.shape[-1] * per_word)[..., :count]
 
 
+def words_on_host(keys: np.ndarray, count: int) -> np.ndarray:
+    """Shape `(keys, count)`: the 32-bit stream that is not partitionable."""
+    half = (count + 1) // 2
+    first = np.arange(half, dtype=np.uint32)
+    second = np.where(first + half < count, first + half, 0)
+    batches = np.array_split(keys, min(len(keys), 1 + len(keys) * half // _CACHED_WORDS))
+    return np.vstack([np.hstack(_encrypt(batch, first, second))[:, :count] for batch in batches])
+
+
 def _joined(high: jax.Array, low: jax.Array) -> jax.Array:
     return (high.astype(np.uint64) << 32) | low.astype(np.uint64)
 
@@ -55,7 +69,7 @@ def _words(key: jax.Array, count: int) -> jax.Array:
     return jnp.where(position < half, high, low)  # joining the halves would compile two ciphers
 
 
-def _encrypt(key: jax.Array, high: jax.Array, low: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _encrypt(key: Words, high: Words, low: Words) -> tuple[Words, Words]:
     """Encrypts a row of blocks, each of two words, with each key."""
     schedule = key[..., :1], key[..., 1:], key[..., :1] ^ key[..., 1:] ^ _PARITY
     high, low = high + schedule[0], low + schedule[1]

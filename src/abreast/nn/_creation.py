@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from abreast.mapping import call_compiled, run_with_fast_random_bits
+from abreast.mapping import Sampler, call_compiled, run_on_host_keys, run_with_fast_random_bits
 from abreast.nn._paths import Paths
 from abreast.nn._scope import Arrays, Call, Collection, Frame, Request, Scope
 from abreast.nn._shapes import in_fast_eval_shape
@@ -27,6 +27,7 @@ from abreast.trees import (
 )
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # spreads the members' numbers over all 64 bits
+_MOST_HOST_DRAWS = 1 << 22  # more take NumPy longer than compiling does
 
 
 class Declared(NamedTuple):
@@ -104,19 +105,19 @@ class _Recipe:
     init_key: Hashable
     init: Any = dataclasses.field(compare=False)
 
+    def one(self, key: jax.Array) -> jax.Array:
+        array = jnp.asarray(self.init(key, self.shape, self.dtype), self.dtype)
+        if array.shape != self.shape:
+            raise ValueError(f"it gives shape {array.shape} where {self.shape} was declared")
+        return array
+
     def make(self, key: Any, digests: Any) -> Any:
         """One array for each row of `digests`: stacked, or as a list if alone or on a mesh."""
-
-        def one(key: jax.Array) -> Any:
-            array = jnp.asarray(self.init(key, self.shape, self.dtype), self.dtype)
-            if array.shape != self.shape:
-                raise ValueError(f"it gives shape {array.shape} where {self.shape} was declared")
-            return array
 
         def of_digest(digest: Any) -> Any:
             # As good as fold_in for a cipher's key, and it adds no cipher to compile.
             data = jax.random.key_data(key)
-            return one(
+            return self.one(
                 jax.random.wrap_key_data(data ^ jnp.resize(digest, data.shape), dtype=key.dtype)
             )
 
@@ -153,7 +154,7 @@ def _create_group(recipe: _Recipe, group: Sequence[Request], key: Any) -> list[A
         shape = *recipe.stack, *recipe.shape
         return list(jax.device_put([np.full(shape, is_one, recipe.dtype) for _ in group]))
     try:
-        stacked = call_compiled(recipe.make, key, digests)
+        return _drawn(recipe, digests, key)
     except jax.errors.UnexpectedTracerError as error:
         raise ValueError(
             f"The initializer of {group[0].path!r} depends on the layer's input or weights, but "
@@ -161,6 +162,31 @@ def _create_group(recipe: _Recipe, group: Sequence[Request], key: Any) -> list[A
         ) from error
     except (TypeError, ValueError) as error:
         raise ValueError(f"The initializer of {group[0].path!r} failed: {error}") from error
+
+
+def _drawn(recipe: _Recipe, digests: np.ndarray, key: jax.Array) -> list[jax.Array]:
+    by_compiling = functools.partial(_drawn_by_compiling, recipe, digests)
+    is_staged = isinstance(jax.device_put(0), jax.core.Tracer)  # as in a jit, but not in a vmap
+    draws = digests.size // 2 * math.prod(recipe.shape)
+    if is_staged or recipe.mesh is not None or draws > _MOST_HOST_DRAWS:
+        return by_compiling(key)
+    if (sampler := Sampler.of(recipe.one, key)) is None:
+        return by_compiling(key)
+
+    def on_host(keys: np.ndarray) -> list[np.ndarray] | None:
+        batch = keys.shape[:-1]
+        if not 0 < math.prod(batch) * draws <= _MOST_HOST_DRAWS:
+            return None
+        arrays = sampler(
+            keys[..., None, :] ^ digests.reshape(len(digests), *[1] * len(batch), -1, 2)
+        )
+        return [array.reshape((*batch, *recipe.stack, *recipe.shape)) for array in arrays]
+
+    return run_on_host_keys(on_host, by_compiling, key)
+
+
+def _drawn_by_compiling(recipe: _Recipe, digests: np.ndarray, key: jax.Array) -> list[jax.Array]:
+    stacked = call_compiled(recipe.make, key, digests)
     if isinstance(stacked, list):
         return stacked
     if isinstance(stacked, jax.core.Tracer) or is_key(stacked):
