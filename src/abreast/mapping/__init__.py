@@ -7,12 +7,12 @@ from abreast.mapping._budget import OverBudget, scratch_budget
 from abreast.mapping._convolution import run_with_fast_convolutions
 from abreast.mapping._engine import current_backend
 from abreast.mapping._explain import explain
-from abreast.mapping._jaxprs import constants, evaluate, inline_jits, is_jaxpr, opened, trace
+from abreast.mapping._jaxprs import evaluate, inline_jits, trace
 from abreast.mapping._maps import map, vmap
 from abreast.mapping._multihead import check_multihead_limits, chunked_multihead_map
 from abreast.mapping._options import Options, Strategy, checked_count, checked_options
 from abreast.mapping._plan import Plan, format_table, summarize
-from abreast.mapping._random_bits import run_with_fast_random_bits
+from abreast.mapping._random_bits import fold_in_each, run_with_fast_random_bits
 from abreast.mapping._repeated import RepeatedMap
 from abreast.mapping._route import route
 from abreast.mapping._samplers import Sampler, run_on_host_keys
@@ -35,18 +35,16 @@ __all__ = [
     "checked_count",
     "checked_options",
     "chunked_multihead_map",
-    "constants",
     "current_backend",
     "evaluate",
     "explain",
+    "fold_in_each",
     "format_bytes",
     "format_table",
     "inline_jits",
-    "is_jaxpr",
     "map",
     "member_type",
     "on_auto_axes",
-    "opened",
     "own_outputs",
     "parse_bytes",
     "plan_blocks",

@@ -11,12 +11,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, primitives
 from jax.interpreters import batching, mlir
 
 from abreast.mapping import _threefry
 from abreast.mapping._jaxprs import evaluate, rewrite, trace
 from abreast.mapping._unfused import unfused
+from abreast.trees import to_host
 
 _IMPL = "threefry2x32"
 _MOST_DRAWS = 2**29  # from one key; more may need counters of 64 bits
@@ -40,6 +42,15 @@ def run_with_fast_random_bits(fn: Callable[..., Any], *arrays: jax.Array) -> lis
     """Calls `fn`, and lists the arrays that it returns."""
     jaxpr, closed_over = trace(fn, [jax.typeof(array) for array in arrays])
     return evaluate(with_fast_random_bits(jaxpr), *arrays, *closed_over)
+
+
+def fold_in_each(key: jax.Array, count: int) -> jax.Array:
+    """`fold_in(key, i)` for each `i` below `count`. For JAX's default keys, nothing compiles."""
+    numbers = np.arange(count, dtype=np.uint32)
+    if key.dtype != jax.random.key_dtype(_IMPL):
+        keys: jax.Array = jax.lax.map(functools.partial(jax.random.fold_in, key), numbers)
+        return keys
+    return _as_keys(jax.device_put(_threefry.fold_in_on_host(to_host(key), numbers)))
 
 
 def is_plain_threefry(eqn: JaxprEqn) -> bool:

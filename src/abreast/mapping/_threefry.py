@@ -51,6 +51,11 @@ def words_on_host(keys: np.ndarray, count: int) -> np.ndarray:
     return np.vstack([np.hstack(_encrypt(batch, first, second))[:, :count] for batch in batches])
 
 
+def fold_in_on_host(key: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Shape `(numbers, 2)`, from one key."""
+    return np.stack(_encrypt(key, np.zeros_like(numbers), numbers), axis=-1)
+
+
 def _joined(high: jax.Array, low: jax.Array) -> jax.Array:
     return (high.astype(np.uint64) << 32) | low.astype(np.uint64)
 

@@ -2,9 +2,8 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from abreast.mapping import call_compiled
+from abreast.mapping import fold_in_each
 from abreast.trees import PyTree, as_key, is_array
 
 
@@ -13,11 +12,4 @@ def member_keys(rng: PyTree, members: int) -> jax.Array:
     if isinstance(rng, list | tuple) and rng and all(map(is_array, rng)):
         rng = jnp.stack(rng)
     keys: jax.Array = as_key("rng", rng, members)
-    if not keys.shape:
-        keys = call_compiled(_fold_in_each, keys, np.arange(members, dtype=np.uint32))
-    return keys
-
-
-def _fold_in_each(key: jax.Array, members: jax.Array) -> jax.Array:
-    keys: jax.Array = jax.lax.map(lambda member: jax.random.fold_in(key, member), members)
-    return keys
+    return keys if keys.shape else fold_in_each(keys, members)
