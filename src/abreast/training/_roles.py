@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Jaxpr
 
 from abreast.mapping import evaluate, inline_jits, own_outputs, stage, trace
@@ -18,6 +19,7 @@ from abreast.trees import (
     first_difference,
     flatten,
     is_inexact,
+    is_key,
     signature,
 )
 
@@ -90,12 +92,19 @@ def arrays_after(argument: str, kind: Kind, member: PyTree, advice: str) -> list
             f"it has {found} at {path}, where the member has {expected}. {advice}"
         )
     for path, old, new in zip(structure.paths, member_types(kind), after, strict=True):
-        if new.shape != old.shape or is_inexact(new) != is_inexact(old):
+        if new.shape != old.shape or not _can_hold(old, new):
             raise ValueError(
                 f"`{argument}` turns {path or 'the state'} of {who} from {describe(old)} into "
                 f"{describe(new)}. State must keep its shape and type; start it as it will end."
             )
     return after
+
+
+def _can_hold(old: jax.ShapeDtypeStruct, new: jax.Array) -> bool:
+    """Whether a cast of `new` back to the type of `old` changes no more than its width."""
+    if is_key(old) or is_key(new) or old.dtype == bool:
+        return bool(old.dtype == new.dtype)
+    return is_inexact(new) == is_inexact(old) and jnp.iscomplexobj(new) <= jnp.iscomplexobj(old)
 
 
 def find_roles(
