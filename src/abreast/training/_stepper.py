@@ -26,7 +26,7 @@ from abreast.training._state import (
     mean_over_steps,
     select,
 )
-from abreast.trees import Kind, PyTree, describe, is_array, is_inexact, is_number
+from abreast.trees import Kind, PyTree, describe, is_array, is_inexact, is_key, is_number
 
 StepFunction = Callable[..., tuple[PyTree, Mapping[str, jax.typing.ArrayLike]]]
 _ADVICE = "Make each number that changes an array, as in jnp.asarray(0), from the first state on."
@@ -45,7 +45,7 @@ def call_step(
         )
     state, report = result
     for name, value in report.items():
-        is_scalar = is_number(value) or (is_array(value) and np.shape(value) == ())
+        is_scalar = is_number(value) or (is_array(value) and not value.ndim and not is_key(value))
         if not isinstance(name, str) or not is_scalar or jnp.iscomplexobj(value):
             raise TypeError(
                 f"`step` must report real scalars by name, but for member {kind.members[0]} "
