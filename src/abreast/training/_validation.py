@@ -171,10 +171,9 @@ class Validation:
         common = cohort.common(self.source.sample, np.zeros(2, np.uint32))
         first = self.examiners[number]
         examples = self.source.examples if self.rows is None else len(self.rows[cohort.members[0]])
-        size = examples
+        size, may_cut = examples, isinstance(self.source, Arrays) and not first.loss_batch
         while True:
             examiner = self.examiners[number]
-            may_cut = isinstance(self.source, Arrays) and first.loss and not first.loss_batch
             try:
                 program = cohort.measure_program(examiner, common)
                 if program.plan.bytes <= lanes.budget or not may_cut or size == 1:
@@ -186,7 +185,7 @@ class Validation:
             self.examiners[number] = dataclasses.replace(
                 first, loss_batch=size, predict_batch=min(size, first.predict_batch or size)
             )
-        if size < examples:
+        if size < examples and first.loss:  # predictions are the same in batches of any size
             warn(
                 f"`validation` does not fit in memory at once, so member {cohort.members[0]} and "
                 f"those like it are scored by the mean over batches of {size}, which is right only "
