@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import jax
+import numpy as np
 
 from abreast.training._state import Named
 from abreast.training.data import as_numeric
@@ -81,6 +82,12 @@ def _stacked(name: str, given: PyTree) -> jax.Array:
     if is_array(values) and values.ndim:
         stacked = jax.device_put(values)
     elif is_listed and all(is_array(value) or is_number(value) for value in values):
+        for member, value in enumerate(values):
+            if np.shape(value) != np.shape(values[0]):
+                raise ValueError(
+                    f"hyper[{name!r}] is {describe(value)} for member {member}, but "
+                    f"{describe(values[0])} for member 0. All values need one shape."
+                )
         stacked = stack_arrays(values) if values else values
     else:
         raise TypeError(

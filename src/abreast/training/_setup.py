@@ -234,7 +234,7 @@ def _count_or_none(argument: str, value: int | None) -> int | None:
 
 
 def _checked_batch_sizes(batch_size: PyTree, members: int) -> list[int | None]:
-    if batch_size is None or np.ndim(batch_size) != 1:
+    if not isinstance(batch_size, list | tuple) and np.ndim(batch_size) != 1:
         return [_count_or_none("batch_size", batch_size)] * members
     sizes = np.asarray(batch_size).tolist() if hasattr(batch_size, "__array__") else batch_size
     if len(sizes) != members:
