@@ -90,7 +90,7 @@ class Checkpoints:
             return None
         try:
             manifest = json.loads(path.read_bytes())
-            comparison = self._compare(manifest["format"], manifest["run"])
+            comparison = self._compare(manifest)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError) as error:
             raise ValueError(
                 f"{path} is damaged ({error!r}), so the folder cannot be told to be this run's. "
@@ -110,9 +110,10 @@ class Checkpoints:
             )
         return manifest
 
-    def _compare(self, version: int, saved: Json) -> Comparison:
-        if version > FORMAT:
+    def _compare(self, manifest: Json) -> Comparison:
+        if (version := _entry(manifest, "format", int)) > FORMAT:
             raise ValueError(f"{self._folder} has checkpoint format {version}. Upgrade abreast.")
+        saved = _entry(manifest, "run", dict)
         if version == FORMAT:
             return self._identity.compare(saved)
         if self._description.in_format_1 is None:
@@ -190,6 +191,13 @@ class Checkpoints:
                 if is_save and path.is_dir() and path not in self._good:
                     shutil.rmtree(path)
         _on_any_process(False)
+
+
+def _entry(manifest: Json, key: str, expected: type) -> Json:
+    """One of the wrong type counts as missing."""
+    if not isinstance(manifest, dict) or not isinstance(manifest.get(key), expected):
+        raise KeyError(key)
+    return manifest[key]
 
 
 def _number(save: Path) -> int:
