@@ -1,0 +1,215 @@
+"""What a checkpoint folder holds, and what it refuses."""
+
+import datetime
+import json
+import shutil
+import signal
+import warnings
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import abreast as ab
+from tests.helpers import assert_close
+from tests.training.problems import DATA, fit
+from tests.training.test_checkpoints import assert_same_run, sweep
+from tests.training.test_long_runs import walk
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+def tick(state, key):
+    return state + 1, {"loss": state}
+
+
+def count(folder, steps, callback=None, **options):
+    """Counts from 0 and from 10, and gives the steps that this call took."""
+    taken = []
+
+    def note(epoch):
+        taken.append(epoch.number)
+        if callback:
+            callback(epoch)
+
+    starts = [np.float32(0), np.float32(10)]
+    run = ab.iterate(
+        tick, starts, steps=steps, checkpoint=folder, callback=note, progress=False, **options
+    )
+    assert list(run.members) == [steps, steps + 10]
+    assert run.history["loss"].tolist() == [[i, i + 10] for i in range(steps)]
+    return taken
+
+
+def failing_at(number):
+    def fail(epoch):
+        if epoch.number == number:
+            raise OSError("on purpose")
+
+    return fail
+
+
+def saves(folder):
+    return sorted(path.name for path in folder.iterdir() if path.is_dir())
+
+
+def test_each_small_change_is_refused_by_name(tmp_path):
+    def error(member, batch, key):
+        return ((member["activation"](batch[0] @ member["w"]) - batch[1]) ** 2).mean()
+
+    def members(second):
+        return [{"w": np.zeros(3, np.float32), "activation": f} for f in (jnp.tanh, second)]
+
+    arguments = {"members": members(jax.nn.leaky_relu), "loss": error, "optimizer": optax.sgd}
+    arguments |= {"data": DATA, "epochs": 1, "hyper": {"learning_rate": [0.1, 1e-5]}}
+    arguments |= {"validation": DATA, "validation_loss": error, "checkpoint": tmp_path}
+    fit(**arguments)
+    for changes, message in [
+        ({"hyper": {"learning_rate": [0.1, 3e-5]}}, r"`hyper`\['learning_rate'\]"),
+        ({"members": members(jnp.sin)}, "`loss`"),
+        ({"loss": lambda m, *rest: error(m, *rest) + (m["w"] ** 2).sum()}, "`loss`"),
+        ({"validation_loss": lambda *args: 100 * error(*args)}, "`validation_loss`"),
+        ({"data": (DATA[0], DATA[1].at[5].add(0.1))}, "`data`"),
+        ({"steps_per_epoch": 2}, "`steps_per_epoch`"),
+    ]:
+        with pytest.raises(ValueError, match=f"These differ: {message}"):
+            fit(**{**arguments, **changes})
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content)
+
+
+def test_a_flipped_bit_falls_back_to_the_save_before(tmp_path):
+    count(tmp_path / "good", 3)
+    for name in ("cohort0.block0.member.value/0", "history.loss/0.0", "ledger.epoch/0"):
+        folder = shutil.copytree(tmp_path / "good", tmp_path / name)
+        flip_a_bit(folder / "save-3" / name)
+        with pytest.warns(RuntimeWarning, match="save-3 is damaged.*save before, at step 2"):
+            assert count(folder, 3) == [2]
+        assert saves(folder) == ["save-2", "save-3"]
+    assert count(folder, 3) == []
+
+    for save in saves(folder):
+        (folder / save / "history.loss" / "0.0").unlink()
+    with pytest.raises(ValueError, match="No good save is left"):
+        count(folder, 3)
+
+
+def test_a_folder_in_use_is_refused_until_its_run_ends(tmp_path):
+    def intrude(epoch):
+        with pytest.raises(ValueError, match="another run is using"):
+            count(tmp_path, 3)
+        failing_at(1)(epoch)
+
+    with pytest.raises(OSError, match="on purpose"):
+        count(tmp_path, 3, intrude)
+    assert count(tmp_path, 3) == [1, 2]
+
+
+def test_odd_names_stray_files_and_an_empty_manifest(tmp_path):
+    folder = tmp_path / "widths=[64, 64]" / "run"
+    folder.mkdir(parents=True)
+    (folder / ".DS_Store").touch()
+    assert (count(folder, 1), count(str(folder), 2)) == ([0], [1])
+    for content in ("", "[]", '{"format": "2", "run": {}}', '{"format": 2, "run": null}'):
+        (folder / "abreast_run.json").write_text(content)
+        with pytest.raises(ValueError, match=r"abreast_run\.json is damaged"):
+            count(folder, 2)
+    (folder / "abreast_run.json").write_text('{"format": 3}')
+    with pytest.raises(ValueError, match=r"format 3\. Upgrade"):
+        count(folder, 2)
+
+
+def test_a_url_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="is a URL"):
+        count("example://bucket/run", 1)
+    with pytest.raises(ValueError, match="is a URL"):
+        ab.save("example://bucket/member", {"w": np.zeros(1)})
+    assert not list(tmp_path.iterdir())
+
+
+def test_sigterm_saves_and_then_reaches_the_callers_handler(tmp_path):
+    def handler(number, frame):
+        handled.append(saves(tmp_path))
+
+    def terminate(epoch):
+        if epoch.number == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    handled, previous = [], signal.signal(signal.SIGTERM, handler)
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            count(tmp_path, 4, terminate, checkpoint_every=100)
+        assert signal.getsignal(signal.SIGTERM) is handler
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert handled == [["save-1"]]
+    assert count(tmp_path, 3) == [2]
+
+
+@pytest.mark.parametrize(("every", "saved"), [(3, 3), (datetime.timedelta(hours=1), 0)])
+def test_checkpoint_every_skips_epochs_but_not_the_last(tmp_path, every, saved):
+    with pytest.raises(OSError, match="on purpose"):
+        count(tmp_path, 7, failing_at(5), checkpoint_every=every)
+    assert count(tmp_path, 7, checkpoint_every=every) == list(range(saved, 7))
+    assert count(tmp_path, 7) == []
+
+
+def test_replaced_and_stopped_members_stay_so(tmp_path):
+    def meddle(epoch):
+        if epoch.number == 1:
+            epoch.replace(0, {"w": jnp.zeros(()), "goal": jnp.array(7)}, hyper={"step": 3.0})
+            epoch.stop(1)
+
+    for epochs in (2, 3, 5):
+        arguments = {"callback": meddle, "checkpoint": tmp_path, "checkpoint_every": 9}
+        run = walk([1, 9, 2], epochs=epochs, patience=2, **arguments)
+    expected = [{"w": 6, "goal": 7}, {"w": 2, "goal": 9}, {"w": 2, "goal": 2}]
+    assert_close(list(run.members), expected)
+    assert run.hyper["step"].tolist() == [3, 1, 1]
+    assert (run.stopped, run.scores.tolist()) == ([1, 2], [1, 7, 0])
+
+
+def test_bfloat16_keys_and_empty_arrays_come_back(tmp_path):
+    def step(state, key):
+        kept, used = jax.random.split(state["key"])
+        x = state["x"] + jax.random.bernoulli(used, shape=(9,))
+        return {"x": x, "key": kept, "none": state["none"] + 1}, {}
+
+    first = {"x": jnp.zeros(9, jnp.bfloat16), "key": jax.random.key(1), "none": jnp.zeros((0, 2))}
+    for steps in (1, 2):
+        run = ab.iterate(step, [first], steps=steps, checkpoint=tmp_path, progress=False)
+    step = jax.jit(step)
+    assert_close(run.members[0], step(step(first, None)[0], None)[0], tolerance=0)
+    assert run.members[0]["x"].dtype == jnp.bfloat16
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    return sweep()
+
+
+def test_format_1_is_upgraded_and_resumes_again(tmp_path, unbroken):
+    folder, seen = shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "run"), []
+    sweep(epochs=4, checkpoint=folder)
+    assert json.loads((folder / "abreast_run.json").read_text())["format"] == 2
+    assert saves(folder) == ["save-1"]
+    assert_same_run(sweep(checkpoint=folder, callback=lambda e: seen.append(e.number)), unbroken)
+    assert seen == [4, 5]
+
+
+def test_format_2_resumes(tmp_path, unbroken):
+    """The folder is `sweep(epochs=3, checkpoint=..., checkpoint_every=3)`. Never write it again."""
+    folder, seen = shutil.copytree(Path(__file__).parent / "format_2", tmp_path / "run"), []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Resuming .* may be slightly different")
+        run = sweep(checkpoint=folder, callback=lambda epoch: seen.append(epoch.number))
+    assert_same_run(run, unbroken)
+    assert seen == [3, 4, 5]
