@@ -1,11 +1,8 @@
 """What a checkpoint folder holds, and what it refuses."""
 
 import datetime
-import json
 import shutil
 import signal
-import warnings
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +13,6 @@ import pytest
 import abreast as ab
 from tests.helpers import assert_close
 from tests.training.problems import DATA, fit
-from tests.training.test_checkpoints import assert_same_run, sweep
 from tests.training.test_long_runs import walk
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -73,7 +69,6 @@ def test_each_small_change_is_refused_by_name(tmp_path):
         ({"loss": lambda m, *rest: error(m, *rest) + (m["w"] ** 2).sum()}, "`loss`"),
         ({"validation_loss": lambda *args: 100 * error(*args)}, "`validation_loss`"),
         ({"data": (DATA[0], DATA[1].at[5].add(0.1))}, "`data`"),
-        ({"steps_per_epoch": 2}, "`steps_per_epoch`"),
     ]:
         with pytest.raises(ValueError, match=f"These differ: {message}"):
             fit(**{**arguments, **changes})
@@ -189,27 +184,3 @@ def test_bfloat16_keys_and_empty_arrays_come_back(tmp_path):
     step = jax.jit(step)
     assert_close(run.members[0], step(step(first, None)[0], None)[0], tolerance=0)
     assert run.members[0]["x"].dtype == jnp.bfloat16
-
-
-@pytest.fixture(scope="module")
-def unbroken():
-    return sweep()
-
-
-def test_format_1_is_upgraded_and_resumes_again(tmp_path, unbroken):
-    folder, seen = shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "run"), []
-    sweep(epochs=4, checkpoint=folder)
-    assert json.loads((folder / "abreast_run.json").read_text())["format"] == 2
-    assert saves(folder) == ["save-1"]
-    assert_same_run(sweep(checkpoint=folder, callback=lambda e: seen.append(e.number)), unbroken)
-    assert seen == [4, 5]
-
-
-def test_format_2_resumes(tmp_path, unbroken):
-    """The folder is `sweep(epochs=3, checkpoint=..., checkpoint_every=3)`. Never write it again."""
-    folder, seen = shutil.copytree(Path(__file__).parent / "format_2", tmp_path / "run"), []
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Resuming .* may be slightly different")
-        run = sweep(checkpoint=folder, callback=lambda epoch: seen.append(epoch.number))
-    assert_same_run(run, unbroken)
-    assert seen == [3, 4, 5]

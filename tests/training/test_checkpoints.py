@@ -51,12 +51,17 @@ def test_a_run_resumes_on_other_devices(tmp_path):
     assert_same_run(sweep(batch_size=10, checkpoint=tmp_path), run)
 
 
-def test_format_1_resumes(tmp_path):
-    """The folder is `sweep(epochs=3, checkpoint=...)` as the first release wrote it."""
-    shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "run")
-    seen = []
-    assert_same_run(sweep(checkpoint=tmp_path / "run", callback=seen.append), sweep())
-    assert len(seen) == 3
+@pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Resuming .* may be slightly different")
+@pytest.mark.parametrize("name", ["format_1", "format_2"])
+def test_each_format_resumes_and_then_resumes_again_in_the_latest(name, tmp_path):
+    """Each folder is `sweep(epochs=3, checkpoint=...)` as first written in that format."""
+    folder, seen = shutil.copytree(Path(__file__).parent / name, tmp_path / "run"), []
+    for epochs in (4, 6):
+        run = sweep(epochs=epochs, checkpoint=folder, callback=lambda e: seen.append(e.number))
+        assert_same_run(run, sweep(epochs=epochs))
+        assert json.loads((folder / "abreast_run.json").read_text())["format"] == 2
+        assert not (folder / "3").exists()
+    assert seen == [3, 4, 5]
 
 
 def test_ctrl_c_saves_in_the_middle_of_an_epoch(tmp_path):

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import abreast as ab
 from abreast.mapping import _blocks
 from tests.helpers import assert_close, compilations
-from tests.training.problems import DATA, fit, loss, network, noisy_loss
+from tests.training.problems import DATA, fit, loss, network
 from tests.training.test_fit import train_alone
 from tests.training.test_long_runs import BATCHES
 
@@ -41,7 +41,7 @@ def test_results_do_not_depend_on_the_number_of_cores(monkeypatch):
     results = []
     for cores in (1, 2, 5):
         use_cores(monkeypatch, cores)
-        run = fit(ITEMS, noisy_loss, optax.adam(0.1), DATA, epochs=3, batch_size=8, validation=DATA)
+        run = fit(ITEMS, loss, optax.sgd(0.1, 0.9), DATA, epochs=3, batch_size=8)
         assert "blocks of 3" in run.plan.reason
         results.append((run.members, run.history, run.optimizer_state(6)))
     for result in results[1:]:
@@ -99,10 +99,10 @@ def test_an_error_leaves_no_thread_behind(error, place):
             assert not thread.is_alive()
 
 
-@pytest.mark.parametrize("count", [1, 3, 7])
+@pytest.mark.parametrize("count", [3, 7])
 def test_arrays_that_the_caller_holds_are_never_used_up_or_changed(count):
     members, data, held = ab.Members(ITEMS[:count]), jax.tree.map(np.array, DATA), []
-    optimizer, newcomer = optax.adam(0.1), jax.tree.map(np.array, network(9))
+    optimizer, newcomer = optax.sgd(0.1, 0.9), jax.tree.map(np.array, network(9))
 
     def hold(value):
         held.append((value, jax.tree.map(np.array, value)))

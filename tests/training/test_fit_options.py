@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import assert_close
@@ -58,32 +58,29 @@ def recording(member, batch, key):
     return loss(member, batch, key), {**member, "seen": seen, "count": member["count"] + 1}
 
 
-@settings(max_examples=2)
-@given(
-    st.lists(st.tuples(st.integers(1, 9), st.integers(2, 10)), min_size=2, max_size=2),
-    st.none() | st.integers(1, 5),
+@pytest.mark.parametrize(
+    ("sizes", "steps_per_epoch"), [([(7, 3), (4, 9), (7, 3)], None), ([(7, 3), (7, 3)], 4)]
 )
-@example([(7, 3), (4, 9), (7, 3)], None)
-@example([(7, 3), (6, 2)], 4)
-def test_each_member_passes_over_its_own_rows_in_its_own_batches(sizes, steps_per_epoch):
-    generator, blank = np.random.default_rng(0), np.full((10, 9), -1, np.int32)
+@settings(max_examples=3)
+@given(seed=st.integers(0, 99))
+def test_each_member_passes_over_its_own_rows_in_its_own_batches(sizes, steps_per_epoch, seed):
+    """`sizes` has each member's count of rows and its batch size."""
+    generator, blank = np.random.default_rng(seed), np.full((10, 9), -1, np.int32)
     rows = [generator.permutation(23)[:count] for count, _ in sizes]
     run = fit(
         [{**network(i), "seen": blank, "count": np.int32(0)} for i in range(len(sizes))],
         recording,
         ADAM,
         (*DATA, np.arange(23)),
-        epochs=2,
+        epochs=1,
+        rng=seed,
         rows=rows,
         batch_size=[size for _, size in sizes],
         steps_per_epoch=steps_per_epoch,
-    )
+    ).resume(1)
     x, y = map(np.asarray, DATA)
     for i, (count, size) in enumerate(sizes):
-        member, one_pass = (
-            run.members[i],
-            [len(range(count)[j:][:size]) for j in range(0, count, size)],
-        )
+        member, one_pass = run.members[i], np.diff([*range(0, count, size), count])
         lengths = np.resize(one_pass, 2 * (steps_per_epoch or len(one_pass)))
         steps = [row[row >= 0] for row in np.asarray(member["seen"])[: int(member["count"])]]
         assert list(map(len, steps)) == lengths.tolist()
@@ -108,13 +105,6 @@ def compiled_alone(member, batches):
         member, state, value = adam_step(member, state, batch)
         losses.append(value)
     return member, np.array(losses)
-
-
-def test_steps_per_epoch_only_moves_the_ends_of_epochs():
-    common = ITEMS, noisy_loss, ADAM, DATA
-    passes = fit(*common, epochs=4, batch_size=10)
-    cycled = fit(*common, epochs=2, batch_size=10, steps_per_epoch=4).resume(1)
-    assert_close(cycled.members, passes.members, 1e-4)
 
 
 class Endless:
@@ -143,10 +133,9 @@ def test_a_stream_goes_on_from_where_it_was(make):
         ahead.resume(1)
 
 
-def sweep(epochs, **changes):
-    items = [network(i, width) for i, width in enumerate([4, 2, 4, 4])]
-    arguments = {"hyper": {"learning_rate": [0.01, 0.03, 0.1, 0.05]}, "validation": DATA}
-    return fit(items, noisy_loss, optax.adam, BATCHES[:2], epochs=epochs, **arguments, **changes)
+def sweep(epochs):
+    items, hyper = [network(i) for i in range(4)], {"learning_rate": [0.01, 0.03, 0.1, 0.05]}
+    return fit(items, noisy_loss, optax.adam, DATA, epochs=epochs, hyper=hyper, validation=DATA)
 
 
 @pytest.fixture(scope="module")

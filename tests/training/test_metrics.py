@@ -15,6 +15,7 @@ from tests.training.test_long_runs import BATCHES, Batches
 
 X, Y = map(np.asarray, DATA)
 ITEMS = [network(i, width) for i, width in enumerate([4, 2, 4])]
+ALIKE = [network(i) for i in range(3)]
 SGD = optax.sgd(0.1)
 METRICS = {
     "r2": lambda outputs, data: r2_score(data[1], outputs["y"]),
@@ -41,9 +42,9 @@ def scored(**changes):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"validation_batch_size": 10, "validation_loss": loss},
-        {"validation": Batches(), "validation_loss": loss},
-        {"validation_rows": [np.arange(9), np.arange(22, 8, -1), np.arange(3, 20)]},
+        {"validation_batch_size": 10, "validation_loss": loss, "members": ALIKE},
+        {"validation": Batches(), "validation_loss": loss, "members": ALIKE},
+        {"validation_rows": [np.arange(9), np.arange(22, 8, -1), np.arange(11, 20)]},
     ],
     ids=["batches", "stream", "folds"],
 )
@@ -131,8 +132,14 @@ def test_metrics_are_not_given_a_failed_members_outputs():
         return poison * loss(member, batch, key)
 
     with pytest.warns(RuntimeWarning, match=r"Members \[0\] stopped"):
-        run, _ = scored(loss=fragile, hyper={"poison": [np.nan, 1, 1]}, monitor="r2", mode="max")
-    assert np.isnan(run.history["r2"]).tolist() == [[True, False, False]] * 2
+        run, _ = scored(
+            members=ITEMS[::2],
+            loss=fragile,
+            hyper={"poison": [np.nan, 1]},
+            monitor="r2",
+            mode="max",
+        )
+    assert np.isnan(run.history["r2"]).tolist() == [[True, False]] * 2
     assert run.ranking[-1] == 0
 
 

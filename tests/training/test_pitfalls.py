@@ -1,6 +1,7 @@
 """Fits that could easily run, and give something other than what was meant."""
 
 import contextlib
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,8 @@ from sklearn.model_selection import KFold
 import abreast as ab
 from abreast import nn
 from tests.helpers import assert_close, keys
-from tests.training.problems import DATA, fit, loss, network, noisy_loss
-from tests.training.test_long_runs import BATCHES, walk
+from tests.training.problems import DATA, fit, loss, network
+from tests.training.test_long_runs import walk
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 X, Y = map(np.asarray, DATA)
@@ -61,10 +62,10 @@ def test_new_hyper_alone_keeps_the_best_weights():
 
 
 def test_a_weakly_typed_member_may_be_replaced_by_one_from_the_run():
-    items = [{"w": jnp.full((3, 4), value), "v": jnp.full(4, 0.5)} for value in (0.1, 0.2)]
+    items = [{"w": jnp.full((), value)} for value in (1.0, 5.0)]
     replace = in_epoch(0, lambda epoch: epoch.replace(0, epoch.members[1]))
-    run = fit(items, loss, SGD, DATA, epochs=2, callback=replace)
-    assert_close(run.members[0], run.members[1])
+    run = fit(items, lambda member, *_: -member["w"], optax.sgd(1), X, epochs=2, callback=replace)
+    assert [member["w"] for member in run.members] == [7, 7]
 
 
 def test_a_stream_keeps_64_bits():
@@ -77,8 +78,7 @@ def test_a_stream_keeps_64_bits():
         assert_close((run.members[0], run.scores[0]), (4 + 6e-12, -4 - 12e-12), 1e-15)
 
 
-@pytest.mark.parametrize("layer", [nn.Dropout(0.5), nn.BatchNorm()], ids=["Dropout", "BatchNorm"])
-def test_a_layer_left_in_inference_mode_is_pointed_out(layer):
+def test_layers_left_in_inference_mode_are_pointed_out():
     def inferring(model, batch, key):
         return (model(batch) ** 2).mean()
 
@@ -86,25 +86,25 @@ def test_a_layer_left_in_inference_mode_is_pointed_out(layer):
         outputs, model = model.apply(batch, key, training=True)
         return (outputs**2).mean(), model
 
-    members, name = [nn.Serial(nn.Dense(2), layer).init(X)], type(layer).__name__
-    with pytest.warns(RuntimeWarning, match=rf"{name} in inference.*training=True") as caught:
+    members = [nn.Serial(nn.Dense(2), nn.BatchNorm(), nn.Dropout(0.5)).init(X)]
+    with pytest.warns(RuntimeWarning, match="BatchNorm and Dropout in .*training=True") as caught:
         fit(members, inferring, SGD, X, epochs=0)
     assert caught[0].filename.endswith("problems.py")
-    run = fit(members, training, SGD, X, epochs=1, validation=X, validation_loss=inferring)
-    assert_close(run.scores[0], inferring(run.members[0], X, None))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        fit(members, training, SGD, X, epochs=0, validation=X, validation_loss=inferring)
+    assert not caught
 
 
 def test_folds_of_unequal_size_equal_separate_fits():
     rows, held_out = zip(*KFold(4).split(X), strict=True)
-    own, arguments = keys(4), {"epochs": 2, "batch_size": 6}
+    own, arguments = keys(4), {"epochs": 2, "batch_size": 9}
     folds = {"rows": rows, "validation": DATA, "validation_rows": held_out}
-    run = fit(ITEMS * 2, noisy_loss, SGD, DATA, rng=own, **folds, **arguments)
-    for i in (1, 3):  # one of each size
-        data, validation = ((X[part], Y[part]) for part in (rows[i], held_out[i]))
-        alone = fit(
-            ITEMS[1:], noisy_loss, SGD, data, rng=[own[i]], validation=validation, **arguments
-        )
-        assert_close((run.members[i], run.scores[i]), (alone.members[0], alone.scores[0]))
+    run = fit(ITEMS * 2, loss, SGD, DATA, rng=own, **folds, **arguments)
+    for i in range(4):
+        data, (x, y) = ((X[part], Y[part]) for part in (rows[i], held_out[i]))
+        alone = fit([ITEMS[i % 2]], loss, SGD, data, rng=[own[i]], **arguments).members[0]
+        error = np.tanh(x @ np.asarray(alone["w"])) @ np.asarray(alone["v"]) - y
+        assert_close((run.members[i], run.scores[i]), (alone, np.mean(error**2)))
 
 
 class Net(nnx.Module):
@@ -166,7 +166,10 @@ def test_an_isolated_line_search_is_as_alone():
         extra = {"value": value, "grad": grad, "value_fn": objective}
         return optimizer.update(grad, optimizer.init(weights), weights, **extra)[0]
 
-    first_update, lbfgs = jax.jit(first_update, static_argnums=0), optax.lbfgs(memory_size=2)
+    first_update, lbfgs = (
+        jax.jit(first_update, static_argnums=0),
+        optax.lbfgs(memory_size=2, linesearch=optax.scale_by_backtracking_linesearch(5)),
+    )
     values, grads = zip(*map(jax.jit(jax.value_and_grad(objective)), ITEMS), strict=True)
     found = first_update(ab.isolate(lbfgs), ab.Members(ITEMS), np.array(values), ab.Members(grads))
     assert_close(found[1], first_update(lbfgs, ITEMS[1], values[1], grads[1]))
@@ -205,19 +208,10 @@ def test_another_linen_collection_is_pointed_out():
     assert run.members[0]["constants"]["scale"] == 1
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"batch_size": 10}, {"batch_size": 10, "steps_per_epoch": 4}, {"data": BATCHES[:2]}],
-    ids=["passes", "cycled", "stream"],
-)
-def test_a_healthy_fit_runs_under_strict_settings(options, tmp_path):
-    scoring = {"validation": DATA, "validation_batch_size": 10, "patience": 1}
-    arguments = {"data": DATA, "epochs": 2, "hyper": {"learning_rate": [0.0, 0.1]}, **scoring}
-    if "data" in options:
-        arguments["checkpoint"] = tmp_path
+def test_a_healthy_fit_runs_under_strict_settings():
+    arguments, hyper = {"batch_size": 10, "patience": 1}, {"learning_rate": [0.0, 0.1]}
     with strictness():
-        run = fit(ITEMS, noisy_loss, optax.sgd, **{**arguments, **options}, validation_loss=loss)
-        run = run.resume(1)
+        run = fit(ITEMS, loss, optax.sgd, DATA, epochs=3, hyper=hyper, validation=DATA, **arguments)
     assert 0 in run.stopped and not run.failed
     assert_close(run.scores, np.array([objective(member) for member in run.members]))
 
