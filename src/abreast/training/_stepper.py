@@ -45,7 +45,7 @@ def call_step(
         )
     state, report = result
     for name, value in report.items():
-        is_scalar = is_number(value) or (is_array(value) and not value.ndim and not is_key(value))
+        is_scalar = is_number(value) or (is_array(value) and not (np.ndim(value) or is_key(value)))
         if not isinstance(name, str) or not is_scalar or jnp.iscomplexobj(value):
             raise TypeError(
                 f"`step` must report real scalars by name, but for member {kind.members[0]} "
