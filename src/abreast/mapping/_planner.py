@@ -19,7 +19,7 @@ _CACHE_BYTES = 8 << 20  # a step whose values fit in this stays in the CPU's las
 _FULL_FLOATS = (jnp.dtype("float32"), jnp.dtype("float64"))
 _ONE_STEP_BYTES = 32 << 20  # more scratch comes fresh from the system, page fault by page fault
 _MANY_STEPS = 32  # from here, a loop that stores its values still beats one step
-_LARGE_CONVOLUTIONS = 1 << 23  # flops a member, beside which a step's overhead is small
+LARGE_CONVOLUTIONS = 1 << 23  # flops a member, beside which a step's overhead is small
 _LARGE_STEP = 1 << 21  # likewise, for the flops of one pass through a loop
 _SMALL_WEIGHTS, _LARGE_WEIGHTS = 16 << 10, 512 << 10
 
@@ -108,7 +108,7 @@ class _Planner:
         members = self.task.members
         fused = self.options.differentiable and self._has_one_gradient()
         backward: Backward = "fused" if fused else "stored"
-        if self.work.convolution_flops >= _LARGE_CONVOLUTIONS:
+        if self.work.convolution_flops >= LARGE_CONVOLUTIONS:
             return self.schedule(1, "convolutions run fastest one member at a time", backward)
         if self._is_recurrent and self.own_bytes > max(self.work.step_bytes, _SMALL_WEIGHTS):
             return self.schedule(1, "one member's weights stay in the cache for its loop", backward)

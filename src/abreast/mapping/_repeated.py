@@ -1,19 +1,19 @@
 """A map that is called many times from outside every `jit`, as a training epoch is."""
 
+import dataclasses
 import threading
 import time
 from collections.abc import Sequence
 
 import jax
 
+from abreast.mapping._blocks import Blocks
+from abreast.mapping._budget import scratch_budget
 from abreast.mapping._engine import Compilation, prepare
 from abreast.mapping._job import Feed, Job, Piece, Result, Task
 from abreast.mapping._options import Options
 from abreast.mapping._staging import Staged
 from abreast.trees import PyTree, member_sharding
-
-_WIDE_VECTORS = ("xla_cpu_prefer_vector_width", 512)
-_ONE_CORE = ("xla_disable_hlo_passes", "cpu-parallel-task-assigner")
 
 
 class RepeatedMap:
@@ -21,7 +21,7 @@ class RepeatedMap:
 
     Args:
         staged: the function.
-        size: the members in a block.
+        blocks: how its members are cut.
         own: how many of the first arrays have a row for each member.
         donated: how many of the first arrays a call uses up.
         backend: where the arrays are.
@@ -33,13 +33,13 @@ class RepeatedMap:
         staged: Staged,
         options: Options,
         *,
-        size: int,
+        blocks: Blocks,
         own: int,
         donated: int,
         backend: str,
         shares_cores: bool,
     ) -> None:
-        program = staged.program
+        program, size = staged.program, blocks.size
         self._closed_over = jax.device_put(staged.closed_over)
         self._result = jax.tree.structure(staged.result)
         avals: list[PyTree] = [var.aval for var in program.invars]
@@ -52,17 +52,19 @@ class RepeatedMap:
         feeds = tuple(Feed(i, (0 if i < own else None,)) for i in range(len(self._types)))
         task = Task(program, (size,), feeds, (("stack",),) * len(program.outvars))
         results = tuple(Result((Piece(0, i),)) for i in range(len(program.outvars)))
-        on_cpu = (_WIDE_VECTORS, _ONE_CORE) if shares_cores else (_WIDE_VECTORS,)
         # To find the source of a NaN, JAX runs a call again on the same arrays.
         is_debugged = jax.debug_nans.value or jax.debug_infs.value
         compilation = Compilation(
             backend,
             0 if is_debugged else donated,
             None if options.mesh is None else member_sharding(options.mesh, size),
-            on_cpu if backend == "cpu" else (),
+            _cpu_options(blocks, shares_cores) if backend == "cpu" else (),
         )
         job = Job((task,), results, tuple(map(jax.typeof, self._types)))
-        self.plan, self._run = prepare(job, options, compilation)
+        chunked = dataclasses.replace(options, chunk=blocks.chunk or options.chunk)
+        self.plan, self._run = prepare(job, chunked, compilation)
+        if self.plan.bytes > scratch_budget(options, backend):  # the planner takes smaller steps
+            self.plan, self._run = prepare(job, options, compilation)
         self.has_effects = bool(program.effects)
         self.compile_seconds: float | None = None
         self._compiling = threading.Lock()
@@ -80,3 +82,15 @@ class RepeatedMap:
         if self.compile_seconds is None:
             self.compile(arrays)
         return jax.tree.unflatten(self._result, self._run(*arrays))
+
+
+def _cpu_options(blocks: Blocks, shares_cores: bool) -> tuple[tuple[str, str | int], ...]:
+    options: dict[str, str | int] = {"xla_cpu_prefer_vector_width": 512}
+    if not jax.config.values["jax_disable_most_optimizations"]:
+        options["xla_backend_optimization_level"] = 1  # compiles sooner, and runs as fast
+    if shares_cores:
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    if blocks.has_convolutions and jax.__version_info__ >= (0, 12):
+        # The library that newer versions hand products to is slow at those of narrow convolutions.
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
+    return tuple(options.items())

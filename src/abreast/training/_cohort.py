@@ -91,12 +91,12 @@ class Cohort:
         self._programs: dict[Hashable, RepeatedMap] = {}
         self._first_step: RepeatedMap | None = None
 
-    def plan(self, call: Call, repeats: int) -> None:
+    def plan(self, call: Call, repeats: int, cores: int) -> None:
         """Chooses the block for `call`, whose loops of unknown length go round `repeats` times."""
         if self.placement.has_lanes:
             program = self._staged_step(call.step, self.common(call.data, call.position)).program
             own = len(jax.tree.leaves(self.types)) + 1
-            self.layout = plan_blocks(program, own, len(self.members), repeats, self.options)
+            self.layout = plan_blocks(program, own, len(self.members), repeats, cores, self.options)
 
     def begin(self) -> None:
         """Gives each member its first state, in arrays of our own."""
@@ -145,13 +145,12 @@ class Cohort:
             return None
         plan = dataclasses.replace(self._first_step.plan, members=len(self.members))
         if self.count == 1:
-            return plan
+            return dataclasses.replace(plan, reason=self._reason(plan))
         strategy = "loop" if plan.strategy == "loop" else "scan"
         size = plan.bytes * min(lanes, self.count)
         if self.options.memory is not None and plan.bytes:
             size = min(size, self.options.memory // plan.bytes * plan.bytes)
-        reason = self.layout.reason or plan.reason
-        return dataclasses.replace(plan, strategy=strategy, bytes=size, reason=reason)
+        return dataclasses.replace(plan, strategy=strategy, bytes=size, reason=self._reason(plan))
 
     def locate(self, member: int) -> tuple[Block, int]:
         """The block and row of one of its members."""
@@ -194,11 +193,17 @@ class Cohort:
     def copy(self) -> "Cohort":
         """One with the same programs, whose steps leave this one as it is."""
         other = copy.copy(self)
+        states = self.placement.copied_rows([block.state for block in self.blocks])
         other.blocks = [
-            Block(block.members, self.placement.copied_rows(block.state), block.constants)
-            for block in self.blocks
+            Block(block.members, state, block.constants)
+            for block, state in zip(self.blocks, states, strict=True)
         ]
         return other
+
+    def _reason(self, plan: Plan) -> str:
+        """The planner's own, if it overruled the layout, as for a hazard or a budget."""
+        is_overruled = plan.chunk < (self.layout.chunk or 0)
+        return plan.reason if is_overruled else self.layout.reason or plan.reason
 
     def _active_first(self, whole: Block, is_active: np.ndarray) -> list[Block]:
         assert PADDING not in whole.members
@@ -260,7 +265,7 @@ class Cohort:
             self._programs[key] = RepeatedMap(
                 staged,
                 self.options,
-                size=self.layout.size,
+                blocks=self.layout,
                 own=own,
                 donated=donated,
                 backend=self.placement.backend,

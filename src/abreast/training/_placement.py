@@ -63,6 +63,8 @@ class Placement:
 
     def copied_rows(self, tree: PyTree) -> PyTree:
         """As `rows`, in memory of their own."""
+        if self.mesh is None:
+            return jax.device_put(tree, self.device, may_alias=False)
         return jax.tree.map(copied, self.rows(tree))
 
     def whole(self, tree: PyTree) -> PyTree:
