@@ -184,3 +184,22 @@ def test_bfloat16_keys_and_empty_arrays_come_back(tmp_path):
     step = jax.jit(step)
     assert_close(run.members[0], step(step(first, None)[0], None)[0], tolerance=0)
     assert run.members[0]["x"].dtype == jnp.bfloat16
+
+
+def test_a_changed_metric_warns(tmp_path):
+    def run(scale):
+        fit(
+            [{"w": jnp.ones(())}],
+            lambda member, batch, key: member["w"] ** 2,
+            optax.sgd(0.1),
+            np.ones(2),
+            epochs=1,
+            validation=np.ones(2),
+            predict=lambda member, batch: member["w"] * batch,
+            metrics={"size": lambda outputs, _: scale * outputs.mean()},
+            checkpoint=tmp_path,
+        )
+
+    run(1)
+    with pytest.warns(RuntimeWarning, match=r"metrics\['size'\]"):
+        run(100)

@@ -33,7 +33,7 @@ def three_cores_and_blocks_of_three():
     """Seven members then make three blocks, the last with two rows of padding."""
     with pytest.MonkeyPatch.context() as patch:
         use_cores(patch, 3)
-        patch.setattr(_blocks, "_smallest_efficient", lambda *_, **__: 3)
+        patch.setattr(_blocks, "_block_size", lambda members, _: min(members, 3))
         yield
 
 

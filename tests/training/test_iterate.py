@@ -235,3 +235,8 @@ def test_bad_input(changes, message):
     arguments = {"step": lambda state, key: (state, {"size": 0}), "states": STATES, "steps": 1}
     with pytest.raises((TypeError, ValueError), match=message):
         iterate(**{**arguments, **changes})
+
+
+def test_a_state_is_not_narrowed_behind_the_steps_back():
+    with pytest.raises(ValueError, match=r"member 0 from int8\[\] into int32\[\]"):
+        ab.iterate(lambda count, key: (count + jnp.int32(300), {}), [np.int8(0)], steps=1)

@@ -91,12 +91,12 @@ class Cohort:
         self._programs: dict[Hashable, RepeatedMap] = {}
         self._first_step: RepeatedMap | None = None
 
-    def plan(self, call: Call, repeats: int, cores: int) -> None:
+    def plan(self, call: Call, repeats: int) -> None:
         """Chooses the block for `call`, whose loops of unknown length go round `repeats` times."""
         if self.placement.has_lanes:
             program = self._staged_step(call.step, self.common(call.data, call.position)).program
             own = len(jax.tree.leaves(self.types)) + 1
-            self.layout = plan_blocks(program, own, len(self.members), repeats, cores, self.options)
+            self.layout = plan_blocks(program, own, len(self.members), repeats, self.options)
 
     def begin(self) -> None:
         """Gives each member its first state, in arrays of our own."""

@@ -80,7 +80,7 @@ class Driver:
         blocks = 0
         for number, cohort in enumerate(self.cohorts):
             calls = first(number, 0)
-            cohort.plan(calls[0], repeats, lanes.count)
+            cohort.plan(calls[0], repeats)
             blocks += cohort.count
             # Each cohort still to come has a block at least.
             is_crowded = blocks + len(self.cohorts) - number - 1 >= max(2, lanes.count)

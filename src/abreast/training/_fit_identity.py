@@ -54,8 +54,9 @@ def describe_fit(setup: Setup, driver: Driver) -> Description:
     )
     old = driver, course.learners[0], setup.data, setup.validation, sizes[0]
     in_format_1 = functools.partial(identity_in_format_1, *old) if is_old_call else None
+    metrics = course.validation.first_scores if course.validation else {}
     return Description(
-        driver, "fit", setup.keys, setup.hyper, settings, arrays, probes, in_format_1
+        driver, "fit", setup.keys, setup.hyper, settings, arrays, probes, metrics, in_format_1
     )
 
 

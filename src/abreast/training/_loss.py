@@ -49,7 +49,7 @@ class Loss:
         self, kind: Kind, arrays: Sequence[PyTree], batch: PyTree, key: jax.Array, hyper: Named
     ) -> tuple[list[jax.Array], jax.Array]:
         value, member = self.value_and_member(kind, arrays, batch, key, hyper)
-        return arrays_after(self.argument, kind, member, _ADVICE), value
+        return arrays_after(self.argument, kind, member, _ADVICE, may_widen=True), value
 
 
 def checked_loss(argument: str, fn: LossFunction, hyper: Named) -> Loss:

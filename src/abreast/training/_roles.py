@@ -81,8 +81,13 @@ def trains_alone(kind: Kind) -> list[bool]:
     ]
 
 
-def arrays_after(argument: str, kind: Kind, member: PyTree, advice: str) -> list[jax.Array]:
-    """The arrays of a member that the user's function gave back, if it is still of its kind."""
+def arrays_after(
+    argument: str, kind: Kind, member: PyTree, advice: str, may_widen: bool
+) -> list[jax.Array]:
+    """The arrays of a member that the user's function gave back, if it is still of its kind.
+
+    With `may_widen`, an array may change its width, as statistics kept in half precision do.
+    """
     who = f"member {kind.members[0]}"
     structure, after = flatten(member)
     if structure != kind.structure:
@@ -92,7 +97,8 @@ def arrays_after(argument: str, kind: Kind, member: PyTree, advice: str) -> list
             f"it has {found} at {path}, where the member has {expected}. {advice}"
         )
     for path, old, new in zip(structure.paths, member_types(kind), after, strict=True):
-        if new.shape != old.shape or not _can_hold(old, new):
+        is_held = new.dtype == old.dtype or (may_widen and _can_hold(old, new))
+        if new.shape != old.shape or not is_held:
             raise ValueError(
                 f"`{argument}` turns {path or 'the state'} of {who} from {describe(old)} into "
                 f"{describe(new)}. State must keep its shape and type; start it as it will end."

@@ -52,7 +52,7 @@ def call_step(
                 f"{name!r} is {describe(value)}. Take the mean, or give each part its own name."
             )
     reported = {name: as_reported(value) for name, value in report.items()}
-    return arrays_after("step", kind, state, _ADVICE), reported
+    return arrays_after("step", kind, state, _ADVICE, may_widen=False), reported
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -106,12 +106,17 @@ class Examiner:
 
 @dataclasses.dataclass
 class Validation:
-    """The held-out data, each member's rows of it, and each cohort's examiner."""
+    """The held-out data, each member's rows of it, and each cohort's examiner.
+
+    Attributes:
+        first_scores: each metric for the first member of each cohort, before any training.
+    """
 
     source: Source
     rows: Sequence[np.ndarray] | None
     examiners: list[Examiner]
     metrics: Mapping[str, Metric]
+    first_scores: Mapping[str, list[float]] = dataclasses.field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
@@ -127,7 +132,8 @@ class Validation:
         """Tries them on a member of each cohort, so that a bad one costs no training."""
         if self.metrics:
             firsts = [cohort.members[0] for cohort in driver.cohorts]
-            self.measure(driver, lanes, driver.mask("members", firsts))
+            scores = self.measure(driver, lanes, driver.mask("members", firsts))
+            self.first_scores = {name: scores[name][firsts].tolist() for name in self.metrics}
 
     def measure(self, driver: Driver, lanes: Lanes, is_chosen: np.ndarray) -> dict[str, np.ndarray]:
         scores = {name: np.zeros(len(is_chosen)) for name in self.names}

@@ -62,6 +62,7 @@ class Description:
         settings: compared exactly.
         arrays: compared to rounding.
         functions: each with a probe for each kind.
+        metrics: their values before any training. Rounding may change those, so they only warn.
         in_format_1: makes the identity of that format, if it could have held this run.
     """
 
@@ -72,6 +73,7 @@ class Description:
     settings: Mapping[str, Json]
     arrays: Mapping[str, PyTree]
     functions: Mapping[str, Sequence[Probe]]
+    metrics: Mapping[str, list[float]] = dataclasses.field(default_factory=dict)
     in_format_1: Callable[[], Json] | None = None
 
 
@@ -119,6 +121,7 @@ class Identity:
             "hyper": self._hyper,
             "arrays": self._arrays,
             "functions": functions,
+            "metrics": self._description.metrics,
         }
 
     def compare(self, saved: Json) -> Comparison:
@@ -151,6 +154,9 @@ class Identity:
                     changes.append(_label(name))
                 elif is_here or distance > _TOLERANCE_HERE:
                     doubts.append(_label("optimizer" if name == "weight_decay" else name))
+        for name, values in self._description.metrics.items():
+            if not np.allclose(saved["metrics"][name], values, tolerance, 0, equal_nan=True):
+                doubts.append(f"metrics[{name!r}]")
         return Comparison(list(dict.fromkeys(changes)), list(dict.fromkeys(doubts)))
 
     def _staged(self, name: str) -> Iterator[tuple[Staged, Probe]]:
