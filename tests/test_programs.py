@@ -1,5 +1,6 @@
 """The demo and the examples, run as a user runs them."""
 
+import os
 import re
 import subprocess
 import sys
@@ -14,7 +15,9 @@ ROOT = Path(__file__).parent.parent
 
 
 def run(*arguments, cwd=ROOT):
-    done = subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
+    env = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}  # conftest's
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
