@@ -36,10 +36,15 @@ class Block:
         return Block(self.members, *jax.tree.map(to_host, (self.state, self.constants)))
 
 
+def rows_in_order(members: np.ndarray) -> np.ndarray:
+    """The rows that are not padding, in the order of their members."""
+    return np.argsort(members)[np.count_nonzero(members == PADDING) :]
+
+
 def joined(blocks: Sequence[Block]) -> Block:
     """A copy on the host, without padding, in the order of the members."""
     members = np.concatenate([block.members for block in blocks])
-    rows = np.argsort(members)[np.count_nonzero(members == PADDING) :]
+    rows = rows_in_order(members)
     state, constants = jax.tree.map(
         lambda *parts: np.concatenate([to_host(part) for part in parts])[rows],
         *((block.state, block.constants) for block in blocks),

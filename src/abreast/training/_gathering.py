@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from abreast.training._block import PADDING
+from abreast.training._block import PADDING, rows_in_order
 from abreast.training._cohort import Cohort
 from abreast.training._placement import aligned_empty, copied
 from abreast.training._state import with_keys
@@ -66,7 +66,7 @@ def _gathered(
 def gathered_hyper(cohorts: Sequence[Cohort]) -> dict[str, np.ndarray]:
     blocks = [block for cohort in cohorts for block in cohort.blocks]
     members = np.concatenate([block.members for block in blocks])
-    rows = np.argsort(members)[np.count_nonzero(members == PADDING) :]
+    rows = rows_in_order(members)
     return {
         name: np.concatenate([to_host(block.constants.hyper[name]) for block in blocks])[rows]
         for name in blocks[0].constants.hyper

@@ -16,7 +16,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from abreast.training._block import Block, joined
+from abreast.training._block import Block, joined, rows_in_order
 from abreast.training._cohort import Cohort
 from abreast.training._driver import Driver
 from abreast.training._ledger import Ledger
@@ -78,7 +78,7 @@ def restore(saved: Saved, driver: Driver) -> None:
         )
         blocks = {prefix: _under(f"{prefix}.", saved) for prefix in prefixes}
         members = np.concatenate([saved[f"ledger.{prefix}"] for prefix in blocks])
-        rows = np.argsort(members)[-len(cohort.members) :]
+        rows = rows_in_order(members)
         parts = list(blocks.values())
         named = {name: np.concatenate([part[name] for part in parts])[rows] for name in parts[0]}
         load(cohort, named, ledger)
