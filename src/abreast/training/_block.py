@@ -31,10 +31,6 @@ class Block:
         """For each row, its member's entry in a mask over the whole run."""
         return np.asarray(mask[self.members] & (self.members != PADDING))
 
-    def on_host(self) -> "Block":
-        """Its arrays may be views, which must not be changed in place."""
-        return Block(self.members, *jax.tree.map(to_host, (self.state, self.constants)))
-
 
 def rows_in_order(members: np.ndarray) -> np.ndarray:
     """The rows that are not padding, in the order of their members."""

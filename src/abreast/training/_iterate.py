@@ -120,7 +120,7 @@ def _steppers(step: StepFunction, members: Members, keys: jax.Array, hyper: Name
 
     steppers: list[Stepper] = []
     for kind in kinds_of(members):
-        roles, _ = find_roles("step", functools.partial(call, kind), kind, types, lambda _: False)
+        roles = find_roles("step", functools.partial(call, kind), kind, types, lambda _: False)
         first = steppers[0].names if steppers else list(names)
         if set(names) != set(first):
             raise ValueError(

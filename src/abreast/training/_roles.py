@@ -52,9 +52,6 @@ class Roles:
         arrays = {name: array for part in parts for name, array in part.items()}
         return [arrays.get(name) for name in self.names]
 
-    def member(self, *parts: Named) -> PyTree:
-        return self.kind.structure.build(self.ordered(*parts))
-
 
 def type_of_a_row(array: jax.Array, is_weak: bool = True) -> jax.ShapeDtypeStruct:
     """`is_weak` says whether a weak type stays so."""
@@ -119,8 +116,8 @@ def find_roles(
     kind: Kind,
     others: Sequence[PyTree],
     trainable: PathPredicate | None,
-) -> tuple[Roles, PyTree]:
-    """The roles under `fn(arrays, *others) -> (arrays, result)`, and the types of its result.
+) -> Roles:
+    """The roles under `fn(arrays, *others) -> (arrays, result)`.
 
     Weights are the candidates that `trainable` accepts; if there are any, the result is the loss.
     """
@@ -149,7 +146,7 @@ def find_roles(
         roles.append(
             "shared" if shared else "state" if changed[i] else "weight" if trains[i] else "frozen"
         )
-    return Roles(kind, tuple(roles)), staged.result[1]
+    return Roles(kind, tuple(roles))
 
 
 def _reached_by_gradient(program: Jaxpr, inputs: Sequence[int]) -> list[int]:

@@ -179,7 +179,7 @@ class Setup:
             for kind in kinds_of(self.request.members):
                 batch = _batch_type(self.data.sample, self._batch_size(kind.members[0]))
                 call = functools.partial(self.loss.arrays_and_value, kind)
-                found.append(find_roles("loss", call, kind, (batch, key, hyper), trainable)[0])
+                found.append(find_roles("loss", call, kind, (batch, key, hyper), trainable))
         if not any("weight" in roles.each for roles in found):
             raise ValueError(
                 "Nothing would train: no floating weight that is not shared"
