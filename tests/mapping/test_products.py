@@ -1,4 +1,4 @@
-"""The weight gradient of a narrow layer keeps its wide form, and its meaning."""
+"""Weight gradients keep their fast forms, and their meaning."""
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,14 @@ def gradient(weights, x):
     return jax.grad(lambda weights: jnp.sin(x @ weights).mean())(weights)
 
 
+@pytest.mark.parametrize("examples", [(32,), (4, 8), (2, 3, 2)])
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_the_gradient_and_its_own_derivatives_equal_the_loop(strategy):
+def test_the_gradient_and_its_own_derivatives_equal_the_loop(strategy, examples):
+    x = normal(1, *examples, 128)
+
     def derivatives(fn):
-        y, pull_back = jax.vjp(fn, WEIGHTS, X)
-        return y, pull_back(y), jax.jvp(fn, (WEIGHTS, X), (WEIGHTS, X))
+        y, pull_back = jax.vjp(fn, WEIGHTS, x)
+        return y, pull_back(y), jax.jvp(fn, (WEIGHTS, x), (WEIGHTS, x))
 
     def looped(weights, x):
         return loop(gradient, weights, [x] * len(weights))
@@ -27,9 +30,10 @@ def test_the_gradient_and_its_own_derivatives_equal_the_loop(strategy):
     assert_close(jax.jit(lambda: derivatives(mapped))(), jax.jit(lambda: derivatives(looped))())
 
 
-def test_members_on_devices_equal_the_loop():
+@pytest.mark.parametrize("x", [X, X.reshape(4, 8, 128)])
+def test_members_on_devices_equal_the_loop(x):
     mapped = ab.vmap(gradient, (0, None), mesh=jax.make_mesh((4,), ("members",)))
-    assert_close(mapped(WEIGHTS, X), loop(gradient, WEIGHTS, [X] * 4))
+    assert_close(mapped(WEIGHTS, x), loop(gradient, WEIGHTS, [x] * 4))
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU has the slow form")
