@@ -128,19 +128,21 @@ def _under(prefix: str, saved: Saved) -> Saved:
 
 
 def _checksum(named: Saved) -> np.ndarray:
-    checksum = 0
-    for name in sorted(named):
-        array = named[name]
-        checksum = zlib.crc32(f"{name} {array.dtype.name} {array.shape}".encode(), checksum)
-        checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, checksum)
-    return np.array(checksum, np.uint32)
+    return _row_checksums({name: array[None] for name, array in named.items()}).reshape(())
 
 
 def _row_checksums(named: Saved) -> np.ndarray:
+    """For each row, one CRC-32 over every array's name, type, shape and bytes."""
     if len(lengths := {array.shape[:1] for array in named.values()}) > 1:
         raise Damaged("its arrays differ in length")
-    rows = range(*lengths.pop())
-    return np.stack([_checksum({n: x[row, ...] for n, x in named.items()}) for row in rows])
+    (length,) = lengths.pop()
+    checksums = [0] * length
+    for name, array in sorted(named.items()):
+        header = f"{name} {array.dtype.name} {array.shape[1:]}".encode()
+        rows = np.ascontiguousarray(array).reshape(length, -1).view(np.uint8)
+        for i, row in enumerate(rows):
+            checksums[i] = zlib.crc32(row, zlib.crc32(header, checksums[i]))
+    return np.array(checksums, np.uint32)
 
 
 def _on_each_host(named: Mapping[str, jax.Array]) -> jax.Array:
