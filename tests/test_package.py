@@ -69,13 +69,15 @@ def test_public_names_and_signatures_are_pinned():
 
 
 MAY_IMPORT = {
-    "trees": set(),
-    "mapping": {"trees"},
-    "storage": {"trees"},
-    "training": {"trees", "mapping", "storage", "_extras"},
-    "nn": {"trees", "mapping", "storage"},
-    "models": {"nn", "_extras"},
-    "interop": {"trees", "mapping", "nn", "_extras"},
+    "support": set(),
+    "trees": {"support"},
+    "programs": {"support", "trees"},
+    "mapping": {"support", "trees", "programs"},
+    "storage": {"support", "trees"},
+    "training": {"support", "trees", "programs", "mapping", "storage"},
+    "nn": {"support", "trees", "programs", "mapping", "storage"},
+    "models": {"support", "nn"},
+    "interop": {"support", "trees", "programs", "mapping", "nn"},
 }
 
 

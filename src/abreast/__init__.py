@@ -1,11 +1,14 @@
 """Run and train many neural networks as one JAX computation."""
 
 from abreast import interop, models, nn
+from abreast._pickles import restore_released_paths
 from abreast.mapping import Plan, chunked_multihead_map, explain, map, route, vmap
-from abreast.nn._shapes import fast_eval_shape
+from abreast.nn.core import fast_eval_shape
 from abreast.storage import load, save
 from abreast.training import Epoch, Run, fit, isolate, iterate
 from abreast.trees import Members, combine, partition, stack, unstack
+
+restore_released_paths()
 
 __all__ = [
     "Epoch",

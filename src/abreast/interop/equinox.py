@@ -1,6 +1,6 @@
 """Equinox modules as members. Loaded when one is first seen."""
 
-from abreast._extras import needs_extra
+from abreast.support import needs_extra
 from abreast.trees import NodeRules, register_node
 
 with needs_extra("equinox", "Working with Equinox"):

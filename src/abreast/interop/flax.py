@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.tree_util import GetAttrKey, SequenceKey
 
-from abreast._extras import needs_extra
+from abreast.support import needs_extra
 from abreast.trees import COLLECTIONS, LeafKey, NodeRules, Opened, register_node
 
 with needs_extra("flax", "Working with Flax"):

@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from abreast import mapping
-from abreast._extras import needs_extra
-from abreast.nn._shapes import shapes_only
+from abreast.mapping import member_type, split_by_prefix
+from abreast.nn.core import shapes_only
+from abreast.programs import stage
+from abreast.support import checked_count, needs_extra
 from abreast.trees import (
     NodeRules,
     PyTree,
@@ -56,7 +58,7 @@ def map(
     for call in calls:
         effects.append(_StateEffects(hk.get_current_state()))
         pure = functools.partial(_run_pure, call, effects[-1])
-        staged.append(mapping.stage(pure, sequences[-1], slices.row_types))
+        staged.append(stage(pure, sequences[-1], slices.row_types))
         # Each module starts from the keys that the one before it would have left.
         sequences.append(staged[-1].part(0)(sequences[-1], slices.row_types))
     _check_independent(effects)
@@ -94,7 +96,7 @@ class _Slices:
 
     def __init__(self, args: tuple[Any, ...], in_axes: Any, count: int) -> None:
         in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-        self._prefix, entries, self._parts = mapping.split_by_prefix("in_axes", in_axes, args)
+        self._prefix, entries, self._parts = split_by_prefix("in_axes", in_axes, args)
         self._axes, self.mapped = [axis for _, axis in entries], []
         for (outer, axis), part in zip(entries, self._parts, strict=True):
             for inner, x in jax.tree.leaves_with_path(None if axis is None else part):
@@ -105,7 +107,7 @@ class _Slices:
                         "the same value, use None in `in_axes`."
                     )
                 self.mapped.append(jnp.moveaxis(x, axis, 0))
-        self.row_types = [mapping.member_type(x, 0) for x in self.mapped]
+        self.row_types = [member_type(x, 0) for x in self.mapped]
 
     def row(self, index: int) -> list[Any]:
         return [x[index] for x in self.mapped]
@@ -214,7 +216,7 @@ def ensemble(
         in_axes: as for `jax.vmap`. Keyword arguments go to every member as they are.
         name: the module's name, by default "ensemble".
     """
-    return _Ensemble(make, mapping.checked_count("n", n), in_axes, name or "ensemble")
+    return _Ensemble(make, checked_count("n", n), in_axes, name or "ensemble")
 
 
 def stack_params(

@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from abreast.mapping._budget import hold_to_budget
 from abreast.mapping._explain import record
 from abreast.mapping._job import Job
 from abreast.mapping._options import Options
-from abreast.mapping._plan import Plan, summarize
-from abreast.mapping._planner import plan_job
-from abreast.mapping._runner import run_job
+from abreast.mapping.plan import Plan, current_backend, hold_to_budget, plan_job, summarize
+from abreast.mapping.run import run_job
 from abreast.trees import member_devices
 
 
@@ -48,18 +46,13 @@ def prepare(job: Job, options: Options, compilation: Compilation = Compilation()
     return _prepare(job, options, compilation.backend or current_backend(), compilation)
 
 
-def current_backend() -> str:
-    device = jax.default_device.value
-    return str(getattr(device, "platform", device) or jax.default_backend())
-
-
 # Keyed on the traced program and not on the Python function, so that a fresh lambda finds its
 # compiled code and a changed global never does.
 @functools.lru_cache(maxsize=256)
 def _prepare(job: Job, options: Options, backend: str, compilation: Compilation) -> Prepared:
     is_spread = member_devices(options.mesh) > 1 and all(task.members for task in job.tasks)
     job = job._replace(mesh=options.mesh if is_spread else None)
-    schedules = hold_to_budget(job, plan_job(job, options, backend), options, backend)
+    schedules = hold_to_budget(job, plan_job(job, options, backend), options, backend, run_job)
 
     def abreast_map(*sources: Any) -> list[Any]:
         return run_job(job, schedules, backend, *sources)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from abreast.mapping._plan import Plan, Plans
+from abreast.mapping.plan import Plan, Plans
 from abreast.trees import flatten
 
 _recording: contextvars.ContextVar[Plans | None] = contextvars.ContextVar("plans", default=None)

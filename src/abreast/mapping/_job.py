@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from jax.extend.core import Jaxpr
 from jax.sharding import Mesh
 
-from abreast.mapping._fingerprint import Fingerprint
+from abreast.programs import Fingerprint
 
 # What becomes of an output along one mapped axis. "same" marks one that no member can change.
 Reduction = Literal["stack", "sum", "same"]

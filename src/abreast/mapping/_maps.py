@@ -7,18 +7,19 @@ from typing import Any
 
 import jax
 
-from abreast.mapping._arguments import (
+from abreast.mapping._engine import execute
+from abreast.mapping._options import Options, Strategy, checked_options
+from abreast.mapping.describe import (
     Argument,
     axis_argument,
     common_size,
+    describe_map,
     sequence_argument,
     split_by_prefix,
     unmapped_argument,
 )
-from abreast.mapping._describing import describe_map
-from abreast.mapping._engine import execute
-from abreast.mapping._options import Options, Strategy, checked_count, checked_options
-from abreast.mapping._sharding import tracing_for
+from abreast.mapping.run import tracing_for
+from abreast.support import checked_count
 from abreast.trees import Members, PyTree, describe
 
 

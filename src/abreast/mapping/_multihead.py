@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from abreast.mapping._arguments import split_by_prefix
 from abreast.mapping._engine import execute
-from abreast.mapping._jaxprs import evaluate, trace
 from abreast.mapping._job import Feed, Job, Piece, Reduction, Result, Task
-from abreast.mapping._options import checked_count, checked_options
-from abreast.mapping._tracing import check_no_change_is_lost, member_type, snapshot
+from abreast.mapping._options import checked_options
+from abreast.mapping.describe import check_no_change_is_lost, member_type, snapshot, split_by_prefix
+from abreast.programs import evaluate, trace
+from abreast.support import checked_count
 from abreast.trees import (
     PyTree,
     Structure,

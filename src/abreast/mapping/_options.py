@@ -1,12 +1,11 @@
 """The keyword arguments that say how a map runs."""
 
 import dataclasses
-import operator
 from typing import Any, Literal, get_args
 
 from jax.sharding import Mesh
 
-from abreast.mapping._sizes import parse_bytes
+from abreast.support import checked_count, parse_bytes
 from abreast.trees import checked_mesh
 
 Strategy = Literal["auto", "vmap", "scan", "loop"]
@@ -34,15 +33,3 @@ def checked_options(
     chunk = None if chunk is None else checked_count("chunk", chunk)
     memory = None if memory is None else parse_bytes("memory", memory)
     return Options(chunk, memory, strategy, checked_mesh(mesh), differentiable)
-
-
-def checked_count(argument: str, value: Any, least: int = 1) -> int:
-    try:
-        count = operator.index(value)
-    except TypeError:
-        count = None
-    if count is None or isinstance(value, bool):
-        raise TypeError(f"`{argument}` must be a whole number of at least {least}, not {value!r}.")
-    if count < least:
-        raise ValueError(f"`{argument}` must be at least {least}, not {count}.")
-    return count

@@ -10,9 +10,9 @@ import numpy as np
 import safetensors
 
 from abreast import nn
-from abreast._extras import needs_extra
 from abreast.models._bert import ACTIVATIONS, bert
-from abreast.nn._shapes import fast_eval_shape
+from abreast.nn.core import fast_eval_shape
+from abreast.support import needs_extra
 
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 _BLOCK = "encoder/block/"

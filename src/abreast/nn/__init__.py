@@ -1,6 +1,41 @@
 """Layers: immutable descriptions that compose, with shapes inferred and weights kept apart."""
 
-from abreast.nn._activations import (
+from abreast.nn.combinators._composition import (
+    Bidirectional,
+    Branch,
+    Parallel,
+    Residual,
+    Serial,
+    SerialWithSideOutputs,
+)
+from abreast.nn.combinators._control import (
+    BatchLeadingAxes,
+    Cache,
+    Chunk,
+    Cond,
+    Remat,
+    Scan,
+    Switch,
+)
+from abreast.nn.combinators._stack import (
+    Add,
+    Concatenate,
+    Drop,
+    Dup,
+    Gate,
+    Multiply,
+    Select,
+    Split,
+    SubtractTop,
+    Swap,
+)
+from abreast.nn.core._errors import LayerError
+from abreast.nn.core._layer import Fn, Layer, check_shape_agreement, transform
+from abreast.nn.core._lift import lift
+from abreast.nn.core._model import Model
+from abreast.nn.core._scope import Scope
+from abreast.nn.core._shapes import eval_shape
+from abreast.nn.layers._activations import (
     Elu,
     Gelu,
     LeakyRelu,
@@ -13,44 +48,27 @@ from abreast.nn._activations import (
     Softplus,
     Tanh,
 )
-from abreast.nn._attention import Attention, AttentionHead
-from abreast.nn._combinators import (
-    Bidirectional,
-    Branch,
-    Parallel,
-    Residual,
-    Serial,
-    SerialWithSideOutputs,
+from abreast.nn.layers._attention import Attention, AttentionHead
+from abreast.nn.layers._linear import Conv, Dense, Embedding
+from abreast.nn.layers._lora import LoRA, add_lora
+from abreast.nn.layers._normalization import BatchNorm, Dropout, LayerNorm, RMSNorm
+from abreast.nn.layers._pooling import AvgPool, Flatten, MaxPool
+from abreast.nn.layers._recurrent import GRU, LSTM, GRUCell, LSTMCell
+from abreast.nn.many._ensemble import Ensemble
+from abreast.nn.many._experts import Experts, balance_loss
+from abreast.nn.many._members import Shared
+from abreast.nn.many._multihead import MultiHead
+from abreast.nn.many._repeat import Repeat
+from abreast.nn.many._reversible import Reversible
+from abreast.nn.transforms._control_flow import (
+    associative_scan,
+    cond,
+    fori_loop,
+    scan,
+    switch,
+    while_loop,
 )
-from abreast.nn._control_flow import associative_scan, cond, fori_loop, scan, switch, while_loop
-from abreast.nn._control_layers import BatchLeadingAxes, Cache, Chunk, Cond, Remat, Scan, Switch
-from abreast.nn._errors import LayerError
-from abreast.nn._layer import Fn, Layer, check_shape_agreement, transform
-from abreast.nn._lift import lift
-from abreast.nn._linear import Conv, Dense, Embedding
-from abreast.nn._lora import LoRA, add_lora
-from abreast.nn._many import Ensemble, Experts, MultiHead, Repeat, balance_loss
-from abreast.nn._member_kinds import Shared
-from abreast.nn._model import Model
-from abreast.nn._normalization import BatchNorm, Dropout, LayerNorm, RMSNorm
-from abreast.nn._pooling import AvgPool, Flatten, MaxPool
-from abreast.nn._recurrent import GRU, LSTM, GRUCell, LSTMCell
-from abreast.nn._reversible import Reversible
-from abreast.nn._scope import Scope
-from abreast.nn._shapes import eval_shape
-from abreast.nn._stack_layers import (
-    Add,
-    Concatenate,
-    Drop,
-    Dup,
-    Gate,
-    Multiply,
-    Select,
-    Split,
-    SubtractTop,
-    Swap,
-)
-from abreast.nn._transforms import grad, jit, named_call, remat, value_and_grad, vmap
+from abreast.nn.transforms._functions import grad, jit, named_call, remat, value_and_grad, vmap
 
 __all__ = [
     "GRU",

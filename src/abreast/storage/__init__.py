@@ -2,5 +2,3 @@
 
 from abreast.storage._file import FilePath, reading, resolve
 from abreast.storage._trees import load, read_tree, save
-
-__all__ = ["FilePath", "load", "read_tree", "reading", "resolve", "save"]

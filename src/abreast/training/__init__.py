@@ -1,9 +1,7 @@
 """Training many members. Internal: the public names are those that `abreast` exports."""
 
-from abreast.training._epoch import Epoch
 from abreast.training._fit import fit
 from abreast.training._isolate import isolate
 from abreast.training._iterate import iterate
 from abreast.training._run import Run
-
-__all__ = ["Epoch", "Run", "fit", "isolate", "iterate"]
+from abreast.training.driver import Epoch

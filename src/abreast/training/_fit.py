@@ -7,18 +7,22 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import numpy as np
 
-from abreast.mapping import Strategy, checked_count, checked_options
+from abreast.mapping import Strategy, checked_options
 from abreast.storage import FilePath
-from abreast.training._epoch import Epoch
+from abreast.support import checked_count
 from abreast.training._fit_identity import describe_fit
-from abreast.training._hyper import Hyper
-from abreast.training._ledger import Mode
 from abreast.training._loop import Watch, start
-from abreast.training._loss import LossFunction
-from abreast.training._optimizer import OptimizerLike
 from abreast.training._run import Run, finished
-from abreast.training._setup import Request, Setup
-from abreast.training._validation import Metric, Predict
+from abreast.training.driver import Epoch, Mode
+from abreast.training.learning import (
+    Hyper,
+    LossFunction,
+    Metric,
+    OptimizerLike,
+    Predict,
+    Request,
+    Setup,
+)
 from abreast.trees import Members, PathPredicate, PyTree, listed
 
 

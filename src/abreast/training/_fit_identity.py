@@ -7,11 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from abreast.training._driver import Driver
-from abreast.training._fit_course import FitCourse
-from abreast.training._learner import Learner, offers
-from abreast.training._setup import Setup
-from abreast.training._state import Named
 from abreast.training.checkpoint import (
     Description,
     Probe,
@@ -20,6 +15,8 @@ from abreast.training.checkpoint import (
     identity_in_format_1,
 )
 from abreast.training.data import Arrays, Source, Stream
+from abreast.training.driver import Driver, Named
+from abreast.training.learning import FitCourse, Learner, Setup, offers
 from abreast.trees import PyTree, to_host
 
 _PROBED_EXAMPLES = 32

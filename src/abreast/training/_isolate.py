@@ -8,10 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from abreast.training._hyper import Hyper, check_hyper_size, checked_hyper, hyper_rows
-from abreast.training._optimizer import OptimizerLike, checked_optimizer, for_optax
-from abreast.training._roles import trains_alone
-from abreast.training._state import Named
+from abreast.training.driver import Named, trains_alone
+from abreast.training.learning import (
+    Hyper,
+    OptimizerLike,
+    check_hyper_size,
+    checked_hyper,
+    checked_optimizer,
+    for_optax,
+    hyper_rows,
+)
 from abreast.trees import (
     Kind,
     Members,

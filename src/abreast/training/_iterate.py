@@ -7,27 +7,34 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from abreast.mapping import Strategy, checked_count, checked_options
+from abreast.mapping import Strategy, checked_options
 from abreast.storage import FilePath
-from abreast.training._cohort import Cohort
-from abreast.training._driver import Driver
-from abreast.training._epoch import Epoch
-from abreast.training._hyper import (
+from abreast.support import checked_count
+from abreast.training._loop import Watch, start
+from abreast.training._run import Run, finished
+from abreast.training._stepper import StepCourse, StepFunction, Stepper, call_step
+from abreast.training.checkpoint import Description, Probe, first_member
+from abreast.training.driver import (
+    Cohort,
+    Constants,
+    Driver,
+    Epoch,
+    Ledger,
+    Mode,
+    Named,
+    Placement,
+    checked_goal,
+    find_roles,
+    member_keys,
+    type_of_a_row,
+)
+from abreast.training.learning import (
     Hyper,
     accepted_names,
     check_hyper_size,
     checked_hyper,
     hyper_rows,
 )
-from abreast.training._keys import member_keys
-from abreast.training._ledger import Ledger, Mode, checked_goal
-from abreast.training._loop import Watch, start
-from abreast.training._placement import Placement
-from abreast.training._roles import find_roles, type_of_a_row
-from abreast.training._run import Run, finished
-from abreast.training._state import Constants, Named
-from abreast.training._stepper import StepCourse, StepFunction, Stepper, call_step
-from abreast.training.checkpoint import Description, Probe, first_member
 from abreast.trees import Members, PyTree, describe, kinds_of, listed, take_rows
 
 _REPORTS = 100

@@ -11,14 +11,12 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from abreast.mapping import checked_count, scratch_budget
+from abreast.mapping import scratch_budget
 from abreast.storage import FilePath, resolve
-from abreast.training._driver import Driver
-from abreast.training._epoch import Epoch
-from abreast.training._lanes import Lanes
+from abreast.support import checked_count
 from abreast.training._signals import Interruption
-from abreast.training._warning import warn
 from abreast.training.checkpoint import Checkpoints, Description
+from abreast.training.driver import Driver, Epoch, Lanes, warn
 from abreast.trees import describe
 
 

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from abreast._extras import needs_extra
-from abreast.mapping import format_table
 from abreast.storage import FilePath, resolve
+from abreast.support import format_table, needs_extra
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,13 +8,12 @@ import jax
 import numpy as np
 import optax
 
-from abreast.mapping import Plan, checked_count
+from abreast.mapping import Plan
 from abreast.storage import FilePath
-from abreast.training import _gathering, _reports
-from abreast.training._driver import Driver
-from abreast.training._ledger import Mode
+from abreast.support import checked_count
+from abreast.training import _reports
 from abreast.training._loop import Watch, go_on
-from abreast.training._warning import warn
+from abreast.training.driver import Driver, Mode, _gathering, warn
 from abreast.trees import Members
 
 if TYPE_CHECKING:

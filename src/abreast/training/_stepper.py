@@ -10,22 +10,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from abreast.training._cohort import Call
-from abreast.training._driver import Driver, Part
-from abreast.training._hyper import explaining_traces
-from abreast.training._lanes import Lanes
-from abreast.training._ledger import Ledger
-from abreast.training._roles import Roles, arrays_after
-from abreast.training._state import (
+from abreast.training.driver import (
+    Call,
     Common,
     Constants,
+    Driver,
+    Lanes,
+    Ledger,
     Named,
+    Part,
+    Roles,
     State,
+    arrays_after,
     as_reported,
     cast_like,
     mean_over_steps,
     select,
 )
+from abreast.training.learning import explaining_traces
 from abreast.trees import Kind, PyTree, describe, is_array, is_inexact, is_key, is_number
 
 StepFunction = Callable[..., tuple[PyTree, Mapping[str, jax.typing.ArrayLike]]]

@@ -9,7 +9,16 @@ from abreast.trees._arrays import (
     take_row,
     take_rows,
 )
-from abreast.trees._creation import draws_as_in_a_loop
+from abreast.trees._base_members import (
+    LeafKey,
+    Members,
+    _KindLayout,
+    _Layout,
+    check_predicate,
+    from_kinds,
+    kinds_of,
+    with_arrays,
+)
 from abreast.trees._devices import (
     checked_mesh,
     from_host,
@@ -19,16 +28,8 @@ from abreast.trees._devices import (
     with_auto_axes,
 )
 from abreast.trees._equality import Identity, named_globals, static_key
-from abreast.trees._inference import note_mode, noting_modes
+from abreast.trees._from_keys import draws_as_in_a_loop
 from abreast.trees._kinds import Kind, PathPredicate, check_shared_equal, sort_into_kinds
-from abreast.trees._members import (
-    LeafKey,
-    Members,
-    check_predicate,
-    from_kinds,
-    kinds_of,
-    with_arrays,
-)
 from abreast.trees._modules import (
     COLLECTIONS,
     NodeRules,
@@ -51,56 +52,4 @@ from abreast.trees._structure import (
     node_types,
     signature,
 )
-
-__all__ = [
-    "COLLECTIONS",
-    "Identity",
-    "Kind",
-    "LeafKey",
-    "Members",
-    "NodeRules",
-    "Opened",
-    "PathPredicate",
-    "PyTree",
-    "Structure",
-    "as_key",
-    "as_weak",
-    "check_predicate",
-    "check_shared_equal",
-    "checked_mesh",
-    "combine",
-    "describe",
-    "draws_as_in_a_loop",
-    "first_difference",
-    "flatten",
-    "from_host",
-    "from_kinds",
-    "interleave",
-    "is_array",
-    "is_inexact",
-    "is_key",
-    "is_module",
-    "is_number",
-    "kinds_of",
-    "listed",
-    "member_devices",
-    "member_sharding",
-    "named_globals",
-    "node_types",
-    "note_mode",
-    "noting_modes",
-    "partition",
-    "register_node",
-    "rules_for",
-    "signature",
-    "sort_into_kinds",
-    "stack",
-    "stack_arrays",
-    "static_key",
-    "take_row",
-    "take_rows",
-    "to_host",
-    "unstack",
-    "with_arrays",
-    "with_auto_axes",
-]
+from abreast.trees._training_modes import note_mode, noting_modes

@@ -3,5 +3,3 @@
 from abreast.training.checkpoint._folder import Checkpoints
 from abreast.training.checkpoint._format_1 import identity_in_format_1
 from abreast.training.checkpoint._identity import Description, Probe, digest, first_member
-
-__all__ = ["Checkpoints", "Description", "Probe", "digest", "first_member", "identity_in_format_1"]

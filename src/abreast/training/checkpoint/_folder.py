@@ -11,11 +11,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from abreast._extras import needs_extra
 from abreast.storage import FilePath, resolve
-from abreast.training._driver import Driver
-from abreast.training._lanes import Lanes
-from abreast.training._warning import warn
+from abreast.support import needs_extra
 from abreast.training.checkpoint._format_1 import (
     compare_in_format_1,
     restore_format_1,
@@ -25,6 +22,7 @@ from abreast.training.checkpoint._format_1 import (
 from abreast.training.checkpoint._format_2 import Saved, restore, snapshot, verify
 from abreast.training.checkpoint._identity import Comparison, Description, Identity, Json
 from abreast.training.checkpoint._orbax import Orbax
+from abreast.training.driver import Driver, Lanes, warn
 
 FORMAT = 2
 _MANIFEST, _PARTIAL, _LOCK = "abreast_run.json", ".abreast_run.json", ".abreast_run.lock"

@@ -11,20 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from abreast.training._block import joined
-from abreast.training._cohort import Cohort
-from abreast.training._driver import Driver
-from abreast.training._learner import Learner
-from abreast.training._state import Named
 from abreast.training.checkpoint._format_2 import Saved, load, named_arrays, saved_names
-from abreast.training.checkpoint._identity import (
-    Comparison,
-    Json,
-    digest,
-    first_member,
-    projection,
-)
+from abreast.training.checkpoint._identity import Comparison, Json, digest, first_member, projection
 from abreast.training.data import Source, Stream
+from abreast.training.driver import Cohort, Driver, Named, joined
+from abreast.training.learning import Learner
 from abreast.trees import PyTree, describe, kinds_of, to_host
 
 

@@ -16,11 +16,16 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from abreast.training._block import Block, joined, rows_in_order
-from abreast.training._cohort import Cohort
-from abreast.training._driver import Driver
-from abreast.training._ledger import Ledger
-from abreast.training._state import Named, array_names
+from abreast.training.driver import (
+    Block,
+    Cohort,
+    Driver,
+    Ledger,
+    Named,
+    array_names,
+    joined,
+    rows_in_order,
+)
 from abreast.trees import PyTree
 
 Saved = dict[str, np.ndarray]
@@ -141,7 +146,7 @@ def _row_checksums(named: Saved) -> np.ndarray:
         header = f"{name} {array.dtype.name} {array.shape[1:]}".encode()
         rows = np.ascontiguousarray(array).reshape(length, -1).view(np.uint8)
         for i, row in enumerate(rows):
-            checksums[i] = zlib.crc32(row, zlib.crc32(header, checksums[i]))
+            checksums[i] = zlib.crc32(row.data, zlib.crc32(header, checksums[i]))
     return np.array(checksums, np.uint32)
 
 

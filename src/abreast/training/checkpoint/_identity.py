@@ -14,11 +14,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from abreast.mapping import Staged, evaluate, stage
-from abreast.training._driver import Driver
-from abreast.training._lanes import Lanes
-from abreast.training._roles import Roles
-from abreast.training._state import Named, stored
+from abreast.programs import Staged, evaluate, stage
+from abreast.training.driver import Driver, Lanes, Named, Roles, stored
 from abreast.trees import (
     PyTree,
     as_weak,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from abreast._extras import needs_extra
+from abreast.support import needs_extra
 from abreast.training.checkpoint._format_2 import Saved
 from abreast.trees import PyTree
 

@@ -3,14 +3,3 @@
 from abreast.training.data._examples import as_numeric, checked_rows, take_examples
 from abreast.training.data._shuffle import shuffled
 from abreast.training.data._sources import Arrays, Source, Stream, opened_source
-
-__all__ = [
-    "Arrays",
-    "Source",
-    "Stream",
-    "as_numeric",
-    "checked_rows",
-    "opened_source",
-    "shuffled",
-    "take_examples",
-]

@@ -10,9 +10,8 @@ from contextlib import AbstractContextManager
 import jax
 import numpy as np
 
-from abreast.training._lanes import in_callers_settings
-from abreast.training._placement import Placement
 from abreast.training.data._examples import as_numeric, count_examples
+from abreast.training.driver import Placement, in_callers_settings
 from abreast.trees import PyTree, is_array
 
 _PREFETCHED = 2

@@ -1,0 +1,95 @@
+"""A map that is called many times from outside every `jit`, as a training epoch is."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Sequence
+
+import jax
+
+from abreast.mapping._engine import Compilation, prepare
+from abreast.mapping._job import Feed, Job, Piece, Result, Task
+from abreast.mapping._options import Options
+from abreast.mapping.plan import Blocks, scratch_budget
+from abreast.programs import Staged
+from abreast.trees import PyTree, member_sharding
+
+
+class RepeatedMap:
+    """One member's traced function, mapped over a block. Any thread may compile or call it.
+
+    Args:
+        staged: the function.
+        blocks: how its members are cut.
+        own: how many of the first arrays have a row for each member.
+        donated: how many of the first arrays a call uses up.
+        backend: where the arrays are.
+        shares_cores: whether other blocks keep the other cores busy meanwhile.
+    """
+
+    def __init__(
+        self,
+        staged: Staged,
+        options: Options,
+        *,
+        blocks: Blocks,
+        own: int,
+        donated: int,
+        backend: str,
+        shares_cores: bool,
+    ) -> None:
+        program, size = staged.program, blocks.size
+        self._closed_over = jax.device_put(staged.closed_over)
+        self._result = jax.tree.structure(staged.result)
+        avals: list[PyTree] = [var.aval for var in program.invars]
+        self._types = [
+            jax.ShapeDtypeStruct((size,) * (i < own) + aval.shape, aval.dtype)
+            for i, aval in enumerate(avals)
+        ]
+        self._types[len(self._types) - len(self._closed_over) :] = self._closed_over
+
+        feeds = tuple(Feed(i, (0 if i < own else None,)) for i in range(len(self._types)))
+        task = Task(program, (size,), feeds, (("stack",),) * len(program.outvars))
+        results = tuple(Result((Piece(0, i),)) for i in range(len(program.outvars)))
+        # To find the source of a NaN, JAX runs a call again on the same arrays.
+        is_debugged = jax.debug_nans.value or jax.debug_infs.value
+        compilation = Compilation(
+            backend,
+            0 if is_debugged else donated,
+            None if options.mesh is None else member_sharding(options.mesh, size),
+            _cpu_options(blocks, shares_cores) if backend == "cpu" else (),
+        )
+        job = Job((task,), results, tuple(map(jax.typeof, self._types)))
+        chunked = dataclasses.replace(options, chunk=blocks.chunk or options.chunk)
+        self.plan, self._run = prepare(job, chunked, compilation)
+        if self.plan.bytes > scratch_budget(options, backend):  # the planner takes smaller steps
+            self.plan, self._run = prepare(job, options, compilation)
+        self.has_effects = bool(program.effects)
+        self.compile_seconds: float | None = None
+        self._compiling = threading.Lock()
+
+    def compile(self, arrays: Sequence[PyTree] | None = None) -> None:
+        """Compiles once: for `arrays`, or else for arrays on the default device."""
+        with self._compiling:
+            if self.compile_seconds is None:
+                start = time.perf_counter()
+                self._run.lower(*(arrays or self._types)).compile()  # calls find it in JAX's cache
+                self.compile_seconds = time.perf_counter() - start
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        arrays = [*jax.tree.leaves(args), *self._closed_over]
+        if self.compile_seconds is None:
+            self.compile(arrays)
+        return jax.tree.unflatten(self._result, self._run(*arrays))
+
+
+def _cpu_options(blocks: Blocks, shares_cores: bool) -> tuple[tuple[str, str | int], ...]:
+    options: dict[str, str | int] = {"xla_cpu_prefer_vector_width": 512}
+    if not jax.config.values["jax_disable_most_optimizations"]:
+        options["xla_backend_optimization_level"] = 1  # compiles sooner, and runs as fast
+    if shares_cores:
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    if blocks.has_convolutions and jax.__version_info__ >= (0, 12):
+        # The library that newer versions hand products to is slow at those of narrow convolutions.
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
+    return tuple(options.items())

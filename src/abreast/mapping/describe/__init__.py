@@ -1,0 +1,12 @@
+"""From a function and its arguments to a `Job`."""
+
+from abreast.mapping.describe._arguments import (
+    Argument,
+    axis_argument,
+    common_size,
+    sequence_argument,
+    split_by_prefix,
+    unmapped_argument,
+)
+from abreast.mapping.describe._kinds import check_no_change_is_lost, member_type, snapshot
+from abreast.mapping.describe._results import describe_map

@@ -1,0 +1,163 @@
+"""From a function and its arguments to a `Job`, and from the job's results back to a tree."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from abreast.mapping._job import Feed, Job, OutAxis, Piece, Reduction, Result, Task
+from abreast.mapping.describe._arguments import Argument, group_members
+from abreast.mapping.describe._kinds import ReturnedModule, TracedKind, merge_alike, trace_kind
+from abreast.programs import own_outputs, shape_of
+from abreast.trees import Kind, Members, first_difference, from_kinds
+
+_Builder = Callable[[Sequence[Any]], Any]
+
+
+class Described(NamedTuple):
+    job: Job
+    sources: list[Any]
+    build: _Builder  # from the job's results to the caller's
+
+
+def describe_map(
+    call: Callable[[list[Any]], Any],
+    arguments: Sequence[Argument],
+    size: int,
+    out_axes: Any,
+    axis_name: Hashable | None = None,
+) -> Described:
+    """Traces `call`, which takes one member's value of each argument."""
+    groups = group_members(arguments, size)
+    axis = None if axis_name is None else (axis_name, size)
+    kinds = merge_alike([trace_kind(call, arguments, g, out_axes, axis) for g in groups])
+    assembly = _Assembly(kinds, axis_name)
+    build = assembly.builder()
+
+    sources: dict[int, tuple[int, Any]] = {}
+    tasks = []
+    for kind, reductions in zip(kinds, assembly.reductions, strict=True):
+        feeds = tuple(
+            Feed(sources.setdefault(id(array), (len(sources), array))[0], (axis,), rows)
+            for array, axis, rows in kind.inputs
+        )
+        tasks.append(Task(kind.program, (len(kind.members),), feeds, tuple(reductions)))
+    arrays = [array for _, array in sources.values()]
+    job = Job(tuple(tasks), tuple(assembly.results), tuple(map(jax.typeof, arrays)), axis_name)
+    return Described(job, arrays, build)
+
+
+class _Assembly:
+    """Checks that the kinds' results fit together, and lists the arrays that the job must give."""
+
+    def __init__(self, kinds: Sequence[TracedKind], axis_name: Hashable | None) -> None:
+        self.kinds, self.axis_name = kinds, axis_name
+        self.results: list[Result] = []
+        self.reductions: list[list[tuple[Reduction]]] = [
+            [("stack",)] * len(kind.program.outvars) for kind in kinds
+        ]
+
+    def builder(self) -> _Builder:
+        prefix = self.kinds[0].prefix
+        parts = [self._part(i) for i in range(prefix.num_leaves)]
+        return lambda arrays: prefix.unflatten([part(arrays) for part in parts])
+
+    def _part(self, index: int) -> _Builder:
+        parts = [kind.returned[index] for kind in self.kinds]
+        first = parts[0]
+        for k, part in enumerate(parts):
+            if part.structure != first.structure:
+                path, expected, found = first_difference(first.structure, part.structure)
+                raise self._disagreement(
+                    first.path + path.removeprefix("the root"), k, found, expected
+                )
+        leaves = [
+            self._leaf(first.path + path, first.axis, values)
+            for path, *values in zip(first.structure.paths, *(p.values for p in parts), strict=True)
+        ]
+        return lambda arrays: first.structure.build([leaf(arrays) for leaf in leaves])
+
+    def _leaf(self, path: str, axis: OutAxis, values: Sequence[Any]) -> _Builder:
+        accounts = [
+            "a module" if isinstance(v, ReturnedModule) else f"shape {self._shape(k, v)}"
+            for k, v in enumerate(values)
+        ]
+        for k, account in enumerate(accounts):
+            if account != accounts[0]:
+                raise self._disagreement(path, k, account, accounts[0])
+        if isinstance(values[0], ReturnedModule):
+            return self._modules(values)
+
+        if axis is None:
+            self._check_unmapped(path, values[0])
+        elif isinstance(axis, int):
+            rank = len(self._shape(0, values[0])) + 1
+            if not -rank <= axis < rank:
+                raise ValueError(
+                    f"`out_axes` puts the members of result{path} on axis {axis}, but with them "
+                    f"it has {rank} axes. Give an axis from {-rank} to {rank - 1}."
+                )
+            axis %= rank
+        pieces = []
+        for k, output in enumerate(values):
+            if not isinstance(axis, int):
+                self.reductions[k][output] = ("same" if axis is None else "sum",)
+            pieces.append(Piece(k, output, self.kinds[k].members if len(values) > 1 else None))
+        position = self._add(Result(tuple(pieces), axis))
+        return lambda arrays: arrays[position]
+
+    def _modules(self, modules: Sequence[ReturnedModule]) -> _Builder:
+        if not self.kinds[0].members:
+            raise ValueError("A map over no members cannot return modules: Members is never empty.")
+        seen: dict[str, Any] = {}
+        for module in modules:
+            for path, array in zip(module.structure.paths, module.shared, strict=True):
+                if array is not None and seen.setdefault(path, array) is not array:
+                    raise ValueError(
+                        f"The returned modules hold different shared arrays at {path}, and Members "
+                        "stores one. Return copies of them, such as `jax.tree.map(jnp.copy, ...)`."
+                    )
+        positions = [
+            [None if i is None else self._add(Result((Piece(k, i),))) for i in module.outputs]
+            for k, module in enumerate(modules)
+        ]
+
+        def build(arrays: Sequence[Any]) -> Members:
+            return from_kinds(
+                Kind(
+                    module.structure,
+                    kind.members,
+                    tuple(
+                        s if p is None else arrays[p]
+                        for p, s in zip(at, module.shared, strict=True)
+                    ),
+                    tuple(p is None for p in at),
+                )
+                for kind, module, at in zip(self.kinds, modules, positions, strict=True)
+            )
+
+        return build
+
+    def _add(self, result: Result) -> int:
+        self.results.append(result)
+        return len(self.results) - 1
+
+    def _shape(self, kind: int, output: int) -> tuple[int, ...]:
+        return shape_of(self.kinds[kind].program.outvars[output])
+
+    def _check_unmapped(self, path: str, output: int) -> None:
+        kind = self.kinds[0]
+        own = own_outputs(kind.program, [item.axis is not None for item in kind.inputs])
+        # With a name the members run in one step, where jax.vmap checks, collectives included.
+        if len(self.kinds) > 1 or (own[output] and self.axis_name is None):
+            raise ValueError(
+                f"`out_axes` is None for result{path}, but it can differ between members. "
+                'Give an axis, "sum" or "mean".'
+            )
+
+    def _disagreement(self, path: str, kind: int, found: str, expected: str) -> ValueError:
+        one, other = self.kinds[0].members[0], self.kinds[kind].members[0]
+        return ValueError(
+            f"Results cannot be stacked: at result{path}, member {other} gives {found} where "
+            f"member {one} gives {expected}. Make them agree, or map those members apart."
+        )

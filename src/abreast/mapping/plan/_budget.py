@@ -1,0 +1,128 @@
+"""Holding a plan to a budget, by the compiler's own count of its scratch."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from abreast.mapping._job import Job
+from abreast.mapping._options import Options
+from abreast.mapping.plan._hardware import device_memory
+from abreast.mapping.plan._plan import Schedule
+from abreast.mapping.plan._planner import plan_within
+from abreast.support import format_bytes
+from abreast.trees import is_inexact
+
+_CPU_PROBE_OPTIONS: dict[str, Any] = {
+    # These fusions allocate scratch that the compiler's figure leaves out.
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    # The probe never runs, and its buffers are assigned before machine code is optimised.
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+}
+Runner = Callable[..., list[jax.Array]]
+_MARGIN = 0.9  # scratch is only roughly proportional to the chunk
+
+
+class OverBudget(ValueError):
+    """Even the smallest plan needs more than `memory`."""
+
+
+def scratch_budget(options: Options, backend: str) -> float:
+    return options.memory or device_memory(backend) / 2
+
+
+def hold_to_budget(
+    job: Job, fastest: tuple[Schedule, ...], options: Options, backend: str, run_job: Runner
+) -> tuple[Schedule, ...]:
+    """The fastest schedules that fit `options.memory`, or else half of the device."""
+    budget = scratch_budget(options, backend)
+    if options.memory is None:
+        is_free = options.strategy == "auto" and options.chunk is None and job.axis_name is None
+        if not is_free or sum(schedule.bytes for schedule in fastest) <= budget:
+            return fastest
+    limit = f"the budget of {format_bytes(budget)}" if options.memory else "half of the device"
+
+    def candidate(share: float) -> tuple[Schedule, ...]:
+        return plan_within(job, fastest, options, backend, share, limit)
+
+    share, schedules = budget, candidate(budget)
+    size = _scratch(job, schedules, options, backend, run_job)
+    if size < budget / 2:
+        # The prediction was gloomy, and left room that a faster plan may use.
+        larger = candidate(_predicted(schedules) * _MARGIN * budget / max(size, 1))
+        is_new = _layouts(larger) != _layouts(schedules)
+        if is_new and (larger_size := _scratch(job, larger, options, backend, run_job)) <= budget:
+            schedules, size = larger, larger_size
+
+    smallest = _layouts(candidate(0))
+    while size > budget and _layouts(schedules) != smallest:
+        share = min(share, _predicted(schedules)) * _MARGIN * budget / size
+        if _layouts(smaller := candidate(share)) != _layouts(schedules):
+            schedules, size = smaller, _scratch(job, smaller, options, backend, run_job)
+    if size > budget and options.memory is not None:
+        least = "one member" if job.axis_name is None else "with `axis_name`, the one step"
+        raise OverBudget(
+            f"`memory` allows {format_bytes(budget)}, but {least} needs {format_bytes(size)} of "
+            f'scratch. Give at least memory="{math.ceil(size / 1024)}KiB", or a smaller member.'
+        )
+    total = max(1, _predicted(schedules))
+    return tuple(dataclasses.replace(s, bytes=size * s.bytes // total) for s in schedules)
+
+
+def _predicted(schedules: Sequence[Schedule]) -> int:
+    return sum(schedule.bytes for schedule in schedules)
+
+
+def _layouts(schedules: Sequence[Schedule]) -> list[Any]:
+    return [(schedule.chunks, schedule.backward) for schedule in schedules]
+
+
+def _scratch(
+    job: Job, schedules: Sequence[Schedule], options: Options, backend: str, run_job: Runner
+) -> int:
+    """Compiles the job on shapes alone, with its first reverse derivative where it has one."""
+    if _needs_outer_axis(job):
+        return _predicted(schedules)
+    run = functools.partial(run_job, job, schedules, backend)
+    sources = [_shape_of(aval) for aval in job.source_types]
+    lowered = None
+    if options.differentiable:
+        try:
+            lowered = _lower_with_gradient(run, sources)
+        except (ValueError, TypeError, NotImplementedError):
+            lowered = None  # a while loop or a callback, say: there is no reverse derivative
+    lowered = lowered or jax.jit(run).lower(*sources)
+    compiled: Any = lowered.compile(_CPU_PROBE_OPTIONS if backend == "cpu" else None)
+    analysis = compiled.memory_analysis()
+    return _predicted(schedules) if analysis is None else int(analysis.temp_size_in_bytes)
+
+
+def _lower_with_gradient(run: Any, sources: Sequence[Any]) -> Any:
+    run = jax.jit(run)  # traced once for the cotangents' shapes and the derivative
+
+    def with_gradient(sources: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+        def of_inexact(chosen: dict[int, Any]) -> Any:
+            results = run(*(chosen.get(i, x) for i, x in enumerate(sources)))
+            return list(filter(is_inexact, results)), [y for y in results if not is_inexact(y)]
+
+        inexact = {i: x for i, x in enumerate(sources) if is_inexact(x)}
+        results, pull_back, others = jax.vjp(of_inexact, inexact, has_aux=True)
+        return results, others, pull_back(cotangents)
+
+    cotangents = list(filter(is_inexact, run.eval_shape(*sources)))
+    return jax.jit(with_gradient).lower(sources, cotangents)
+
+
+def _shape_of(aval: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def _needs_outer_axis(job: Job) -> bool:
+    """Such a job cannot be compiled apart from the `shard_map` or named `vmap` around it."""
+    effects = [effect for task in job.tasks for effect in task.program.effects]
+    names = {getattr(effect, "name", job.axis_name) for effect in effects}
+    return bool(names - {job.axis_name} or jax.sharding.get_abstract_mesh().manual_axes)

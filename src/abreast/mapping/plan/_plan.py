@@ -1,0 +1,92 @@
+"""Plans: how a map will run, as plain data."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from abreast.support import format_bytes, format_table
+
+# How the backward pass gets a step's values: kept from the forward pass, worked out again, or not
+# needed, since the forward pass took the gradient too.
+Backward = Literal["stored", "recomputed", "fused"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """How one kind of member runs.
+
+    Attributes:
+        sizes: the length of each mapped axis.
+        chunks: how much of each axis one step takes.
+        unrolled: whether the steps are written out, rather than looped over.
+        backward: how the backward pass gets the values of a step.
+        bytes: predicted scratch.
+        reason: why the planner chose this.
+        forward_chunk: for a fused schedule, the chunk of a call that nobody differentiates.
+    """
+
+    sizes: tuple[int, ...]
+    chunks: tuple[int, ...]
+    unrolled: bool = False
+    backward: Backward = "stored"
+    bytes: int = 0
+    reason: str = ""
+    forward_chunk: int | None = None
+
+    @property
+    def members(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def chunk(self) -> int:
+        return math.prod(self.chunks)
+
+    @property
+    def strategy(self) -> str:
+        if self.unrolled:
+            return "loop"
+        return "vmap" if self.chunk >= self.members else "scan"
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How one map runs. With several kinds, `strategy`, `chunk` and `reason` are the largest's.
+
+    Attributes:
+        members: how many members there are.
+        kinds: how many different programs they run.
+        strategy: "vmap" (one step), "scan" (a loop over steps) or "loop" (steps written out).
+        chunk: the members in one step.
+        bytes: predicted scratch, for the call and its first reverse derivative.
+        reason: why this plan won.
+    """
+
+    members: int
+    kinds: int
+    strategy: str
+    chunk: int
+    bytes: int
+    reason: str
+
+    def __str__(self) -> str:
+        return str(Plans([self]))
+
+
+class Plans(list[Plan]):
+    """A list of plans that prints as a table."""
+
+    def __repr__(self) -> str:
+        header = ["map", "members", "kinds", "strategy", "chunk", "scratch", "why"]
+        rows = [
+            [i, p.members, p.kinds, p.strategy, p.chunk, format_bytes(p.bytes), p.reason]
+            for i, p in enumerate(self)
+        ]
+        return format_table([header, *rows])
+
+
+def summarize(schedules: Sequence[Schedule | Plan]) -> Plan:
+    """One plan for kinds that were planned apart."""
+    largest = max(schedules, key=lambda schedule: schedule.members)
+    members, size = sum(s.members for s in schedules), sum(s.bytes for s in schedules)
+    return Plan(members, len(schedules), largest.strategy, largest.chunk, size, largest.reason)

@@ -1,0 +1,76 @@
+"""Spreading members over the first axis of a mesh, with the chunk loop inside each device."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from abreast.mapping.run._sweep import Arrays, Sweep, narrowing, widened
+from abreast.trees import member_devices, member_sharding, with_auto_axes
+
+
+def tracing_for(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
+    """The mesh as a member will see it on its device, so that the types in its trace hold there."""
+    if mesh is None or member_devices(mesh) == 1:
+        return contextlib.nullcontext()
+    on_a_device = {mesh.axis_names[0]: jax.sharding.AxisType.Manual}
+    return jax.sharding.use_abstract_mesh(
+        with_auto_axes(mesh).abstract_mesh.update_axis_types(on_a_device)
+    )
+
+
+def spread(
+    sweep: Sweep, wrap: Callable[[Sweep], Any], members: int, mesh: Mesh, inputs: Arrays
+) -> Arrays:
+    """Runs `sweep`, which is sized for one device, over all members."""
+    axis, padding = mesh.axis_names[0], sweep.size * member_devices(mesh) - members
+    member = narrowing(sweep.fn, [x.dtype for x in inputs])
+
+    def whole(array: Any) -> Any:  # where the devices do not divide it, JAX could not store parts
+        return jax.lax.with_sharding_constraint(array, member_sharding(mesh, members))
+
+    def counted_if_real(is_real: Any, *arrays: Any) -> Arrays:
+        pairs = zip(member(*arrays), sweep.reductions, strict=True)
+        return [jnp.where(is_real, y, jnp.zeros_like(y)) if how == "sum" else y for y, how in pairs]
+
+    # The last member fills the last devices, since zeros could put NaN into a gradient.
+    rows = np.minimum(np.arange(members + padding), members - 1)
+    pairs = zip(inputs, sweep.mapped, strict=True)
+    inputs = [(whole(x)[rows] if padding else x) if mapped else widened(x) for x, mapped in pairs]
+    sweep = dataclasses.replace(sweep, fn=member)
+    if padding:
+        inputs = [np.arange(members + padding) < members, *inputs]
+        sweep = dataclasses.replace(sweep, fn=counted_if_real, mapped=[True, *sweep.mapped])
+
+    def on_one_device(*arrays: Any) -> Arrays:
+        pairs = zip(wrap(sweep)(*arrays), sweep.reductions, strict=True)
+        return [y if how == "stack" else y[None] for y, how in pairs]
+
+    outputs = jax.shard_map(
+        on_one_device,
+        mesh=with_auto_axes(mesh),
+        in_specs=tuple(jax.P(axis) if mapped else jax.P() for mapped in sweep.mapped),
+        out_specs=jax.P(axis),
+        axis_names={axis},
+        check_vma=False,  # the member was traced outside, without such types
+    )(*inputs)
+    finish: dict[str, Callable[[Any], Any]] = {
+        "stack": lambda y: whole(y[:members]) if padding else y,
+        "sum": lambda y: y.sum(0),
+        "same": lambda y: y[0],
+    }
+    return [finish[how](y) for y, how in zip(outputs, sweep.reductions, strict=True)]
+
+
+def on_auto_axes(fn: Callable[..., Any], mesh: Mesh, *args: Any) -> Any:
+    """Calls `fn` where the compiler places the arrays, even if their types name Explicit axes."""
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args)]
+    if not any(m.explicit_axes for m in (*meshes, jax.sharding.get_abstract_mesh())):
+        return fn(*args)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jax.sharding.auto_axes(fn, out_sharding=jax.P())(*args)

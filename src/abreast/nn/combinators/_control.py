@@ -1,0 +1,191 @@
+"""Combinators that loop over, choose between, or wrap other layers."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from abreast.nn.combinators._composition import as_layer, run_on_stack
+from abreast.nn.combinators._stack import Select
+from abreast.nn.core import Layer, Scope, eval_shape, pack, unpack
+from abreast.nn.transforms import cond, remat, scan, switch
+from abreast.support import checked_count
+from abreast.trees import PyTree
+
+
+class Wrapper(Layer):
+    """A layer around one other, with the same numbers of inputs and outputs."""
+
+    layer: Any
+
+    def __post_init__(self) -> None:
+        self.layer = as_layer("layer", self.layer)
+        self.n_in, self.n_out = self.layer.n_in, self.layer.n_out
+
+    def _inner(self, scope: Scope, x: PyTree) -> PyTree:
+        return scope.run(self.layer, x)
+
+    def _first_starved(self, available: int) -> tuple[Layer, int] | None:
+        return self.layer, available
+
+
+class Remat(Wrapper):
+    """Recomputes `layer` in the backward pass, instead of storing its values."""
+
+    def forward(self, scope: Scope, x: PyTree) -> PyTree:
+        return remat(scope, lambda scope: self._inner(scope, x))()
+
+
+class Scan(Wrapper):
+    """Runs `layer` along `axis`: from `(inputs..., carries...)` to `(outputs..., carries...)`.
+
+    The last `n_carry` items pass from step to step. The others are sliced, and stacked, on `axis`.
+    """
+
+    axis: int = 0
+    n_carry: int = 1
+    remat: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.n_carry <= min(self.n_in - 1, self.n_out):
+            raise ValueError(
+                f"`n_carry` is {self.n_carry}, but `layer` has {self.n_in} inputs and {self.n_out} "
+                "outputs. It must take and give the carries, and take one more input to scan over."
+            )
+
+    def forward(self, scope: Scope, x: PyTree) -> PyTree:
+        stack, scanned = unpack(x, self.n_in), self.n_in - self.n_carry
+
+        def step(scope: Scope, carry: Any, inputs: Any) -> Any:
+            run: Any = functools.partial(self._inner, scope)
+            run = remat(scope, self._inner, prevent_cse=False) if self.remat else run
+            outputs = unpack(run(pack(inputs + carry)), self.n_out)
+            return outputs[self.n_out - self.n_carry :], outputs[: self.n_out - self.n_carry]
+
+        xs = jax.tree.map(lambda a: jnp.moveaxis(a, self.axis, 0), stack[:scanned])
+        carry, ys = scan(scope, step, stack[scanned:], xs)
+        return pack(jax.tree.map(lambda a: jnp.moveaxis(a, 0, self.axis), ys) + carry)
+
+
+class Chunk(Wrapper):
+    """Runs `layer` on `chunk_size` examples at a time, in the backward pass too."""
+
+    chunk_size: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checked_count("chunk_size", self.chunk_size)
+
+    def forward(self, scope: Scope, x: PyTree) -> PyTree:
+        sizes = {len(array) for array in jax.tree.leaves(x)}
+        if len(sizes) != 1:
+            raise ValueError(f"Every input needs one number of examples, but they have {sizes}.")
+        (size,) = sizes
+        if size <= self.chunk_size:
+            return self._inner(scope, x)
+        whole = size - size % self.chunk_size
+
+        def step(scope: Scope, _: None, chunk: PyTree) -> tuple[None, PyTree]:
+            return None, remat(scope, self._inner, prevent_cse=False)(chunk)
+
+        chunks = jax.tree.map(lambda a: a[:whole].reshape(-1, self.chunk_size, *a.shape[1:]), x)
+        y = jax.tree.map(
+            lambda a: a.reshape(whole, *a.shape[2:]), scan(scope, step, None, chunks)[1]
+        )
+        if whole == size:
+            return y
+        last = remat(scope, self._inner)(jax.tree.map(lambda a: a[whole:], x))
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), y, last)
+
+
+class BatchLeadingAxes(Wrapper):
+    """Shows `layer` one batch axis, in place of all axes but the last `n_last_axes_to_keep`."""
+
+    n_last_axes_to_keep: int = 1
+
+    def forward(self, scope: Scope, x: PyTree) -> PyTree:
+        first = jax.tree.leaves(x)[0]
+        leading = first.shape[: first.ndim - self.n_last_axes_to_keep]
+        shapes = [array.shape for array in jax.tree.leaves(x)]
+        if first.ndim < self.n_last_axes_to_keep or {s[: len(leading)] for s in shapes} != {
+            leading
+        }:
+            raise ValueError(
+                f"All inputs need the same leading axes, and the first needs "
+                f"{self.n_last_axes_to_keep} more to keep."
+            )
+        merged = jax.tree.map(lambda a: a.reshape(math.prod(leading), *a.shape[len(leading) :]), x)
+        return jax.tree.map(lambda a: a.reshape(*leading, *a.shape[1:]), self._inner(scope, merged))
+
+
+class Cache(Wrapper):
+    """Runs `layer` the first time, keeps its outputs as state, and returns those from then on."""
+
+    def forward(self, scope: Scope, x: PyTree) -> PyTree:
+        zeros = jax.nn.initializers.zeros
+        types, treedef = jax.tree.flatten(eval_shape(scope, self._inner, x))
+        kept = [scope.state(f"output_{i}", t.shape, zeros, t.dtype) for i, t in enumerate(types)]
+        is_full = scope.state("is_full", (), zeros, bool)
+
+        def fill(scope: Scope) -> list[Any]:
+            return jax.tree.leaves(self._inner(scope, x))
+
+        outputs = cond(scope, is_full, lambda scope: kept, fill)
+        for i, output in enumerate(outputs):
+            scope.set_state(f"output_{i}", output)
+        scope.set_state("is_full", True)
+        return jax.tree.unflatten(treedef, outputs)
+
+
+def _check_alike(argument: str, branches: Sequence[Layer]) -> None:
+    if len(counts := {(branch.n_in, branch.n_out) for branch in branches}) != 1:
+        raise ValueError(
+            f"{argument} must exist and agree in (n_in, n_out), but have {sorted(counts)}."
+        )
+
+
+class Cond(Layer):
+    """Runs `cond` on the top inputs, then `true` or `false` (by default, nothing) on the next."""
+
+    cond: Any
+    true: Any
+    false: Any = None
+
+    def __post_init__(self) -> None:
+        self.cond, self.true = as_layer("cond", self.cond), as_layer("true", self.true)
+        if self.false is None:
+            self.false = Select(range(self.true.n_in))
+        self.false = as_layer("false", self.false)
+        _check_alike("`true` and `false`", (self.true, self.false))
+        if self.cond.n_out != 1:
+            raise ValueError(f"`cond` must have one output, but has {self.cond.n_out}.")
+        self.n_in, self.n_out = self.cond.n_in + self.true.n_in, self.true.n_out
+
+    def forward(self, scope: Scope, x: PyTree) -> PyTree:
+        stack = unpack(x, self.n_in)
+        (pred,) = run_on_stack(scope, self.cond, stack)
+        true, false = (_runner(layer, stack[self.cond.n_in :]) for layer in (self.true, self.false))
+        return cond(scope, pred, true, false)
+
+
+class Switch(Layer):
+    """Takes an index from the top, and runs that branch on the next inputs. It clamps the index."""
+
+    _listed_field = "branches"
+
+    def __init__(self, *branches: Any, name: str | None = None) -> None:
+        self.branches, self.name = tuple(as_layer("branches", b) for b in branches), name
+        _check_alike("`branches`", self.branches)
+        self.n_in, self.n_out = 1 + self.branches[0].n_in, self.branches[0].n_out
+
+    def forward(self, scope: Scope, x: PyTree) -> PyTree:
+        index, *stack = unpack(x, self.n_in)
+        return switch(scope, index, [_runner(branch, stack) for branch in self.branches])
+
+
+def _runner(layer: Layer, stack: Sequence[Any]) -> Any:
+    return lambda scope: scope.run(layer, pack(stack))

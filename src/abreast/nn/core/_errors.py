@@ -1,0 +1,39 @@
+"""Errors that say which layer failed, and where it was made."""
+
+import linecache
+from typing import Any
+
+import jax
+
+from abreast.nn.core._settings import Description
+from abreast.trees import describe
+
+_CAUSE_LINES = 4
+
+
+class LayerError(Exception):
+    """A layer failed. The message has its path, the line that made it, its input and the cause."""
+
+
+class _Text(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def layer_error(layer: Description, path: str, x: Any, cause: Exception | str) -> LayerError:
+    file, line = layer._site
+    source = linecache.getline(file, line).strip()
+    try:
+        shapes = repr(jax.tree.map(lambda leaf: _Text(describe(leaf)), x))
+    except (TypeError, ValueError):
+        shapes = describe(x)
+    reason = cause if isinstance(cause, str) else f"{type(cause).__name__}: {cause}"
+    if isinstance(cause, AttributeError) and cause.name in ("shape", "ndim", "dtype"):
+        reason += "\nGive an array; or to init, a jax.ShapeDtypeStruct."
+    lines = [
+        f"{layer._title} at {repr(path) if path else 'the root'} failed.",
+        f'  made at: File "{file}", line {line}' + (f": {source}" if source else ""),
+        f"  input: {shapes if len(shapes) <= 300 else shapes[:300] + '...'}",
+        "  cause: " + "\n    ".join(reason.strip().splitlines()[:_CAUSE_LINES]),
+    ]
+    return LayerError("\n".join(lines))

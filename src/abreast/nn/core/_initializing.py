@@ -1,0 +1,187 @@
+"""Declaring a layer's arrays by tracing shapes, and then creating them in a few calls."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from abreast.nn.core._paths import Paths
+from abreast.nn.core._scope import Arrays, Call, Collection, Frame, Request, Scope
+from abreast.nn.core._shapes import in_fast_eval_shape
+from abreast.programs import call_compiled
+from abreast.programs.passes import Sampler, run_on_host_keys, run_with_fast_random_bits
+from abreast.trees import PyTree, as_key, flatten, is_key, member_sharding, signature, static_key
+
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # spreads the members' numbers over all 64 bits
+_MOST_HOST_DRAWS = 1 << 22  # more take NumPy longer than compiling does
+
+
+class Declared(NamedTuple):
+    requests: list[Request]
+    input_signature: PyTree
+    output_signature: PyTree
+    asked: list[Request]  # in order, with repeats
+
+
+def run_root(layer: Any, call: Call, frame: Frame, x: PyTree) -> PyTree:
+    paths = Paths()
+    paths.place(layer, "")
+    return Scope(call, frame, layer, "", paths)._run_at(layer, "", x, paths, ())
+
+
+def declare(
+    layer: Any, x: PyTree, training: bool, fold_constants: bool = False, member_traces: Any = None
+) -> Declared:
+    structure, arrays = flatten(x)
+    types = [jax.ShapeDtypeStruct(*signature(array)[:2]) for array in arrays]
+    declared: dict[tuple[Collection, str], Request] = {}
+    call = Call(training, True, declared, member_traces=member_traces)
+    outputs: list[Any] = []
+
+    def run(blank: Any, *arrays: Any) -> list[Any]:
+        call.blank = blank if fold_constants else None
+        with jax.ensure_compile_time_eval() if fold_constants else contextlib.nullcontext():
+            y = run_root(layer, call, Frame({}, {}, None), structure.build(arrays))
+        y_structure, y_arrays = flatten(y)
+        outputs.append(y_structure)
+        return y_arrays
+
+    shapes = jax.eval_shape(run, False, *types)
+    signatures = structure.build(types), outputs[0].build(shapes)
+    return Declared(list(declared.values()), *signatures, call.requests)
+
+
+def declare_for_creation(layer: Any, x: PyTree) -> Declared:
+    """In training mode, since what only training uses must exist too."""
+    declared = declare(layer, x, training=True)
+    if any(
+        _holds_tracer(init) for init in {id(r.init): r.init for r in declared.requests}.values()
+    ):
+        # An initializer built from jnp arithmetic has closed over a value of the trace.
+        return declare(layer, x, training=True, fold_constants=True)
+    return declared
+
+
+def _holds_tracer(value: Any) -> bool:
+    found = []
+    static_key(value, lambda part: found.append(isinstance(part, jax.core.Tracer)))
+    return any(found)
+
+
+def create(requests: Sequence[Request], rng: Any) -> tuple[Arrays, Arrays]:
+    """The weights and the state. Each array depends only on `rng`, its path and its request."""
+    arrays: dict[Collection, Arrays] = {"weights": {}, "state": {}}
+    key = None if in_fast_eval_shape() else as_key("rng", rng)
+    for recipe, group in _grouped(requests).items():
+        if key is None:
+            made = [jnp.zeros((*recipe.stack, *recipe.shape), recipe.dtype)] * len(group)
+        else:
+            made = _create_group(recipe, group, key)
+        for request, array in zip(group, made, strict=True):
+            arrays[request.collection][request.path] = array
+    return dict(sorted(arrays["weights"].items())), dict(sorted(arrays["state"].items()))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recipe:
+    stack: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: Any
+    mesh: Any
+    init_key: Hashable
+    init: Any = dataclasses.field(compare=False)
+
+    def one(self, key: jax.Array) -> jax.Array:
+        array = jnp.asarray(self.init(key, self.shape, self.dtype), self.dtype)
+        if array.shape != self.shape:
+            raise ValueError(f"it gives shape {array.shape} where {self.shape} was declared")
+        return array
+
+    def make(self, key: Any, digests: Any) -> Any:
+        """One array for each row of `digests`: stacked, or as a list if alone or on a mesh."""
+
+        def of_digest(digest: Any) -> Any:
+            # As good as fold_in for a cipher's key, and it adds no cipher to compile.
+            data = jax.random.key_data(key)
+            return self.one(
+                jax.random.wrap_key_data(data ^ jnp.resize(digest, data.shape), dtype=key.dtype)
+            )
+
+        each = jax.vmap(of_digest) if self.mesh else functools.partial(jax.lax.map, of_digest)
+        # The partitionable form takes seconds to compile for an array with several axes.
+        with jax.threefry_partitionable(False):
+            (arrays,) = run_with_fast_random_bits(each, digests.reshape(-1, 2))
+        arrays = arrays.reshape(len(digests), *self.stack, *self.shape)
+        if self.mesh is None:
+            return [arrays[0]] if len(arrays) == 1 else arrays  # unstacking later may compile
+        sharding = member_sharding(self.mesh, self.stack[0])
+        return jax.lax.with_sharding_constraint(list(jnp.unstack(arrays)), sharding)
+
+
+def _grouped(requests: Iterable[Request]) -> dict[_Recipe, list[Request]]:
+    by_object: dict[Hashable, list[Request]] = {}
+    for r in requests:
+        by_object.setdefault((r.stack, r.shape, r.dtype, r.mesh, id(r.init)), []).append(r)
+    groups: dict[_Recipe, list[Request]] = {}
+    for group in by_object.values():
+        r = group[0]
+        recipe = _Recipe(r.stack, r.shape, r.dtype, r.mesh, static_key(r.init), r.init)
+        groups.setdefault(recipe, []).extend(group)
+    return groups
+
+
+def _create_group(recipe: _Recipe, group: Sequence[Request], key: Any) -> list[Any]:
+    text = b"".join(hashlib.sha256(f"{r.collection}:{r.path}".encode()).digest()[:8] for r in group)
+    members = np.arange(math.prod(recipe.stack), dtype=np.uint64) * _GOLDEN_RATIO
+    digests = np.frombuffer(text, "<u8")[:, None] + members
+    digests = digests.astype("<u8").view("<u4")
+    is_one = recipe.init is jax.nn.initializers.ones
+    if (is_one or recipe.init is jax.nn.initializers.zeros) and recipe.mesh is None:
+        shape = *recipe.stack, *recipe.shape
+        return list(jax.device_put([np.full(shape, is_one, recipe.dtype) for _ in group]))
+    try:
+        return _drawn(recipe, digests, key)
+    except jax.errors.UnexpectedTracerError as error:
+        raise ValueError(
+            f"The initializer of {group[0].path!r} depends on the layer's input or weights, but "
+            "only shapes exist while initializing. Compute it from shapes and settings."
+        ) from error
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The initializer of {group[0].path!r} failed: {error}") from error
+
+
+def _drawn(recipe: _Recipe, digests: np.ndarray, key: jax.Array) -> list[jax.Array]:
+    by_compiling = functools.partial(_drawn_by_compiling, recipe, digests)
+    is_staged = isinstance(jax.device_put(0), jax.core.Tracer)  # as in a jit, but not in a vmap
+    draws = digests.size // 2 * math.prod(recipe.shape)
+    if is_staged or recipe.mesh is not None or draws > _MOST_HOST_DRAWS:
+        return by_compiling(key)
+    if (sampler := Sampler.of(recipe.one, key)) is None:
+        return by_compiling(key)
+
+    def on_host(keys: np.ndarray) -> list[np.ndarray] | None:
+        batch = keys.shape[:-1]
+        if not 0 < math.prod(batch) * draws <= _MOST_HOST_DRAWS:
+            return None
+        arrays = sampler(
+            keys[..., None, :] ^ digests.reshape(len(digests), *[1] * len(batch), -1, 2)
+        )
+        return [array.reshape((*batch, *recipe.stack, *recipe.shape)) for array in arrays]
+
+    return run_on_host_keys(on_host, by_compiling, key)
+
+
+def _drawn_by_compiling(recipe: _Recipe, digests: np.ndarray, key: jax.Array) -> list[jax.Array]:
+    stacked = call_compiled(recipe.make, key, digests)
+    if isinstance(stacked, list):
+        return stacked
+    if isinstance(stacked, jax.core.Tracer) or is_key(stacked):
+        return list(jnp.unstack(stacked))
+    return list(jax.device_put(list(np.asarray(stacked))))  # slicing on the device would compile

@@ -1,0 +1,188 @@
+"""`Model`: a layer together with its arrays."""
+
+import dataclasses
+import functools
+import math
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from abreast.mapping import on_auto_axes
+from abreast.nn.core._one_member import take_member
+from abreast.nn.core._scope import Arrays
+from abreast.programs import call_compiled
+from abreast.storage import FilePath, save
+from abreast.support import format_bytes, format_table
+from abreast.trees import (
+    NodeRules,
+    PyTree,
+    as_key,
+    checked_mesh,
+    flatten,
+    from_host,
+    is_key,
+    register_node,
+    to_host,
+    with_auto_axes,
+)
+
+if TYPE_CHECKING:
+    from abreast.nn.core._layer import Layer
+
+_STATE = jax.tree_util.GetAttrKey("state")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A pytree of a layer, its weights and its state. `Layer.init` makes one.
+
+    Attributes:
+        layer: the description; static.
+        weights: a flat dict from paths to the arrays that train.
+        state: a flat dict from paths to the arrays that layers update themselves.
+        input_signature: the shapes that it was initialized on; static.
+    """
+
+    layer: "Layer"
+    weights: Arrays
+    state: Arrays
+    input_signature: PyTree = None
+
+    def __call__(self, x: PyTree = ()) -> PyTree:
+        """Inference. Changes to state are dropped; `apply` returns them."""
+        return self.layer.pure_fn(x, self.weights, self.state)[0]
+
+    def apply(
+        self, x: PyTree = (), rng: Any = None, training: bool = False, mesh: Mesh | None = None
+    ) -> tuple[PyTree, "Model"]:
+        """The output, and the model with its new state. `rng` is a seed or a key.
+
+        With `mesh`, axis 0 of every input is split over all its devices. Outputs, gradients and
+        batch statistics are those of one device.
+        """
+        if (mesh := checked_mesh(mesh)) is None:
+            y, state = self.layer.pure_fn(x, self.weights, self.state, rng, training)
+            return y, self.replace(state=state)
+        structure, inputs = flatten(x)
+        split = NamedSharding(with_auto_axes(mesh), jax.P(mesh.axis_names))
+
+        whole = NamedSharding(split.mesh, jax.P())
+
+        def stored(array: Any) -> Any:  # an array outside the computation needs equal parts
+            is_even = np.ndim(array) and len(array) % split.mesh.size == 0
+            return jax.lax.with_sharding_constraint(array, split if is_even else whole)
+
+        def run(weights: Arrays, state: Arrays, inputs: list[Any], key: Any) -> PyTree:
+            weights = jax.lax.with_sharding_constraint(weights, whole)
+            inputs = jax.tree.map(stored, inputs)
+            parts = [jax.lax.with_sharding_constraint(a, split) if a.ndim else a for a in inputs]
+            y, state = self.layer.pure_fn(structure.build(parts), weights, state, key, training)
+            return jax.tree.map(stored, y), jax.lax.with_sharding_constraint(state, whole)
+
+        key = None if rng is None else as_key("rng", rng)
+        placed = functools.partial(on_auto_axes, run, mesh)
+        y, state = call_compiled(placed, self.weights, self.state, inputs, key)
+        return y, self.replace(state=state)
+
+    def replicate(self, mesh: Mesh) -> "Model":
+        """A copy whose arrays are whole on every device of `mesh`."""
+        checked_mesh(mesh)
+        if not jax.sharding.get_abstract_mesh().explicit_axes:
+            mesh = with_auto_axes(mesh)  # JAX differentiates Explicit types only under set_mesh
+        placed: Model = jax.device_put(self, NamedSharding(mesh, jax.P()))
+        return placed
+
+    def unreplicate(self) -> "Model":
+        """A copy whose arrays are on the default device."""
+        gathered: Model = jax.tree.map(lambda x: from_host(to_host(x), x), self)
+        return gathered
+
+    def replace(self, **changes: Any) -> "Model":
+        """A copy with another `layer`, `weights` or `state`."""
+        return dataclasses.replace(self, **changes)
+
+    def member(self, index: int, path: str | None = None) -> "Model":
+        """One member of an `Ensemble`, `Experts`, `Repeat` or `MultiHead`, as a model of its own.
+
+        `path` names that layer, if there are several. A head gets the first example's state.
+        """
+        return Model(*take_member(self, index, path))
+
+    def save(self, path: FilePath) -> None:
+        """Writes the arrays and the input signature, for `Layer.init_from_file`."""
+        save(path, self)
+
+    def summary(self) -> str:
+        """A table of every array's path, shape and size."""
+        rows: list[list[object]] = [["path", "role", "dtype", "shape", "values", "size"]]
+        for role, arrays in (("weight", self.weights), ("state", self.state)):
+            sizes = {path: math.prod(array.shape) for path, array in arrays.items()}
+            for path in sorted(arrays, key=_natural_order):
+                array = arrays[path]
+                size = format_bytes(sizes[path] * array.dtype.itemsize)
+                rows.append([path, role, array.dtype, array.shape, f"{sizes[path]:,}", size])
+            if arrays:
+                total = format_bytes(sum(sizes[p] * x.dtype.itemsize for p, x in arrays.items()))
+                rows.append(["total", role, "", "", f"{sum(sizes.values()):,}", total])
+        return format_table(rows)
+
+    def __repr__(self) -> str:
+        return f"Model({self.layer._title}, {len(self.weights)} weights, {len(self.state)} states)"
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        children = (jax.tree_util.GetAttrKey("weights"), self.weights), (_STATE, self.state)
+        leaves, treedef = jax.tree.flatten(self.input_signature)
+        return children, (self.layer, treedef, tuple(leaves))
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> "Model":
+        layer, treedef, leaves = static
+        return cls(layer, children[0], children[1], treedef.unflatten(leaves))
+
+
+def _natural_order(path: str) -> list[str]:
+    return [part.zfill(9) if part.isdigit() else part for part in path.split("/")]
+
+
+def signature_to_json(signature: PyTree) -> Any:
+    """None if it holds anything but shapes, plain containers and scalars."""
+
+    def encode(node: Any) -> Any:
+        if isinstance(node, jax.ShapeDtypeStruct) and not is_key(node):
+            return {"array": [list(node.shape), str(node.dtype)]}
+        if type(node) in (tuple, list):
+            return {type(node).__name__: list(map(encode, node))}
+        if type(node) is dict and all(type(key) is str for key in node):
+            return {"dict": {key: encode(value) for key, value in node.items()}}
+        if node is None or type(node) in (bool, int, float, str):
+            return {"value": node}
+        raise TypeError
+
+    try:
+        return None if signature is None else encode(signature)
+    except TypeError:
+        return None
+
+
+def signature_from_json(encoded: Any) -> PyTree:
+    ((kind, content),) = encoded.items()
+    if kind == "array":
+        return jax.ShapeDtypeStruct(content[0], jnp.dtype(content[1]))
+    if kind == "dict":
+        return {key: signature_from_json(value) for key, value in content.items()}
+    if kind == "value":
+        return content
+    return (tuple if kind == "tuple" else list)(map(signature_from_json, content))
+
+
+register_node(
+    Model,
+    NodeRules(
+        is_state=lambda key: key == _STATE,
+        notes=lambda model: {"input_signature": signature_to_json(model.input_signature)},
+    ),
+)

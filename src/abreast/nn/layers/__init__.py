@@ -1,0 +1,3 @@
+"""Layers that compute."""
+
+from abreast.nn.layers._linear import LECUN_NORMAL

@@ -1,0 +1,106 @@
+"""Softmax attention on plain arrays, a block of queries at a time."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from abreast.mapping import vmap
+from abreast.nn.layers._normalization import drop
+
+
+@dataclasses.dataclass(frozen=True)
+class Attend:
+    """Attention for one example and one head of keys and values.
+
+    Attributes:
+        causal: whether query `i` sees only the keys up to `i`.
+        dropout: the share of attention weights to drop, if there is a key.
+        most_scores: how many scores a block of queries may have.
+    """
+
+    causal: bool
+    dropout: float
+    most_scores: int
+
+    def __call__(self, q: Any, k: Any, v: Any, mask: Any, key: Any) -> Any:
+        """`q` is `(heads, queries, size)`; `mask` is `(keys,)`, `(queries, keys)` or None."""
+        heads, queries, size = q.shape
+        count = heads * queries
+        q, rows = q.reshape(count, size) * size**-0.5, np.arange(count, dtype=np.uint32)
+        # With keys on the last axis, no gradient needs the scores transposed, which can cost three
+        # times their product. The barrier keeps XLA from undoing that.
+        keys, (k, v) = len(k), jax.lax.optimization_barrier((k.T, v.T))
+
+        def block(q: Any, rows: Any) -> Any:
+            return self._rows(q, k, v, self._allowed(mask, rows % queries, keys), key, rows)
+
+        blocks = -(-count // max(1, self.most_scores // max(1, keys)))
+        if blocks <= 1:
+            return block(q, rows).reshape(heads, queries, -1)
+        extra = -count % blocks
+        q, rows = jnp.pad(q, ((0, extra), (0, 0))), np.pad(rows, (0, extra))
+        y = vmap(block, chunk=1)(q.reshape(blocks, -1, size), rows.reshape(blocks, -1))
+        return y.reshape(count + extra, -1)[:count].reshape(heads, queries, -1)
+
+    def _allowed(self, mask: Any, positions: Any, keys: int) -> Any:
+        if mask is not None:
+            mask = mask[positions] if mask.ndim == 2 else mask[None]
+        if not self.causal:
+            return mask
+        earlier = jnp.arange(keys) <= jnp.asarray(positions, int)[:, None]
+        return earlier if mask is None else earlier & mask
+
+    def _rows(self, q: Any, k: Any, v: Any, allowed: Any, key: Any, rows: Any) -> Any:
+        wide = jnp.promote_types(q.dtype, np.float32)
+        scores = jnp.einsum("qd,dk->qk", q, k, preferred_element_type=wide)
+        if allowed is not None:
+            scores = jnp.where(allowed, scores, -np.inf)
+        weights, total = _softmax_as_a_ratio(scores)
+        if key is not None:  # drawn by row, so that the size of the blocks changes nothing
+            weights = jax.vmap(
+                lambda row, w: drop(jax.random.fold_in(key, row), self.dropout, w, w.shape)
+            )(rows, weights)
+        y = jnp.einsum("qk,dk->qd", weights.astype(v.dtype), v, preferred_element_type=wide)
+        return (y / total).astype(v.dtype)
+
+
+@jax.custom_jvp
+def _softmax_as_a_ratio(scores: Any) -> tuple[Any, Any]:
+    """`softmax(scores) * total`, and a `total` that counts as a constant.
+
+    Dividing can then wait for the small result, which the backward pass need not recompute.
+    """
+    # The floors keep a query that sees no key finite: its weights come out as zeros.
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(scores.dtype).min))
+    return weights, jnp.maximum(weights.sum(-1, keepdims=True), 1)
+
+
+@functools.partial(_softmax_as_a_ratio.defjvp, symbolic_zeros=True)
+def _softmax_tangents(primals: Any, tangents: Any) -> Any:
+    weights, total = _softmax_as_a_ratio(*primals)
+    moved = weights * tangents[0]
+    mean = moved.sum(-1, keepdims=True) / total
+    return (weights, total), (
+        moved - weights * mean,
+        SymbolicZero(jax.typeof(total).to_tangent_aval()),
+    )
+
+
+def attend_fused(q: Any, k: Any, v: Any, mask: Any, causal: bool, implementation: Any) -> Any:
+    """JAX's own kernel, on `(batch, tokens, heads, size)`."""
+    if mask is None:
+        return jax.nn.dot_product_attention(
+            q, k, v, is_causal=causal, implementation=implementation
+        )
+    shape = len(q), q.shape[1], k.shape[1]
+    allowed = jnp.broadcast_to(mask if mask.ndim == 3 else mask[:, None], shape)
+    allowed = jnp.tril(allowed) if causal else allowed
+    sees_any = allowed.any(-1, keepdims=True)
+    visible = (allowed | ~sees_any)[:, None]
+    y = jax.nn.dot_product_attention(q, k, v, mask=visible, implementation=implementation)
+    return jnp.where(sees_any[..., None], y, 0)

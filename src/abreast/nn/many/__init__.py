@@ -1,0 +1,1 @@
+"""Layers made of many members."""

@@ -1,0 +1,73 @@
+"""Many members side by side. Each has its own weights, state and draws."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from abreast.mapping import Strategy, checked_options, vmap
+from abreast.nn.core import Layer, Scope
+from abreast.nn.many._members import (
+    MemberArrays,
+    MemberRunner,
+    as_members,
+    layer_kinds,
+    refuse_shared_writes,
+)
+from abreast.trees import PyTree, kinds_of
+
+
+class Ensemble(Layer):
+    """`n` copies of `layer`, or a list of layers, with the members on axis 0 of each output.
+
+    Args:
+        layer: one layer; or with no `n`, a list with one layer for each member.
+        n: the number of copies.
+        in_axis: the axis of the input that gives each member its own, or one entry for each
+            input. With None, all get the same.
+        chunk: as for `ab.map`, as are `memory`, `strategy` and `mesh`.
+    """
+
+    _has_members = True
+
+    layer: Any
+    n: int | None = None
+    in_axis: Any = None
+    _: dataclasses.KW_ONLY
+    chunk: int | None = None
+    memory: int | float | str | None = None
+    strategy: Strategy = "auto"
+    mesh: jax.sharding.Mesh | None = None
+
+    def __post_init__(self) -> None:
+        checked_options(self.chunk, self.memory, self.strategy, self.mesh)
+        self.layer = as_members("layer", self.layer, self.n)
+        first = self.layer if self.n else self.layer[0]
+        self.n_in, self.n_out = first.n_in, first.n_out
+
+    def forward(self, scope: Scope, x: PyTree) -> PyTree:
+        runner = MemberRunner(scope, layer_kinds(self, self.n), mesh=self.mesh)
+
+        def member(arrays: MemberArrays, index: Any, x: PyTree) -> PyTree:
+            y, own, shared = runner.run(arrays, index, x)
+            if len(runner.kinds) > 1:
+                refuse_shared_writes(shared, "an Ensemble of several kinds")
+            return {"output": y, "own": MemberArrays(arrays.kind, {}, own), "shared state": shared}
+
+        how: Any = {
+            "chunk": self.chunk,
+            "memory": self.memory,
+            "strategy": self.strategy,
+            "mesh": self.mesh,
+        }
+        out_axes = {"output": 0, "own": 0, "shared state": None}
+        mapped = vmap(
+            member, (0, 0, self.in_axis), out_axes, **{} if scope._call.shapes_only else how
+        )
+        members = runner.as_members()
+        result = mapped(members, np.arange(len(members), dtype=np.uint32), x)
+        for kind in kinds_of(result["own"]):
+            runner.lifted.commit(kind.structure.build(kind.arrays).state)
+        runner.lifted.commit(result["shared state"])
+        return result["output"]

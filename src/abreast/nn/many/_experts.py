@@ -1,0 +1,76 @@
+"""A mixture of experts."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from abreast.mapping import route
+from abreast.nn.core import BALANCE_LOSS, Layer, Model, Scope
+from abreast.nn.layers import LECUN_NORMAL
+from abreast.nn.many._members import MemberArrays, MemberRunner, as_members, layer_kinds
+from abreast.support import checked_count
+from abreast.trees import PyTree
+
+
+class Experts(Layer):
+    """A mixture of `n` experts (or of a list), with a learned router, on `(..., features)`.
+
+    An expert sees one vector, and may not write state. Each vector goes to its `top_k` experts,
+    weighted by the router's probabilities, which are renormalized if `top_k` is above 1. Read the
+    load-balancing loss with `nn.balance_loss`.
+    """
+
+    _has_members = True
+
+    expert: Any
+    n: int | None = None
+    top_k: int = 1
+
+    def __post_init__(self) -> None:
+        self.expert = as_members("expert", self.expert, self.n)
+        self.count = self.n or len(self.expert)
+        if checked_count("top_k", self.top_k) > self.count:
+            raise ValueError(f"`top_k` is {self.top_k}, but there are only {self.count} experts.")
+
+    def forward(self, scope: Scope, x: Any) -> PyTree:
+        rows = jnp.reshape(x, (-1, x.shape[-1]))
+        chances = jax.nn.softmax(
+            rows @ scope.weight("router", (x.shape[-1], self.count), LECUN_NORMAL)
+        )
+        weights, index = jax.lax.top_k(chances, self.top_k)
+        if self.top_k > 1:
+            weights = weights / weights.sum(-1, keepdims=True)
+        load = jnp.bincount(index.ravel(), length=self.count) / index.size
+        so_far = scope.state(BALANCE_LOSS, (), jax.nn.initializers.zeros)
+        scope.set_state(BALANCE_LOSS, so_far + self.count * load @ chances.mean(0))
+
+        runner = MemberRunner(scope, layer_kinds(self, self.n), read_only="inside an expert")
+
+        def apply(arrays: MemberArrays, item: Any) -> PyTree:
+            row, example, choice = item
+            return runner.run(arrays, choice, row, example=example)[0]
+
+        # Routing each choice as an example of its own gives it its own draws.
+        examples = np.arange(index.size) // self.top_k
+        items = rows[examples] if self.top_k > 1 else rows, examples, index.ravel()
+        outputs = route(runner.as_members(), index.ravel(), items, fn=apply)
+
+        def mixed(y: Any) -> Any:
+            y = y.reshape(*index.shape, *y.shape[1:])
+            total = jnp.einsum("ek,ek...->e...", weights, y).astype(jnp.result_type(y, float))
+            return total.reshape(*x.shape[:-1], *total.shape[1:])
+
+        return jax.tree.map(mixed, outputs)
+
+
+def balance_loss(model: Model) -> jax.Array:
+    """The load-balancing losses of all `Experts` in the call that returned `model`, summed.
+
+    Each is `n` times the dot product of the experts' loads and mean probabilities: 1 when even.
+    """
+    losses = [x.sum() for path, x in model.state.items() if path.split("/")[-1] == BALANCE_LOSS]
+    if not losses:
+        raise ValueError("`model` has no Experts layer, so it has no load-balancing loss.")
+    return jnp.stack(losses).sum()

@@ -1,0 +1,62 @@
+"""Many heads, each of which sees one example."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from abreast.mapping import check_multihead_limits, chunked_multihead_map
+from abreast.nn.combinators import as_layer
+from abreast.nn.core import Layer, Scope
+from abreast.nn.many._members import MemberArrays, MemberRunner, layer_kinds, refuse_shared_writes
+from abreast.support import checked_count
+from abreast.trees import PyTree
+
+
+class MultiHead(Layer):
+    """`num_heads` copies of `head`, which sees one example, with their results summed.
+
+    Every input has the batch on axis 0. State is kept for each example and head.
+    `num_parallel_heads` and `memory` are as for `ab.chunked_multihead_map`.
+    """
+
+    _has_members = True
+
+    head: Any
+    num_heads: int
+    num_parallel_heads: int | None = None
+    memory: int | float | str | None = None
+
+    def __post_init__(self) -> None:
+        checked_count("num_heads", self.num_heads)
+        check_multihead_limits(self.num_parallel_heads, self.memory)
+        self.head = as_layer("head", self.head)
+        self.n_in, self.n_out = self.head.n_in, self.head.n_out
+
+    def forward(self, scope: Scope, x: PyTree) -> PyTree:
+        examples = len(jax.tree.leaves(x)[0])
+        runner = MemberRunner(scope, layer_kinds(self, self.num_heads), state_axes=(examples,))
+        (stacked,) = runner.stacked
+        for path, array in stacked.state.items():
+            if len(array) != examples:
+                raise ValueError(f"{path!r} is kept for {len(array)} examples, not {examples}.")
+
+        def pair(weights: Any, head: Any, state: Any, x: PyTree, example: Any) -> PyTree:
+            y, own, shared = runner.run(MemberArrays(0, weights, state), head, x, example=example)
+            refuse_shared_writes(shared, "a MultiHead")
+            return y, own
+
+        is_real = not scope._call.shapes_only
+        mapped = chunked_multihead_map(
+            pair,
+            in_has_batch_dim=(False, False, True, True, True),
+            in_has_head_dim=(True, True, True, False, False),
+            out_has_batch_dim=True,
+            out_has_head_dim=(False, True),
+            num_parallel_heads=self.num_parallel_heads,
+            memory=self.memory if is_real else None,
+        )
+        heads, batch = (np.arange(n, dtype=np.uint32) for n in (self.num_heads, examples))
+        y, state = mapped(stacked.weights, heads, stacked.state, x, batch)
+        runner.lifted.commit(state)
+        return y

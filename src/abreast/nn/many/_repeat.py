@@ -1,0 +1,45 @@
+"""Many blocks in series, traced once."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from abreast.nn.combinators import as_layer
+from abreast.nn.core import Layer, Scope
+from abreast.nn.many._members import MemberRunner, layer_kinds
+from abreast.support import checked_count
+from abreast.trees import PyTree
+
+
+class Repeat(Layer):
+    """`n` copies of `block` in series, traced once. With `remat`, each is recomputed backwards."""
+
+    _has_members = True
+
+    block: Any
+    n: int
+    remat: bool = False
+
+    def __post_init__(self) -> None:
+        checked_count("n", self.n)
+        self.block = as_layer("block", self.block)
+        self.n_in, self.n_out = self.block.n_in, self.block.n_out
+        if self.n_in != self.n_out:
+            raise ValueError(
+                f"`block` takes {self.n_in} inputs, so it must give as many, not {self.n_out}."
+            )
+
+    def forward(self, scope: Scope, x: PyTree) -> PyTree:
+        runner = MemberRunner(scope, layer_kinds(self, self.n))
+
+        def step(carry: Any, block: Any) -> Any:
+            (x, state), (arrays, index) = carry, block
+            y, own, shared = runner.run(arrays, index, x, shared=(runner.shared_weights, state))
+            return (y, {**state, **shared}), own
+
+        body = jax.checkpoint(step, prevent_cse=False) if self.remat else step
+        blocks = runner.stacked[0], np.arange(self.n, dtype=np.uint32)
+        (y, shared), own = jax.lax.scan(body, (x, runner.shared_state), blocks)
+        runner.lifted.commit({**shared, **own})
+        return y

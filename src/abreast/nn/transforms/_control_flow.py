@@ -1,0 +1,144 @@
+"""JAX's control flow for functions of a scope. Each takes its namesake's arguments."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from abreast.nn.core import Scope, lift
+from abreast.programs import stage
+from abreast.trees import PyTree
+
+Function = Callable[..., PyTree]
+
+
+def cond(
+    scope: Scope, pred: Any, true_fun: Function, false_fun: Function, *operands: PyTree
+) -> PyTree:
+    """`lax.cond`. Both branches get their weights; only the one taken changes state."""
+    return _branch(
+        scope, (true_fun, false_fun), operands, lambda fs: lax.cond(pred, *fs, *operands)
+    )
+
+
+def switch(scope: Scope, index: Any, branches: Sequence[Function], *operands: PyTree) -> PyTree:
+    """`lax.switch`. All branches get their weights; only the one taken changes state."""
+    return _branch(scope, branches, operands, lambda fs: lax.switch(index, fs, *operands))
+
+
+def _branch(
+    scope: Scope, branches: Sequence[Function], operands: PyTree, choose: Callable[..., PyTree]
+) -> PyTree:
+    # Traced here, in order, since the names of inline layers must not depend on JAX's order.
+    lifted = [lift(scope, branch) for branch in branches]
+    staged = [stage(branch._here, *operands) for branch in lifted]
+    old = {path: branch.state[path] for branch in lifted for path in branch._changed}
+
+    def with_all_state(run: Function) -> Function:
+        def call(*operands: PyTree) -> PyTree:
+            result, changed = run(*operands)
+            return result, {**old, **changed}
+
+        return call
+
+    result, state = choose(list(map(with_all_state, staged)))
+    for branch in lifted:
+        branch.commit(state)
+    return result
+
+
+def scan(
+    scope: Scope,
+    f: Function,
+    init: PyTree,
+    xs: PyTree = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    *,
+    split_rng: bool = True,
+) -> tuple[PyTree, PyTree]:
+    """`lax.scan` of `f(scope, carry, x)`. Each step draws afresh, unless `split_rng` is False."""
+    lifted = lift(scope, f)
+
+    def step(loop: Any, x: PyTree) -> tuple[Any, PyTree]:
+        index, state, carry = loop
+        key = lifted.step_key(index) if split_rng else lifted.key
+        (carry, y), changed = lifted(lifted.weights, state, key, carry, x)
+        return (index + 1, {**state, **changed}, carry), y
+
+    start = np.int32(0), lifted.state, init
+    (_, state, carry), ys = lax.scan(step, start, xs, length, reverse, unroll)
+    lifted.commit(state)
+    return carry, ys
+
+
+def fori_loop(
+    scope: Scope,
+    lower: Any,
+    upper: Any,
+    body_fun: Function,
+    init_val: PyTree,
+    *,
+    unroll: int | bool | None = None,
+    split_rng: bool = True,
+) -> PyTree:
+    """`lax.fori_loop` of `body_fun(scope, i, value)`."""
+    lifted = lift(scope, body_fun)
+
+    def step(index: Any, loop: Any) -> Any:
+        state, value = loop
+        key = lifted.step_key(index - lower) if split_rng else lifted.key
+        value, changed = lifted(lifted.weights, state, key, index, value)
+        return {**state, **changed}, value
+
+    with jax.disable_jit(False):  # a body that never ran would not count its inline layers
+        state, value = lax.fori_loop(lower, upper, step, (lifted.state, init_val), unroll=unroll)
+    lifted.commit(state)
+    return value
+
+
+def while_loop(
+    scope: Scope,
+    cond_fun: Function,
+    body_fun: Function,
+    init_val: PyTree,
+    *,
+    split_rng: bool = True,
+) -> PyTree:
+    """`lax.while_loop`. `cond_fun(scope, value)` may read state, but not write it."""
+    body = lift(scope, body_fun)
+    test = lift(scope, cond_fun, read_only="in the condition of nn.while_loop")
+    stage(test._here, init_val)  # so that its inline layers come first, whatever JAX's order
+
+    def run(lifted: Any, loop: Any) -> Any:
+        index, state, value = loop
+        key = lifted.step_key(index) if split_rng else lifted.key
+        return lifted(lifted.weights, state, key, value)
+
+    def step(loop: Any) -> Any:
+        value, changed = run(body, loop)
+        return loop[0] + 1, {**loop[1], **changed}, value
+
+    start = np.int32(0), body.state, init_val
+    with jax.disable_jit(False):
+        _, state, value = lax.while_loop(lambda loop: run(test, loop)[0], step, start)
+    body.commit(state)
+    return value
+
+
+def associative_scan(
+    scope: Scope, fn: Function, elems: PyTree, reverse: bool = False, axis: int = 0
+) -> PyTree:
+    """`lax.associative_scan` of `fn(scope, a, b)`. State is read-only."""
+    lifted = lift(scope, fn, read_only="inside nn.associative_scan")
+    stage(lifted._here, elems, elems)  # for a single element, JAX would never call it
+    calls = itertools.count()
+
+    def combine(a: PyTree, b: PyTree) -> PyTree:
+        return lifted(lifted.weights, lifted.state, lifted.step_key(next(calls)), a, b)[0]
+
+    return lax.associative_scan(combine, elems, reverse, axis)

@@ -1,0 +1,112 @@
+"""Proving that two traces are the same program. In doubt, their fingerprints differ."""
+
+import inspect
+import weakref
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+from jax.extend.core import DebugInfo, Jaxpr, Literal
+from jax.extend.linear_util import WrappedFun
+
+from abreast.programs._jaxprs import constants, is_jaxpr, opened
+from abreast.trees import Identity, is_array, is_number, named_globals, static_key
+
+# Bookkeeping that follows from the derivative rule beside it.
+_DERIVED_PARAMS = frozenset({"out_trees"})
+_LIBRARIES = ("jax.", "numpy.")  # whose globals do not change
+
+
+class Fingerprint:
+    """Equal for jaxprs with equal equations, constants, callbacks and derivative rules."""
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        names = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+        def read(atom: Any) -> Hashable:
+            return (atom.aval, _literal_key(atom.val)) if isinstance(atom, Literal) else names[atom]
+
+        parts: list[Hashable] = [tuple(var.aval for var in names)]
+        for eqn in jaxpr.eqns:
+            params = tuple(
+                (name, _param_key(value))
+                for name, value in eqn.params.items()
+                if name not in _DERIVED_PARAMS
+            )
+            parts.append((eqn.primitive, tuple(map(read, eqn.invars)), params, eqn.ctx))
+            for var in eqn.outvars:
+                names[var] = len(names)
+        self._parts = (*parts, tuple(map(read, jaxpr.outvars)))
+        self._hash = hash(self._parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Fingerprint) and self._parts == other._parts)
+
+
+# JAX hands out one jaxpr object for repeated calls of a jitted function.
+_inner_fingerprints: weakref.WeakKeyDictionary[Jaxpr, Fingerprint] = weakref.WeakKeyDictionary()
+
+
+def _literal_key(value: Any) -> Hashable:
+    return np.asarray(value).tobytes() if np.ndim(value) == 0 else static_key(value)
+
+
+def _param_key(value: Any) -> Any:
+    if is_jaxpr(value):
+        body = opened(value)
+        if body not in _inner_fingerprints:
+            _inner_fingerprints[body] = Fingerprint(body)
+        return _inner_fingerprints[body], tuple(map(static_key, constants(value)))
+    if isinstance(value, WrappedFun):
+        return _rule_key(value)
+    if isinstance(value, tuple | list):
+        return type(value), *map(_param_key, value)
+    if is_array(value) or is_number(value):
+        return static_key(value)
+    try:
+        hash(value)
+    except TypeError:
+        return Identity(value)
+    return type(value), value  # so a callback equals only itself
+
+
+def _rule_key(rule: WrappedFun) -> Hashable:
+    """Identifies a custom derivative rule by the user's function, since its name proves nothing."""
+    if not rule.transforms:
+        # A thunk that traces the rule on demand, and holds it in its closure.
+        held = tuple(map(_rule_key, _wrapped_functions(rule.f, depth=2)))
+        return held or Identity(rule)
+    settings = tuple(
+        (static_key(step), *(static_key(arg) for arg in args if not _is_bookkeeping(arg)))
+        for step, args in rule.transforms
+    )
+    return _with_globals(rule.f), settings
+
+
+def _wrapped_functions(function: Any, depth: int) -> Iterator[WrappedFun]:
+    for cell in getattr(function, "__closure__", None) or ():
+        if isinstance(cell.cell_contents, WrappedFun):
+            yield cell.cell_contents
+        elif depth > 1 and inspect.isfunction(cell.cell_contents):
+            yield from _wrapped_functions(cell.cell_contents, depth - 1)
+
+
+def _is_bookkeeping(value: Any) -> bool:
+    is_store = getattr(value, "__qualname__", "").startswith("transformation_with_aux")
+    return is_store or type(value) is DebugInfo
+
+
+def _with_globals(rule: Any) -> Hashable:
+    """Rules are traced late, so the globals that they and their helpers read are in no jaxpr."""
+    pending, visited = [rule], set()
+
+    def note_globals(value: Any) -> None:
+        is_users = inspect.isfunction(value) and not str(value.__module__).startswith(_LIBRARIES)
+        if is_users and id(value) not in visited:
+            visited.add(id(value))
+            pending.extend(named_globals(value))
+
+    return tuple(static_key(value, note_globals) for value in pending)  # which grows meanwhile

@@ -1,0 +1,162 @@
+"""Drawing small random arrays of any shape without compiling for each shape.
+
+Most initializers take one random word for each element, and do the same arithmetic on each. So
+NumPy makes the words, and one program turns a block of them into values, whatever their shape.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import cast
+
+import jax
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
+from jax.interpreters import batching, mlir
+
+from abreast.programs._jaxprs import inline_jits, pruned, trace, variables
+from abreast.programs._tracing import compiled, stage
+from abreast.programs.passes import _threefry
+from abreast.programs.passes._random_bits import is_plain_threefry
+
+_BLOCK = 1 << 15
+_ELEMENTWISE = {
+    *("add", "div", "erf", "erf_inv", "max", "min", "mul", "neg", "nextafter", "sqrt", "sub"),
+    *("bitcast_convert_type", "convert_element_type", "or", "shift_right_logical", "stop_gradient"),
+}
+
+Atom = Var | Literal
+OfKeys = Callable[[jax.Array], list[jax.Array]]
+OnHost = Callable[[np.ndarray], list[np.ndarray] | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """A function of a key, split into its random words and the arithmetic that follows."""
+
+    words: Var
+    arithmetic: Jaxpr
+
+    @classmethod
+    def of(cls, draw: Callable[[jax.Array], jax.Array], key: jax.Array) -> "Sampler | None":
+        """None unless `draw` is of that kind. It gets the stream that is not partitionable."""
+        with jax.threefry_partitionable(False):
+            jaxpr, closed_over = trace(draw, [jax.ShapeDtypeStruct((), key.dtype)])
+        jaxpr = inline_jits(jaxpr)
+        users = [eqn for eqn in jaxpr.eqns if jaxpr.invars[0] in variables(eqn.invars)]
+        if closed_over or len(users) != 1 or not _draws_words(users[0]):
+            return None
+        (words,), rest = users[0].outvars, [eqn for eqn in jaxpr.eqns if eqn is not users[0]]
+        random = {words}
+        for eqn in rest:
+            is_random = bool(random.intersection(variables(eqn.invars)))
+            if not _is_elementwise(eqn, _shape(words) if is_random else None):
+                return None
+            random.update(eqn.outvars if is_random else ())
+        is_drawn = bool(random.intersection(variables(jaxpr.outvars)))
+        return cls(words, jaxpr.replace(eqns=rest)) if is_drawn else None
+
+    def __call__(self, keys: np.ndarray) -> np.ndarray:
+        """One array for each key, given as data of shape `(..., 2)`."""
+        shape = _shape(self.words)
+        words = _threefry.words_on_host(keys.reshape(-1, 2), math.prod(shape)).ravel()
+        blocks = np.pad(words, (0, -len(words) % _BLOCK)).reshape(-1, _BLOCK)
+        scale = self._scale_literals()
+        numbers = [np.asarray(literal.val, _type(literal).dtype) for literal in scale]
+        run = compiled(stage(functools.partial(self._on_block, scale), blocks[0], numbers).program)
+        values = np.concatenate([np.asarray(run(block, *numbers)[0]) for block in blocks])
+        return values[: len(words)].reshape((*keys.shape[:-1], *shape))
+
+    def _scale_literals(self) -> list[Literal]:
+        """What the last factor is made of. It follows the shape, so it must not be compiled in."""
+        last = self.arithmetic.eqns[-1] if self.arithmetic.eqns else None
+        if last is None or last.primitive is not primitives.mul_p:
+            return []
+        eqns = pruned(self.arithmetic, last.invars[1:]).eqns
+        atoms = [*last.invars[1:], *(atom for eqn in eqns for atom in eqn.invars)]
+        return [atom for atom in atoms if isinstance(atom, Literal)]
+
+    def _on_block(
+        self, scale: Sequence[Literal], words: jax.Array, numbers: Sequence[jax.Array]
+    ) -> jax.Array:
+        values = {id(self.words): words} | dict(zip(map(id, scale), numbers, strict=True))
+
+        def read(atom: Atom) -> jax.Array:
+            if isinstance(atom, Literal):
+                values.setdefault(id(atom), atom.val)
+            return values[id(atom)]
+
+        for eqn in self.arithmetic.eqns:
+            operands = list(map(read, eqn.invars))
+            is_repeat = eqn.primitive is primitives.broadcast_in_dim_p  # of a scalar: keep that
+            result = operands[0] if is_repeat else eqn.primitive.bind(*operands, **eqn.params)
+            values[id(eqn.outvars[0])] = result
+        return values[id(self.arithmetic.outvars[0])]
+
+
+def _draws_words(eqn: JaxprEqn) -> bool:
+    with eqn.ctx.manager:
+        is_partitionable = jax.threefry_partitionable.value
+    return (
+        eqn.primitive is primitives.random_bits_p
+        and is_plain_threefry(eqn)
+        and eqn.params["bit_width"] == 32
+        and math.prod(eqn.params["shape"]) > 0
+        and not is_partitionable
+    )
+
+
+def _is_elementwise(eqn: JaxprEqn, random_shape: tuple[int, ...] | None) -> bool:
+    if any(isinstance(atom, Literal) and _shape(atom) for atom in eqn.invars):
+        return False
+    if eqn.primitive is primitives.broadcast_in_dim_p:
+        return random_shape is None
+    if eqn.primitive.name not in _ELEMENTWISE:
+        return False
+    shape, operands = _shape(eqn.outvars[0]), map(_shape, eqn.invars)
+    # A cast between widths adds or drops an axis, and one random number may meet a whole array.
+    return len(shape) == max(map(len, operands)) and random_shape in (None, shape)
+
+
+def _type(atom: Atom) -> ShapedArray:
+    return cast(ShapedArray, atom.aval)
+
+
+def _shape(atom: Atom) -> tuple[int, ...]:
+    return tuple(_type(atom).shape)
+
+
+def run_on_host_keys(on_host: OnHost, of_key: OfKeys, key: jax.Array) -> list[jax.Array]:
+    """`of_key(key)`, which closes over no tracer, by way of `on_host` if that can serve.
+
+    `on_host` gets the data of all the keys that `vmap`s have put together, and may decline.
+    """
+    arrays: list[jax.Array] = _of_keys_p.bind(key, on_host=on_host, of_keys=of_key)
+    return arrays
+
+
+def _run(keys: jax.Array, *, on_host: OnHost, of_keys: OfKeys) -> list[jax.Array]:
+    data = jax.random.key_data(keys)
+    device, *others = data.devices()
+    if others or device.platform != "cpu" or (arrays := on_host(np.asarray(data))) is None:
+        return of_keys(keys)
+    return list(jax.device_put(arrays, device if data.committed else None))
+
+
+def _batch(
+    operands: Sequence[jax.Array], axes: Sequence[int], *, on_host: OnHost, of_keys: OfKeys
+) -> tuple[list[jax.Array], list[int]]:
+    keys = jax.numpy.moveaxis(operands[0], axes[0], 0) if axes[0] else operands[0]
+    arrays = _of_keys_p.bind(keys, on_host=on_host, of_keys=jax.vmap(of_keys))
+    return arrays, [0] * len(arrays)
+
+
+# A primitive, since only a batching rule sees the keys that an eager `vmap` holds.
+_of_keys_p = Primitive("abreast_of_keys")
+_of_keys_p.multiple_results = True
+_of_keys_p.def_impl(_run)
+_of_keys_p.def_abstract_eval(lambda keys, *, on_host, of_keys: stage(of_keys, keys).result)
+batching.primitive_batchers[_of_keys_p] = _batch
+mlir.register_lowering(_of_keys_p, mlir.lower_fun(lambda keys, *, on_host, of_keys: of_keys(keys)))

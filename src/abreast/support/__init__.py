@@ -1,0 +1,6 @@
+"""Small helpers that know nothing of members."""
+
+from abreast.support._byte_sizes import format_bytes, parse_bytes
+from abreast.support._checks import checked_count
+from abreast.support._extras import needs_extra
+from abreast.support._tables import format_table

@@ -1,0 +1,266 @@
+"""A cohort: the members that run one program, in blocks of one size."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from abreast.mapping import Blocks, Options, Plan, RepeatedMap, plan_blocks, tracing_for
+from abreast.programs import Staged, stage
+from abreast.training.driver._block import PADDING, Block, cut, joined
+from abreast.training.driver._placement import Placement
+from abreast.training.driver._roles import Roles, type_of_a_row
+from abreast.training.driver._state import (
+    Common,
+    Constants,
+    Measure,
+    Named,
+    State,
+    Step,
+    cast_like,
+    named_leaves,
+    stored,
+    stored_types,
+    under_flags,
+    with_keys,
+)
+from abreast.trees import PyTree, member_devices, signature
+
+# The optimizer's first state, from a member's changing arrays and its hyperparameters.
+Start = Callable[[Named, Named], PyTree]
+_FLAGS = jax.ShapeDtypeStruct((2,), np.bool_)
+
+
+class Call(NamedTuple):
+    """One call of a step for each block, and what its report weighs in the epoch's mean."""
+
+    step: Step
+    data: PyTree
+    position: np.ndarray
+    weight: int
+
+
+class Cohort:
+    """Holds its members' arrays, and compiles functions of one member for a block of them.
+
+    It is built in two stages, since the best block depends on the step and on the other cohorts:
+    `plan`, and then `begin`.
+
+    Args:
+        members: which members of the run it holds, all of the kind in `roles`.
+        arrays: the kind's arrays, with a row for each of those.
+        constants: likewise; its `arrays` are filled in here.
+    """
+
+    def __init__(
+        self,
+        roles: Roles,
+        members: np.ndarray,
+        arrays: list[jax.Array],
+        constants: Constants,
+        start: Start,
+        keeps_best: bool,
+        options: Options,
+        placement: Placement,
+    ) -> None:
+        self.roles, self.members, self.placement = roles, members, placement
+        self.options, self.keeps_best, self._start = options, keeps_best, start
+        self.shared = placement.whole(roles.pick(arrays, "shared"))
+        changing = roles.pick(arrays, "weight", "state")
+        constants = constants._replace(arrays=roles.pick(arrays, "frozen"))
+        state = State(changing, {}, {}, np.zeros(len(members), bool))
+        self.initial = Block(members, *stored((state, constants)))
+        # A step would make a weak type strong, and the next call would compile again.
+        array_types = jax.tree.map(lambda x: type_of_a_row(x, is_weak=False), changing)
+        self._declare(array_types, jax.tree.map(type_of_a_row, constants))
+        self.blocks: list[Block] = []
+        self.layout, self.shares_cores = Blocks(self._padded(len(members)), False), False
+        self.has_new_frozen_arrays = False
+        self._programs: dict[Hashable, RepeatedMap] = {}
+        self._first_step: RepeatedMap | None = None
+
+    def plan(self, call: Call, repeats: int) -> None:
+        """Chooses the block for `call`, whose loops of unknown length go round `repeats` times."""
+        if self.placement.has_lanes:
+            program = self._staged_step(call.step, self.common(call.data, call.position)).program
+            own = len(jax.tree.leaves(self.types)) + 1
+            self.layout = plan_blocks(program, own, len(self.members), repeats, self.options)
+
+    def begin(self) -> None:
+        """Gives each member its first state, in arrays of our own."""
+        rows = np.arange(len(self.members))
+        self.blocks = cut(self.initial, rows, self.layout.size, self.placement)
+        for block in self.blocks:
+            block.state = self.started(block.state.arrays, block.constants.hyper)
+
+    def started(self, arrays: Named, hyper: Named) -> State:
+        """The first state of a block with these arrays."""
+        state: State = self.start_program()(arrays, hyper)
+        return state
+
+    def start_program(self) -> RepeatedMap:
+        types = self.types[0].arrays, self.types[1].hyper
+        return self._program(self._staged_start, len(jax.tree.leaves(types)), 0)
+
+    def step_program(self, step: Step, common: Common) -> RepeatedMap:
+        """`(state, constants, flags, common) -> (state, report)`, which uses up `state`."""
+        own, donated = len(jax.tree.leaves(self.types)) + 1, len(jax.tree.leaves(self.types[0]))
+        program = self._program(self._staged_step(step, common), own, donated)
+        self._first_step = self._first_step or program
+        return program
+
+    def measure_program(self, measure: Measure, common: Common) -> RepeatedMap:
+        """`(state, constants, common) -> result`."""
+
+        def call(own: tuple[State, Constants], common: Common) -> PyTree:
+            state, constants = with_keys(own, self.types)
+            return measure(state, constants, common)
+
+        staged = self._staged(measure, call, common)
+        return self._program(staged, len(jax.tree.leaves(self.types)), 0)
+
+    def common(self, data: PyTree, position: np.ndarray) -> Common:
+        return Common(self.shared, data, position)
+
+    @property
+    def count(self) -> int:
+        """The blocks that it begins with."""
+        return math.ceil(len(self.members) / self.layout.size)
+
+    def summary(self, lanes: int) -> Plan | None:
+        """How its first step runs, with up to `lanes` blocks at once."""
+        if self._first_step is None:
+            return None
+        plan = dataclasses.replace(self._first_step.plan, members=len(self.members))
+        if self.count == 1:
+            return dataclasses.replace(plan, reason=self._reason(plan))
+        strategy = "loop" if plan.strategy == "loop" else "scan"
+        size = plan.bytes * min(lanes, self.count)
+        if self.options.memory is not None and plan.bytes:
+            size = min(size, self.options.memory // plan.bytes * plan.bytes)
+        return dataclasses.replace(plan, strategy=strategy, bytes=size, reason=self._reason(plan))
+
+    def locate(self, member: int) -> tuple[Block, int]:
+        """The block and row of one of its members."""
+        block = next(block for block in self.blocks if member in block.members)
+        return block, int(np.flatnonzero(block.members == member)[0])
+
+    def regroup(self, is_active: np.ndarray) -> None:
+        """Gathers the active members of partly active blocks, if that leaves a block idle."""
+        counts = [int(block.among(is_active).sum()) for block in self.blocks]
+        mixed = {i for i, count in enumerate(counts) if 0 < count < self.layout.size}
+        if math.ceil(sum(counts[i] for i in mixed) / self.layout.size) < len(mixed):
+            whole = joined([self.blocks[i] for i in mixed])
+            self.blocks = [block for i, block in enumerate(self.blocks) if i not in mixed]
+            self.blocks += self._active_first(whole, is_active)
+
+    def saving_by_shrinking(self, is_active: np.ndarray) -> tuple[float, float]:
+        """The share of an epoch that a smaller block would spare, and the seconds it would cost."""
+        count = self._padded(int(is_active[self.members].sum()))
+        if self.placement.backend == "cpu" or not 0 < 2 * count <= self.layout.size:
+            return 0, 0
+        compiling = sum(program.compile_seconds or 0 for program in self._programs.values())
+        return 1 - count / self.layout.size, compiling
+
+    def shrink(self, is_active: np.ndarray) -> None:
+        """Fits one block to the active members. Its programs compile again."""
+        self.layout = self.layout._replace(size=self._padded(int(is_active[self.members].sum())))
+        self._programs = {}
+        self.blocks = self._active_first(joined(self.blocks), is_active)
+
+    def load(self, whole: Block, is_active: np.ndarray) -> None:
+        """Takes the rows of all members from the host. A hyperparameter may have a wider type."""
+        self._widen(whole.constants.hyper)
+        state, constants = jax.tree.map(
+            lambda x, like: x.astype(like.dtype, copy=False),
+            (whole.state, whole.constants),
+            stored_types(self.types),
+        )
+        self.blocks = self._active_first(Block(whole.members, state, constants), is_active)
+
+    def copy(self) -> "Cohort":
+        """One with the same programs, whose steps leave this one as it is."""
+        other = copy.copy(self)
+        states = self.placement.copied_rows([block.state for block in self.blocks])
+        other.blocks = [
+            Block(block.members, state, block.constants)
+            for block, state in zip(self.blocks, states, strict=True)
+        ]
+        return other
+
+    def _reason(self, plan: Plan) -> str:
+        """The planner's own, if it overruled the layout, as for a hazard or a budget."""
+        is_overruled = plan.chunk < (self.layout.chunk or 0)
+        return plan.reason if is_overruled else self.layout.reason or plan.reason
+
+    def _active_first(self, whole: Block, is_active: np.ndarray) -> list[Block]:
+        assert PADDING not in whole.members
+        rows = np.argsort(~is_active[whole.members], kind="stable")
+        return cut(whole, rows, self.layout.size, self.placement)
+
+    def _padded(self, count: int) -> int:
+        return count + -count % member_devices(self.placement.mesh)
+
+    def _widen(self, hyper: Mapping[str, jax.Array]) -> None:
+        state, constants = self.types
+        if any(hyper[name].dtype != old.dtype for name, old in constants.hyper.items()):
+            types = {
+                name: jax.ShapeDtypeStruct(old.shape, hyper[name].dtype, weak_type=old.weak_type)
+                for name, old in constants.hyper.items()
+            }
+            self._declare(state.arrays, constants._replace(hyper=types))
+
+    def _declare(self, arrays: Named, constants: Constants) -> None:
+        """Sets `types`, which are one member's, as its functions see them."""
+
+        def start(given: Named, hyper: Named) -> State:
+            given = with_keys(given, arrays)
+            state = jax.tree.map(jax.numpy.asarray, self._start(given, hyper))
+            self.optimizer_names, self.optimizer_tree = named_leaves(state)
+            optimizer = dict(zip(self.optimizer_names, jax.tree.leaves(state), strict=True))
+            first = State(given, optimizer, given if self.keeps_best else {}, np.False_)
+            first = cast_like(first, first)
+            types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), first)
+            self.types: tuple[State, Constants] = types, constants
+            started: State = stored(first)
+            return started
+
+        with tracing_for(self.placement.mesh):
+            self._staged_start = stage(start, stored_types(arrays), constants.hyper)
+        self._traces: dict[Hashable, Staged] = {}
+
+    def _staged_step(self, step: Step, common: Common) -> Staged:
+        def call(own: tuple[State, Constants], flags: jax.Array, common: Common) -> PyTree:
+            state, constants = with_keys(own, self.types)
+            return stored(under_flags(step, state, constants, flags, common))
+
+        return self._staged(step, call, _FLAGS, common)
+
+    def _staged(self, fn: Hashable, call: Callable[..., PyTree], *args: PyTree) -> Staged:
+        arrays, tree = jax.tree.flatten(args)
+        signatures = tuple(map(signature, arrays))
+        key = fn, tree, signatures
+        if key not in self._traces:
+            types = [jax.ShapeDtypeStruct(s, d, weak_type=weak) for s, d, weak in signatures]
+            given = stored_types(self.types), *jax.tree.unflatten(tree, types)
+            with tracing_for(self.placement.mesh):
+                self._traces[key] = stage(call, *given)
+        return self._traces[key]
+
+    def _program(self, staged: Staged, own: int, donated: int) -> RepeatedMap:
+        key = staged.program, self.layout.size
+        if key not in self._programs:
+            self._programs[key] = RepeatedMap(
+                staged,
+                self.options,
+                blocks=self.layout,
+                own=own,
+                donated=donated,
+                backend=self.placement.backend,
+                shares_cores=self.shares_cores,
+            )
+        return self._programs[key]

@@ -1,0 +1,65 @@
+"""What a callback sees, and may change, between two epochs."""
+
+from collections.abc import Iterable, Mapping
+
+import jax
+import numpy as np
+
+from abreast.training.driver._driver import Driver
+from abreast.training.driver._gathering import gathered_hyper
+from abreast.training.driver._replacing import replace_member
+from abreast.trees import Members, PyTree
+
+
+class Epoch:
+    """The state of a run after an epoch of `fit` or a report of `iterate`, for its `callback`."""
+
+    def __init__(self, training: Driver) -> None:
+        self._driver = training
+
+    @property
+    def number(self) -> int:
+        """The epoch that has just ended, from 0."""
+        return self._driver.ledger.epoch - 1
+
+    @property
+    def members(self) -> Members:
+        """A copy of the members as they are now."""
+        return self._driver.members()
+
+    @property
+    def history(self) -> dict[str, np.ndarray]:
+        """As `Run.history`, with one row for each epoch so far."""
+        history = self._driver.ledger.history
+        return {name: rows[: self.number + 1].copy() for name, rows in history.items()}
+
+    @property
+    def hyper(self) -> dict[str, np.ndarray]:
+        """Each member's current hyperparameters."""
+        return gathered_hyper(self._driver.cohorts)
+
+    def stop(self, indices: int | Iterable[int] | None = None) -> None:
+        """Stops those members, given by index or by a mask, or all. They keep their scores."""
+        ledger = self._driver.ledger
+        ledger.stopped |= self._driver.mask("indices", indices) & ledger.is_active
+
+    def replace(
+        self,
+        index: int,
+        member: PyTree = None,
+        *,
+        source: int | None = None,
+        hyper: Mapping[str, jax.typing.ArrayLike] | None = None,
+    ) -> None:
+        """Puts another member of the same kind at `index`, which trains on even if it had stopped.
+
+        It keeps the key, rows and batch size of `index`, and has no score until its next epoch.
+        With `hyper` alone, the member stays, with its score and its best weights.
+
+        Args:
+            index: the place.
+            member: a new member, which starts with fresh optimizer state.
+            source: instead, the member whose weights, optimizer state and hyperparameters to copy.
+            hyper: new values for some of its hyperparameters.
+        """
+        replace_member(self._driver, index, member, source, hyper or {})

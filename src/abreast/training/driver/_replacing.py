@@ -1,0 +1,133 @@
+"""Changing one member in the middle of a run. It happens on the host, so nothing compiles."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from abreast.training.driver._block import joined
+from abreast.training.driver._cohort import Cohort
+from abreast.training.driver._driver import Driver
+from abreast.training.driver._roles import member_types
+from abreast.training.driver._state import Constants, Named, State
+from abreast.trees import PyTree, check_shared_equal, describe, flatten, signature, to_host
+
+
+def replace_member(
+    driver: Driver,
+    index: int,
+    member: PyTree,
+    source: int | None,
+    hyper: Mapping[str, jax.typing.ArrayLike],
+) -> None:
+    ledger, cohort = driver.ledger, driver.cohort_of("index", index)
+    origin = cohort if source is None else driver.cohort_of("source", source)
+    if origin.roles is not cohort.roles or (member is not None and source is not None):
+        raise ValueError(f"Replace member {index} by `member` or by a `source` of its own kind.")
+    if source is not None and ledger.failed[source]:
+        raise ValueError(
+            f"`source` {source} has failed, so its optimizer state is gone. Pass "
+            f"epoch.members[{source}] as `member` instead."
+        )
+    values = _checked_hyper(cohort, hyper)
+    arrays = None if member is None else _checked_arrays(cohort, index, member)
+    _make_room(driver, values)
+
+    old_state, old_constants = _row(cohort, index)
+    state, copied = _row(origin, index if source is None else source)
+    constants = old_constants._replace(arrays=copied.arrays, hyper={**copied.hyper, **values})
+    if arrays is not None:
+        constants = constants._replace(arrays=cohort.roles.pick(arrays, "frozen"))
+        state = _started(cohort, cohort.roles.pick(arrays, "weight", "state"), constants.hyper)
+    elif source is None and ledger.failed[index]:  # the step that failed spoiled its optimizer
+        state = _started(cohort, state.arrays, constants.hyper)
+    elif values:
+        state = _with_new_settings(cohort, state, copied.hyper, constants.hyper)
+    _put(cohort, index, state._replace(best=old_state.best, is_frozen=np.False_), constants)
+
+    ledger.failed[index] = ledger.stopped[index] = ledger.paused[index] = False
+    ledger.waited[index] = 0
+    if member is not None or source not in (None, index):
+        ledger.scored[index], ledger.is_best[index] = -1, True
+        cohort.has_new_frozen_arrays = True
+
+
+def _checked_hyper(cohort: Cohort, hyper: Mapping[str, jax.typing.ArrayLike]) -> Named:
+    types = cohort.types[1].hyper
+    if unknown := set(hyper) - set(types):
+        raise ValueError(f"`hyper` has {sorted(unknown)}, but the fit has {list(types)}.")
+    values: PyTree = {name: np.asarray(value) for name, value in hyper.items()}
+    for name, value in values.items():
+        is_number = jnp.issubdtype(value.dtype, np.number) or value.dtype == bool
+        if not is_number or value.size not in (1, types[name].size):
+            raise ValueError(
+                f"hyper[{name!r}] is {describe(value)}, but a member's is {describe(types[name])}."
+            )
+    return dict(values)
+
+
+def _checked_arrays(cohort: Cohort, index: int, member: PyTree) -> list[np.ndarray]:
+    kind, (structure, arrays) = cohort.roles.kind, flatten(member)
+    expected = [signature(like)[:2] for like in member_types(kind)]
+    if structure != kind.structure or [signature(x)[:2] for x in arrays] != expected:
+        raise ValueError(
+            f"`member` differs from member {index} in structure, shapes or dtypes; a fit cannot "
+            "change a member's kind."
+        )
+    for i in np.flatnonzero(kind.shared):
+        check_shared_equal(structure.paths[i], kind.arrays[i], arrays[i], "`member` and the rest")
+    return [x if shared else to_host(x) for x, shared in zip(arrays, kind.shared, strict=True)]
+
+
+def _make_room(driver: Driver, values: Named) -> None:
+    """Turns hyperparameters that were whole numbers into floats, if a new value is a fraction."""
+    for name, value in values.items():
+        dtype = driver.cohorts[0].types[1].hyper[name].dtype
+        if not jnp.issubdtype(dtype, np.inexact) and (value.astype(dtype) != value).any():
+            for cohort in driver.cohorts:
+                whole = joined(cohort.blocks)
+                hyper = whole.constants.hyper
+                hyper[name] = hyper[name].astype(jnp.result_type(float))
+                cohort.load(whole, driver.ledger.is_active)
+
+
+def _with_new_settings(cohort: Cohort, state: State, old: Named, new: Named) -> State:
+    """Some optimizers, as `inject_hyperparams` does, copy their settings into their state."""
+    before, after = (_started(cohort, state.arrays, hyper).optimizer for hyper in (old, new))
+    optimizer = {
+        name: after[name] if np.array_equal(leaf, before[name]) else leaf
+        for name, leaf in state.optimizer.items()
+    }
+    return state._replace(optimizer=optimizer)
+
+
+def _started(cohort: Cohort, arrays: Named, hyper: Named) -> State:
+    block = cohort.blocks[0]
+    filled = jax.tree.map(
+        lambda row, like: np.full(like.shape, row, like.dtype),
+        (arrays, hyper),
+        (block.state.arrays, block.constants.hyper),
+    )
+    state: State = jax.tree.map(
+        lambda x: to_host(x)[0], cohort.started(*cohort.placement.rows(filled))
+    )
+    return state
+
+
+def _row(cohort: Cohort, member: int) -> tuple[State, Constants]:
+    block, row = cohort.locate(member)
+    state, constants = jax.tree.map(lambda x: to_host(x)[row], (block.state, block.constants))
+    return state, constants
+
+
+def _put(cohort: Cohort, member: int, state: State, constants: Constants) -> None:
+    block, row = cohort.locate(member)
+
+    def with_row(array: jax.Array, value: np.ndarray) -> np.ndarray:
+        changed = to_host(array).copy()
+        changed[row] = value
+        return changed
+
+    changed = jax.tree.map(with_row, (block.state, block.constants), (state, constants))
+    block.state, block.constants = cohort.placement.rows(changed)

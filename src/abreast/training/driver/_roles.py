@@ -1,0 +1,165 @@
+"""What each of a member's arrays is for, found from the trace of the user's function."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr
+
+from abreast.programs import evaluate, inline_jits, own_outputs, stage, trace
+from abreast.training.driver._state import Named, array_names
+from abreast.trees import (
+    Kind,
+    PathPredicate,
+    PyTree,
+    describe,
+    first_difference,
+    flatten,
+    is_inexact,
+    is_key,
+    signature,
+)
+
+T = TypeVar("T")
+# Weights train, state is what the user's function changes, and the other two stay as they are.
+Role = Literal["weight", "state", "frozen", "shared"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Roles:
+    """The role of each array of a kind. Sorts a member's arrays by it, and joins them again."""
+
+    kind: Kind
+    each: tuple[Role, ...]
+
+    @functools.cached_property
+    def names(self) -> tuple[str, ...]:
+        return array_names(self.kind.structure.paths)
+
+    def named(self, *roles: Role) -> list[str]:
+        """The names of the arrays with those roles, in order."""
+        return list(self.pick(self.names, *roles))
+
+    def pick(self, arrays: Sequence[T], *roles: Role) -> dict[str, T]:
+        triples = zip(self.names, arrays, self.each, strict=True)
+        return {name: array for name, array, role in triples if role in roles}
+
+    def ordered(self, *parts: Named) -> list[jax.Array | None]:
+        """A member's arrays in order, with None for those that `parts` lack. Later parts win."""
+        arrays = {name: array for part in parts for name, array in part.items()}
+        return [arrays.get(name) for name in self.names]
+
+
+def type_of_a_row(array: jax.Array, is_weak: bool = True) -> jax.ShapeDtypeStruct:
+    """`is_weak` says whether a weak type stays so."""
+    shape, dtype, weak_type = signature(array)
+    return jax.ShapeDtypeStruct(shape[1:], dtype, weak_type=weak_type and is_weak)
+
+
+def member_types(kind: Kind) -> list[jax.ShapeDtypeStruct]:
+    return [
+        jax.ShapeDtypeStruct(*signature(array)[:2], weak_type=signature(array)[2])
+        if is_shared
+        else type_of_a_row(array)
+        for array, is_shared in zip(kind.arrays, kind.shared, strict=True)
+    ]
+
+
+def trains_alone(kind: Kind) -> list[bool]:
+    """For each array, whether it is a floating weight that belongs to one member."""
+    return [
+        stacked and is_inexact(array) and not is_state
+        for array, stacked, is_state in zip(
+            kind.arrays, kind.stacked, kind.structure.is_state, strict=True
+        )
+    ]
+
+
+def arrays_after(
+    argument: str, kind: Kind, member: PyTree, advice: str, may_widen: bool
+) -> list[jax.Array]:
+    """The arrays of a member that the user's function gave back, if it is still of its kind.
+
+    With `may_widen`, an array may change its width, as statistics kept in half precision do.
+    """
+    who = f"member {kind.members[0]}"
+    structure, after = flatten(member)
+    if structure != kind.structure:
+        path, expected, found = first_difference(kind.structure, structure)
+        raise ValueError(
+            f"`{argument}` must give back the member with only its arrays changed, but for {who} "
+            f"it has {found} at {path}, where the member has {expected}. {advice}"
+        )
+    for path, old, new in zip(structure.paths, member_types(kind), after, strict=True):
+        is_held = new.dtype == old.dtype or (may_widen and _can_hold(old, new))
+        if new.shape != old.shape or not is_held:
+            raise ValueError(
+                f"`{argument}` turns {path or 'the state'} of {who} from {describe(old)} into "
+                f"{describe(new)}. State must keep its shape and type; start it as it will end."
+            )
+    return after
+
+
+def _can_hold(old: jax.ShapeDtypeStruct, new: jax.Array) -> bool:
+    """Whether a cast of `new` back to the type of `old` changes no more than its width."""
+    if is_key(old) or is_key(new) or old.dtype == bool:
+        return bool(old.dtype == new.dtype)
+    return is_inexact(new) == is_inexact(old) and jnp.iscomplexobj(new) <= jnp.iscomplexobj(old)
+
+
+def find_roles(
+    argument: str,
+    fn: Callable[..., tuple[list[jax.Array], PyTree]],
+    kind: Kind,
+    others: Sequence[PyTree],
+    trainable: PathPredicate | None,
+) -> Roles:
+    """The roles under `fn(arrays, *others) -> (arrays, result)`.
+
+    Weights are the candidates that `trainable` accepts; if there are any, the result is the loss.
+    """
+    paths, staged = kind.structure.paths, stage(fn, member_types(kind), *others)
+    program = inline_jits(staged.program)
+    changed = [program.outvars[i] is not program.invars[i] for i in range(len(paths))]
+    trains = [
+        flag and (trainable is None or bool(trainable(path)))
+        for flag, path in zip(trains_alone(kind), paths, strict=True)
+    ]
+    doubtful = [i for i in range(len(paths)) if changed[i] and trains[i]]
+    for i in _reached_by_gradient(program, doubtful):
+        raise ValueError(
+            f"`loss` gives back a new value for {paths[i]} of member {kind.members[0]}, which also "
+            "has a gradient, so it could be state or a weight. If it is state, leave it out with "
+            "`trainable`; if it is a weight, give it back unchanged."
+        )
+
+    roles: list[Role] = []
+    for i, shared in enumerate(kind.shared):
+        if shared and changed[i]:
+            raise ValueError(
+                f"`{argument}` changes {paths[i]}, which is shared, so members would overwrite "
+                "each other. Stop sharing it, or run that part in inference mode."
+            )
+        roles.append(
+            "shared" if shared else "state" if changed[i] else "weight" if trains[i] else "frozen"
+        )
+    return Roles(kind, tuple(roles))
+
+
+def _reached_by_gradient(program: Jaxpr, inputs: Sequence[int]) -> list[int]:
+    """Those of `inputs` whose gradient is not zero by construction."""
+    if not inputs:
+        return []
+
+    def pull_back(cotangent: jax.Array, *arrays: jax.Array) -> PyTree:
+        def loss(chosen: dict[int, jax.Array]) -> PyTree:
+            return evaluate(program, *(chosen.get(i, x) for i, x in enumerate(arrays)))[-1]
+
+        return jax.vjp(loss, {i: arrays[i] for i in inputs})[1](cotangent)
+
+    gradient, _ = trace(pull_back, [var.aval for var in (program.outvars[-1], *program.invars)])
+    reached = own_outputs(gradient, [i == 0 for i in range(len(gradient.invars))])
+    return [i for i, flag in zip(inputs, reached, strict=True) if flag]

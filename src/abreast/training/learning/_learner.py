@@ -1,0 +1,195 @@
+"""How one member trains. Everything here is written for one member, and mapped by the engine."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from abreast.training.data import shuffled, take_examples
+from abreast.training.driver import (
+    Common,
+    Constants,
+    Named,
+    Roles,
+    State,
+    as_reported,
+    cast_like,
+    mean_over_steps,
+    named_leaves,
+    select,
+)
+from abreast.training.learning._loss import Loss
+from abreast.training.learning._optimizer import Optimizer, for_optax
+from abreast.trees import PyTree, is_inexact
+
+Outcome = tuple[State, list[jax.Array]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Learner:
+    """Its public methods that take a `State` are steps. A position is a pass and a batch in it.
+
+    Attributes:
+        examples: how many the member trains on; of a stream, how many its first batch has.
+        batch_size: at most `examples`.
+        example_axis: the axis of the mesh that splits each batch, if any.
+    """
+
+    roles: Roles
+    loss: Loss
+    optimizer: Optimizer
+    examples: int
+    batch_size: int
+    steps_per_epoch: int | None
+    example_axis: str | None
+
+    @property
+    def batches(self) -> int:
+        """In one pass over the member's examples, with a short last one."""
+        return math.ceil(self.examples / self.batch_size)
+
+    @property
+    def rest(self) -> int:
+        """The examples in a short last batch, or 0."""
+        return self.examples % self.batch_size
+
+    def start(self, arrays: Named, hyper: Named) -> optax.OptState:
+        return self.optimizer.init(self.weights(arrays), hyper)
+
+    def one_batch(self, state: State, constants: Constants, common: Common) -> Outcome:
+        """One update on all that it is given, in the order given."""
+        number, batch = common.position
+        key = jax.random.fold_in(jax.random.fold_in(constants.key, number), batch)
+        state, value = self._update(state, constants, common, constants.rows, key)
+        return state, [value]
+
+    def full_batches(self, state: State, constants: Constants, common: Common) -> Outcome:
+        key, count = (
+            jax.random.fold_in(constants.key, common.position[0]),
+            self.examples - self.rest,
+        )
+        order = self._rows(constants, key, jnp.arange(count)).reshape(-1, self.batch_size)
+
+        def step(state: State, batch: jax.Array) -> tuple[State, jax.Array]:
+            rows = jax.lax.dynamic_index_in_dim(order, batch, keepdims=False)
+            return self._update(state, constants, common, rows, jax.random.fold_in(key, batch))
+
+        state, mean = mean_over_steps(step, state, 0, len(order))
+        return state, [mean]
+
+    def short_batch(self, state: State, constants: Constants, common: Common) -> Outcome:
+        number, last = common.position[0], np.uint32(self.batches - 1)
+        state, value = self._batch_at(self.rest, constants, common, state, number, last)
+        return state, [value]
+
+    def cycled_batches(self, state: State, constants: Constants, common: Common) -> Outcome:
+        """`steps_per_epoch` updates, which begin a new pass whenever one ends."""
+        assert self.steps_per_epoch is not None
+        first_pass, first_batch = common.position
+
+        def update(size: int, state: State, number: jax.Array, batch: jax.Array) -> PyTree:
+            state, value = self._batch_at(size, constants, common, state, number, batch)
+            return state, jnp.stack([value * size, as_reported(size)])
+
+        full, short = (functools.partial(update, size) for size in (self.batch_size, self.rest))
+
+        def step(state: State, index: jax.Array) -> PyTree:
+            passes, batch = jnp.divmod(first_batch + index, np.uint32(self.batches))
+            given = state, first_pass + passes, batch
+            if not self.rest:
+                return full(*given)
+            return jax.lax.cond(batch == self.batches - 1, short, full, *given)
+
+        state, (total, examples) = mean_over_steps(step, state, 0, self.steps_per_epoch, (2,))
+        return state, [total / examples]
+
+    def weights(self, arrays: Named) -> PyTree:
+        """Those of `arrays` that train, as optax holds them."""
+        weights = {name: arrays[name] for name in self.roles.named("weight")}
+        return for_optax(self.roles.kind.structure, self.roles.ordered(weights))
+
+    def objective(
+        self, weights: PyTree, others: Named, batch: PyTree, key: jax.Array, hyper: Named
+    ) -> tuple[jax.Array, Named]:
+        """The loss, and the member's state afterwards."""
+        arrays = self.roles.ordered(others, self._named(weights))
+        after, value = self.loss.arrays_and_value(self.roles.kind, arrays, batch, key, hyper)
+        return value, self.roles.pick(after, "state")
+
+    def _named(self, weights: PyTree) -> Named:
+        return dict(zip(self.roles.named("weight"), jax.tree.leaves(weights), strict=True))
+
+    def _rows(self, constants: Constants, key: jax.Array, positions: jax.Array) -> jax.Array:
+        """The examples at those positions of the pass with that key."""
+        rows = shuffled(key, positions, self.examples)
+        return rows if constants.rows is None else take_examples(constants.rows, rows)
+
+    def _batch_at(
+        self,
+        size: int,
+        constants: Constants,
+        common: Common,
+        state: State,
+        number: jax.Array,
+        batch: jax.Array | np.uint32,
+    ) -> tuple[State, jax.Array]:
+        key, rows = jax.random.fold_in(constants.key, number), constants.rows
+        if self.batches > 1:
+            positions = batch * np.uint32(self.batch_size) + jnp.arange(size, dtype=np.uint32)
+            rows = self._rows(constants, key, positions)
+        return self._update(state, constants, common, rows, jax.random.fold_in(key, batch))
+
+    def _update(
+        self,
+        state: State,
+        constants: Constants,
+        common: Common,
+        rows: jax.Array | None,
+        key: jax.Array,
+    ) -> tuple[State, jax.Array]:
+        batch, hyper = batch_of(common.data, rows, self.example_axis), constants.hyper
+        others = {**common.shared, **constants.arrays, **state.arrays}
+
+        def objective(weights: PyTree) -> tuple[jax.Array, Named]:
+            return self.objective(weights, others, batch, key, hyper)
+
+        old = self.weights(state.arrays)
+        (value, changed), gradient = jax.value_and_grad(objective, has_aux=True)(old)
+        names, tree = named_leaves(jax.eval_shape(self.start, state.arrays, hyper))
+        updates, optimizer = self.optimizer.update(
+            gradient,
+            tree.unflatten([state.optimizer[name] for name in names]),
+            old,
+            hyper,
+            offers(value, gradient, lambda weights: objective(weights)[0]),
+        )
+        weights = self._named(optax.apply_updates(old, updates))
+
+        checks = [jnp.isfinite(x).all() for x in (value, *weights.values())]
+        checks += [~jnp.isnan(x).any() for x in changed.values() if is_inexact(x)]
+        is_frozen = state.is_frozen | ~jnp.stack(checks).all()
+        arrays = select(is_frozen, state.arrays, cast_like({**weights, **changed}, state.arrays))
+        # The optimizer's state does not wait for the checks, so that it can be updated in place.
+        moments = dict(zip(names, jax.tree.leaves(optimizer), strict=True))
+        moments = select(state.is_frozen, state.optimizer, cast_like(moments, state.optimizer))
+        return State(arrays, moments, state.best, is_frozen), as_reported(value)
+
+
+def offers(value: jax.Array, gradient: PyTree, value_fn: PyTree) -> list[dict[str, object]]:
+    """The extra arguments that line searches and schedules ask for, that SAM does, and none."""
+    return [
+        {"value": value, "grad": gradient, "value_fn": value_fn},
+        {"grad_fn": lambda weights, _step: jax.grad(value_fn)(weights)},
+        {},
+    ]
+
+
+def batch_of(data: PyTree, rows: jax.Array | None, example_axis: str | None) -> PyTree:
+    batch = data if rows is None else take_examples(data, rows)
+    if example_axis is None:
+        return batch
+    return jax.lax.with_sharding_constraint(batch, jax.P(example_axis))

@@ -1,0 +1,113 @@
+"""One member's optimizer, as both `fit` and `isolate` run it."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+
+import jax
+import optax
+
+from abreast.training.driver import Named
+from abreast.training.learning._hyper import accepted_names, explaining_traces
+from abreast.trees import Opened, PyTree, Structure, describe
+
+OptimizerLike = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """An optax transformation, or a factory of them that takes the hyperparameters in `names`."""
+
+    given: PyTree
+    names: tuple[str, ...]
+
+    def init(self, weights: PyTree, hyper: Named) -> optax.OptState:
+        with self._explaining():
+            made = self._made(hyper)
+            try:
+                state = made.init(weights)
+            except ValueError as error:
+                raise ValueError(
+                    f"`optimizer` could not start: {error}\nIf it has a tree of labels or a mask, "
+                    "give a function that makes one from the weights that it is handed, as in "
+                    "`lambda weights: jax.tree.map_with_path(label, weights)`."
+                ) from error
+        if any(map(_is_lookahead, jax.tree.leaves(state, _is_lookahead))):
+            raise TypeError(
+                "`optimizer` uses optax.lookahead, whose weights are a pair of fast and slow ones "
+                "and whose gradient is not, so it needs a loop of its own. Use ab.iterate."
+            )
+        return state
+
+    def update(
+        self,
+        gradient: PyTree,
+        state: optax.OptState,
+        weights: PyTree,
+        hyper: Named,
+        offers: Sequence[Mapping[str, object]],
+    ) -> tuple[PyTree, optax.OptState]:
+        """Passes the first of `offers`, which are sets of extra arguments, that it takes."""
+        refusals = []
+        with self._explaining():
+            made = self._made(hyper)
+            for extra in offers:
+                try:
+                    updates, new_state = made.update(gradient, state, weights, **extra)
+                    return updates, new_state
+                except TypeError as error:
+                    if "keyword" not in str(error):
+                        raise
+                    refusals.append(error)
+        raise refusals[0]
+
+    def _made(self, hyper: Named) -> optax.GradientTransformationExtraArgs:
+        made = self.given
+        if not _is_transformation(made):
+            made = made(**{name: hyper[name] for name in self.names})
+        if not _is_transformation(made):
+            raise TypeError(f"`optimizer` must return an optax optimizer, not {describe(made)}.")
+        return optax.with_extra_args_support(made)
+
+    def _explaining(self) -> AbstractContextManager[None]:
+        advice = "Scale a fixed schedule, as in `optax.adam(lambda step: rate * schedule(step))`"
+        return explaining_traces("optimizer", self.names, advice)
+
+
+def checked_optimizer(
+    optimizer: PyTree, names: Iterable[str] | None, taken: Sequence[str] = ()
+) -> Optimizer:
+    """`names` are those of `hyper`, if it is given, and the losses take those in `taken`."""
+    is_factory = callable(optimizer) and not _is_transformation(optimizer)
+    if not _is_transformation(optimizer) and (names is None or not is_factory):
+        raise TypeError(
+            f"`optimizer` must be an optax optimizer such as optax.adam(1e-3), but is "
+            f"{describe(optimizer)}. A factory such as optax.adam needs `hyper`."
+        )
+    names = tuple(names or ())
+    own = accepted_names(optimizer, names, taken) if is_factory else ()
+    if unused := [name for name in names if name not in (*own, *taken)]:
+        fix = "must be a factory that takes it: pass optax.adam, not optax.adam(1e-3)"
+        raise TypeError(
+            f"Nothing takes hyper[{unused[0]!r}]. Either `optimizer` "
+            f"{'needs a parameter of that name' if is_factory else fix}; or, in `fit`, `loss` "
+            "needs it as a keyword-only parameter with no default."
+        )
+    return Optimizer(optimizer, own)
+
+
+def for_optax(structure: Structure, weights: Sequence[jax.Array | None]) -> PyTree:
+    """In the member's own shape, so that masks and labels written for one member apply."""
+    return jax.tree.map(
+        lambda node: node.nested() if isinstance(node, Opened) else node,
+        structure.arrays_only(weights),
+        is_leaf=lambda node: isinstance(node, Opened),
+    )
+
+
+def _is_transformation(value: object) -> bool:
+    return hasattr(value, "init") and hasattr(value, "update")
+
+
+def _is_lookahead(node: object) -> bool:
+    return isinstance(node, optax.LookaheadState)

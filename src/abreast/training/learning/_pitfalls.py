@@ -1,0 +1,79 @@
+"""Warnings for fits that would run, but very likely not do what was meant."""
+
+import sys
+from collections.abc import Collection
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import DictKey
+
+from abreast.training.driver import Named, Roles, warn
+from abreast.training.learning._learner import Learner, offers
+from abreast.trees import PathPredicate, is_inexact, take_row
+
+
+def warn_of_inference_mode(modes: Collection[tuple[str, bool]]) -> None:
+    """`modes` has each layer with a training mode that the loss ran, and whether it was on."""
+    if modes and not any(training for _, training in modes):
+        warn(
+            f"`loss` runs {' and '.join(sorted(layer for layer, _ in modes))} in inference mode, "
+            "so nothing is dropped and no statistics are learnt. To train them, write "
+            "`outputs, model = model.apply(inputs, key, training=True)` and return (loss, model)."
+        )
+
+
+def warn_of_roles(roles: Roles, trainable: PathPredicate | None) -> None:
+    kind, structure = roles.kind, roles.kind.structure
+    if trainable is None:
+        if path := _other_linen_collection(roles):
+            warn(
+                f"{path} will train, although it is in a collection beside 'params'. Say what "
+                """should with `trainable`, such as `lambda path: "'params'" in path`."""
+            )
+        return
+    for i, path in enumerate(structure.paths):
+        is_weight = is_inexact(kind.arrays[i]) and not structure.is_state[i]
+        if kind.shared[i] and is_weight and trainable(path):
+            warn(
+                f"`trainable` selects {path}, but it is shared, and shared weights never train in "
+                "a fit. Leave it out of `trainable`, or give each member its own."
+            )
+            return
+
+
+def warn_of_complex_ascent(learner: Learner, hyper: Named) -> None:
+    """JAX's gradient for a complex weight is the conjugate of the way up."""
+    roles = learner.roles
+    stacked = roles.pick(roles.kind.arrays, "weight")
+    paths = roles.pick(roles.kind.structure.paths, "weight")
+    names = [name for name, array in stacked.items() if jnp.iscomplexobj(array)]
+    if not names:
+        return
+    zeros = {name: jnp.zeros(array.shape[1:], array.dtype) for name, array in stacked.items()}
+    weights = learner.weights(zeros)
+    gradient = learner.weights({n: x + 1j if n in names else x for n, x in zeros.items()})
+    own = {name: take_row(values, 0) for name, values in hyper.items()}
+    state, extra = learner.start(zeros, own), offers(jnp.ones(()), gradient, lambda _: jnp.ones(()))
+    for _ in range(2):  # a schedule may begin at zero
+        updates, state = learner.optimizer.update(gradient, state, weights, own, extra)
+    if any(update.imag.sum() < 0 for update in jax.tree.leaves(updates)):
+        warn(
+            f"{paths[names[0]]} is complex, and `optimizer` does not conjugate its gradient, so "
+            "the loss may climb. Begin its optax.chain with "
+            "`optax.stateless(lambda grads, _: jax.tree.map(jnp.conj, grads))`."
+        )
+
+
+def _other_linen_collection(roles: Roles) -> str | None:
+    """The path of a weight in a dict that stands beside 'params'."""
+    if "flax.linen" not in sys.modules:
+        return None
+    structure, params = roles.kind.structure, DictKey("params")
+    paths = [structure.key_paths[slot] for slot in structure.slots]
+    holders = {path[: path.index(params)] for path in paths if params in path[:-1]}
+    for path, text, role in zip(paths, structure.paths, roles.each, strict=True):
+        for holder in holders if role == "weight" and params not in path else ():
+            inside = path[len(holder) :]
+            if path[: len(holder)] == holder and len(inside) > 1 and type(inside[1]) is DictKey:
+                return text
+    return None

@@ -1,0 +1,277 @@
+"""`Members`: many pytrees or modules as one pytree."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, overload
+
+import jax
+import numpy as np
+
+from abreast.trees._devices import checked_mesh
+from abreast.trees._from_keys import create_kind
+from abreast.trees._kinds import (
+    Kind,
+    PathPredicate,
+    check_shared_equal,
+    merge_kinds,
+    sort_into_kinds,
+)
+from abreast.trees._modules import NodeRules, PyTree, register_node
+from abreast.trees._stacking import listed
+from abreast.trees._structure import Structure, describe, flatten
+
+
+@dataclasses.dataclass(frozen=True)
+class LeafKey:
+    """Prints as the leaf's path inside one module, so that path-based optax masks work."""
+
+    path: str
+    is_state: bool
+
+    def __str__(self) -> str:
+        return self.path
+
+
+@dataclasses.dataclass(frozen=True)
+class _KindLayout:
+    structure: Structure
+    members: tuple[int, ...]
+    shared: tuple[bool, ...]
+    leaves: tuple[int, ...]  # where each array stands among the leaves of the `Members`
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Layout:
+    """The static half of a `Members`."""
+
+    kinds: tuple[_KindLayout, ...]
+    keys: tuple[LeafKey, ...]
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.kinds)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        return f"kinds of {[len(kind.members) for kind in self.kinds]} members"
+
+    @functools.cached_property
+    def places(self) -> list[tuple[int, int]]:
+        """The kind and row of each member."""
+        found = {
+            member: (k, row)
+            for k, kind in enumerate(self.kinds)
+            for row, member in enumerate(kind.members)
+        }
+        return [found[member] for member in range(len(found))]
+
+
+class Members:
+    """A sequence of pytrees or modules, stored stacked, that is itself a pytree.
+
+    Only arrays are its leaves. Members that differ in anything else (an activation, a flag, a
+    Python number) or in a shape or dtype are of different kinds, and each kind is stacked apart.
+
+    Args:
+        items: the members.
+        shared: a predicate on a leaf's path, as `jax.tree_util.keystr` prints it. The leaves it
+            selects must be equal in all members, and are stored once.
+
+    >>> import jax.numpy as jnp
+    >>> members = Members([{"w": jnp.ones(2)}, {"w": jnp.zeros(3)}, {"w": jnp.zeros(2)}])
+    >>> members
+    Members(3 of 2 kinds)
+    >>> members[1]["w"].shape
+    (3,)
+    """
+
+    _layout: _Layout
+    _leaves: tuple[Any, ...]
+    # Set by abreast.mapping, which this package does not import.
+    _call_each: ClassVar[Callable[..., PyTree]]
+
+    def __init__(self, items: Iterable[PyTree], shared: PathPredicate | None = None) -> None:
+        check_predicate("shared", shared)
+        flat = [flatten(item) for item in listed("items", items)]
+        self._layout, self._leaves = _lay_out(sort_into_kinds(flat, shared))
+
+    @classmethod
+    def create(
+        cls,
+        make: Callable[[jax.Array], PyTree],
+        keys: Any,
+        shared: PathPredicate | None = None,
+        *,
+        mesh: jax.sharding.Mesh | None = None,
+    ) -> "Members":
+        """One member for each key, from a single trace of the pure function `make(key)`.
+
+        Args:
+            make: builds one member from one key.
+            keys: shape `(members,)`, as from `jax.random.split`.
+            shared: as for the constructor. Shared leaves must not depend on the key.
+            mesh: creates each member on its own device, if the first axis divides the members.
+
+        >>> keys = jax.random.split(jax.random.key(0), 8)
+        >>> len(Members.create(lambda key: {"w": jax.random.normal(key, (3,))}, keys))
+        8
+        """
+        check_predicate("shared", shared)
+        return from_kinds([create_kind(make, keys, shared, checked_mesh(mesh))])
+
+    def __len__(self) -> int:
+        return sum(len(kind.members) for kind in self._layout.kinds)
+
+    def __iter__(self) -> Iterator[PyTree]:
+        kinds = kinds_of(self)
+        return (kinds[kind].member(row) for kind, row in self._layout.places)
+
+    @overload
+    def __getitem__(self, index: int) -> PyTree: ...
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | np.ndarray | jax.Array) -> "Members": ...
+    def __getitem__(self, index: Any) -> PyTree:
+        """One member for an integer; a `Members` for a slice, a list of integers or a mask."""
+        kinds, places = kinds_of(self), self._layout.places
+        if isinstance(index, slice):
+            chosen = list(range(len(self))[index])
+        elif np.ndim(index) == 0:
+            kind, row = places[self._position(index)]
+            return kinds[kind].member(row)
+        else:
+            chosen = self._positions(index)
+        if not chosen:
+            raise ValueError(f"`index` {index} selects none of the {len(self)} members.")
+        picks: list[dict[int, int]] = [{} for _ in kinds]
+        for new, old in enumerate(chosen):
+            picks[places[old][0]][new] = places[old][1]
+        pairs = zip(kinds, picks, strict=True)
+        return from_kinds(kind.select(list(pick.values()), pick) for kind, pick in pairs if pick)
+
+    def replace(self, index: int, item: PyTree) -> "Members":
+        """A copy with `item`, which may be of any kind, in place of member `index`."""
+        position, kinds = self._position(index), kinds_of(self)
+        stored = {
+            path: array
+            for kind in kinds
+            for path, array, shared in zip(
+                kind.structure.paths, kind.arrays, kind.shared, strict=True
+            )
+            if shared
+        }
+        (new,) = sort_into_kinds([flatten(item)], stored.__contains__)
+        for path, array in zip(new.structure.paths, new.arrays, strict=True):
+            if path in stored:
+                check_shared_equal(path, stored[path], array, "`item` and the other members")
+        k, row = self._layout.places[position]
+        rest = [r for r in range(len(kinds[k].members)) if r != row]
+        kinds[k] = kinds[k].select(rest, (kinds[k].members[r] for r in rest))
+        return from_kinds([*kinds, dataclasses.replace(new, members=(position,))])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> PyTree:
+        """Calls every member on the same arguments, and stacks the results on axis 0."""
+        return Members._call_each(self, args, kwargs)
+
+    def __repr__(self) -> str:
+        count = len(self._layout.kinds)
+        return f"Members({len(self)} of {count} kind{'s' * (count > 1)})"
+
+    def _position(self, index: Any) -> int:
+        if isinstance(index, jax.core.Tracer):
+            raise TypeError(
+                "`index` is traced, but a member is picked in Python. To choose members inside "
+                "jit, use ab.route."
+            )
+        if isinstance(index, bool) or not hasattr(index, "__index__"):
+            raise TypeError(f"`index` must be an integer, not {describe(index)}.")
+        position = operator.index(index)
+        if not -len(self) <= position < len(self):
+            raise IndexError(f"`index` {position} is out of range for {len(self)} members.")
+        return position % len(self)
+
+    def _positions(self, indices: Any) -> list[int]:
+        if not isinstance(indices, jax.core.Tracer):
+            indices = np.asarray(indices)
+            if indices.dtype == bool:
+                if indices.shape != (len(self),):
+                    raise IndexError(
+                        f"A mask needs shape ({len(self)},), but `index` has {indices.shape}."
+                    )
+                indices = np.flatnonzero(indices)
+        return [self._position(index) for index in indices]
+
+
+def kinds_of(members: Members) -> list[Kind]:
+    """The stacked storage of `members`, one kind at a time."""
+    kinds = []
+    for layout in members._layout.kinds:
+        arrays = tuple(members._leaves[i] for i in layout.leaves)
+        kind = Kind(layout.structure, layout.members, arrays, layout.shared)
+        for path, array, stacked in zip(kind.structure.paths, arrays, kind.stacked, strict=True):
+            if stacked and np.shape(array)[:1] != (len(kind.members),):
+                raise ValueError(
+                    f"This Members should hold {len(kind.members)} rows at {path}, but holds "
+                    f"{describe(array)}: a tree map or a JAX transform changed its member axis. "
+                    "Select with members[...], and map with ab.map or ab.vmap."
+                )
+        kinds.append(kind)
+    return kinds
+
+
+def from_kinds(kinds: Iterable[Kind]) -> Members:
+    """The `Members` of kinds that between them hold each position once."""
+    return _unflatten(*_lay_out(merge_kinds(kinds)))
+
+
+def with_arrays(members: Members, arrays_by_kind: Sequence[Sequence[Any]]) -> Members:
+    """The layout of `members` around other arrays, so that the two match as pytrees."""
+    leaves = list(members._leaves)
+    for layout, arrays in zip(members._layout.kinds, arrays_by_kind, strict=True):
+        for i, array in zip(layout.leaves, arrays, strict=True):
+            leaves[i] = array
+    return _unflatten(members._layout, leaves)
+
+
+def check_predicate(argument: str, predicate: Any) -> None:
+    if predicate is not None and not callable(predicate):
+        raise TypeError(
+            f"`{argument}` must be a function of a leaf's path, such as "
+            f"`lambda path: 'head' in path`, not {describe(predicate)}."
+        )
+
+
+def _lay_out(kinds: Sequence[Kind]) -> tuple[_Layout, tuple[Any, ...]]:
+    layouts, leaves = [], []
+    keys: list[LeafKey] = []
+    shared_leaves: dict[str, int] = {}
+    for kind in kinds:
+        places = []
+        structure = kind.structure
+        for path, is_state, array, shared in zip(
+            structure.paths, structure.is_state, kind.arrays, kind.shared, strict=True
+        ):
+            places.append(shared_leaves.setdefault(path, len(keys)) if shared else len(keys))
+            if places[-1] == len(keys):
+                keys.append(LeafKey(path, is_state))
+                leaves.append(array)
+        layouts.append(_KindLayout(structure, kind.members, kind.shared, tuple(places)))
+    return _Layout(tuple(layouts), tuple(keys)), tuple(leaves)
+
+
+def _unflatten(layout: _Layout, leaves: Iterable[Any]) -> Members:
+    members = object.__new__(Members)
+    members._layout, members._leaves = layout, tuple(leaves)
+    return members
+
+
+jax.tree_util.register_pytree_with_keys(
+    Members,
+    lambda members: (zip(members._layout.keys, members._leaves, strict=True), members._layout),
+    _unflatten,
+    lambda members: (members._leaves, members._layout),
+)
+register_node(Members, NodeRules(is_state=operator.attrgetter("is_state")))

@@ -1,0 +1,186 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import jax.test_util
+import numpy as np
+import optax
+import pytest
+
+import abreast as ab
+from abreast.support import parse_bytes
+from benchmarks.timing import scratch
+from tests.helpers import assert_close, compilations, equations, keys, loop, normal
+
+
+def shapes(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def wide(x, w):
+    return jnp.tanh(jnp.sin(jnp.outer(x, x)) @ w).sum(0)
+
+
+def with_gradient(mapped):
+    def run(xs, w, cotangent):
+        ys, pull_back = jax.vjp(mapped, xs, w)
+        return ys, pull_back(cotangent)
+
+    return run
+
+
+def gradient_scratch(items, **how):
+    mapped = with_gradient(ab.vmap(wide, (0, None), **how))
+    return scratch(mapped, shapes(items, 128), shapes(128, 128), shapes(items, 128))
+
+
+@pytest.mark.parametrize("how", [{"chunk": 4}, {"chunk": 5}, {"strategy": "scan"}])
+def test_a_chunk_bounds_the_backward_pass(how):
+    copies_of_arguments = 4 * 256 * 128 * 4
+    assert gradient_scratch(256, **how) < 1.3 * gradient_scratch(16, **how) + copies_of_arguments
+    assert gradient_scratch(256, **how) < gradient_scratch(256, strategy="vmap") / 10
+
+
+def test_a_single_step_recomputes_nothing():
+    def products(**how):
+        run = with_gradient(ab.vmap(wide, (0, None), **how))
+        eqns = equations(run, shapes(4, 8), shapes(8, 8), shapes(4, 8))
+        return sum(eqn.primitive.name == "dot_general" for eqn in eqns)
+
+    assert products(chunk=4) == products(strategy="vmap") == products(chunk=2) - 1
+
+
+@pytest.mark.parametrize("how", [{"chunk": 4}, {"chunk": 1}, {"chunk": 1000, "strategy": "loop"}])
+def test_a_shared_bfloat16_gradient_is_summed_wide(how):
+    def total(w):
+        return ab.map(lambda x: w * x, jnp.ones(4096, jnp.bfloat16), out_axes="sum", **how)
+
+    gradient = jax.grad(total)(jnp.bfloat16(1))
+    assert (gradient.dtype, gradient.item()) == (jnp.bfloat16, 4096)
+
+
+@pytest.mark.parametrize("how", [{"chunk": 3}, {"memory": "1MiB"}, {"strategy": "scan"}])
+def test_derivatives_with_closed_over_weights_integers_masks_and_keys(how):
+    ids, mask, some = jnp.arange(7) % 3, jnp.arange(7) % 2 == 0, keys(7)
+
+    def total(vmap):
+        def of_weight(w):
+            def item(i, keep, key):
+                return jnp.where(keep, jnp.sin(w[i] * w.sum()), 0) * jax.random.normal(key), i + 1
+
+            return vmap(item)(ids, mask, some)[0].sum()
+
+        return of_weight
+
+    w, ours = normal(0, 3), jax.jit(total(lambda fn: ab.vmap(fn, **how)))
+    got, expected = (
+        (jax.grad(f)(w), jax.jvp(f, (w,), (w,)), jax.hessian(f)(w)) for f in (ours, total(jax.vmap))
+    )
+    assert_close(got, expected, 1e-4)
+    with jax.enable_x64():
+        exact = jax.jit(total(lambda fn: ab.vmap(fn, **how)))
+        jax.test_util.check_grads(exact, (np.asarray(w, np.float64),), order=2)
+
+
+@pytest.mark.parametrize("strategy", ["auto", "vmap", "scan"])
+@pytest.mark.parametrize(("items", "budget"), [(64, 2**20), (640, 2**20), (61, 2**22), (8, 2**26)])
+def test_the_compiled_scratch_is_within_the_budget(items, budget, strategy):
+    assert gradient_scratch(items, memory=budget, strategy=strategy) <= budget
+
+
+def test_a_generous_budget_changes_nothing_and_a_tight_one_is_explained():
+    def plan(memory):
+        mapped = ab.vmap(wide, (0, None), memory=memory, strategy="vmap")
+        return ab.explain(mapped, shapes(64, 128), shapes(128, 128))[0]
+
+    assert plan("1GiB").strategy == "vmap"
+    tight = plan("4MiB")
+    assert 1 < tight.chunk < 64 and 2**20 < tight.bytes <= 2**22 and "4 MiB" in tight.reason
+
+
+def test_the_error_names_a_budget_that_works():
+    args = normal(0, 6, 128), normal(1, 128, 128) / 16
+    with pytest.raises(ValueError, match="`memory` allows 1000 B, but one member needs") as caught:
+        ab.vmap(wide, (0, None), memory=1000)(*args)
+    enough = re.search(r'memory="(\w+)"', str(caught.value))[1]
+    expected = jax.vmap(wide, (0, None))(*args)
+    assert_close(ab.vmap(wide, (0, None), memory=enough)(*args), expected, 1e-4)
+
+
+def test_the_decision_is_cached():
+    def total(xs):
+        return ab.map(lambda x: wide(x, jnp.outer(x, x)), xs, memory="1MiB").sum()
+
+    jax.make_jaxpr(jax.grad(total))(shapes(12, 128))
+    with compilations() as seen:
+        jax.make_jaxpr(lambda xs: total(xs) + 1)(shapes(12, 128))
+    assert not seen
+
+
+def test_mixed_kinds_share_one_budget():
+    items = [{"w": normal(i, 128, 64 + i % 2) / 16} for i in range(24)]
+    members, x = ab.Members(items), normal(0, 128)
+
+    def total(members):
+        return ab.map(lambda m: wide(x, m["w"])[:3], members, memory="1MiB").sum()
+
+    assert scratch(jax.grad(total), members) <= 2**20
+    assert_close(total(members), loop(lambda m: wide(x, m["w"])[:3], items).sum(), 1e-4)
+
+
+def test_a_budget_works_without_a_reverse_derivative_and_under_a_named_axis():
+    def halve(x):
+        return jax.lax.while_loop(lambda x: x > 1, lambda x: x / 2, x)
+
+    assert ab.map(halve, jnp.array([3.0, 8.0]), memory="1MB").tolist() == [0.75, 1]
+    inner = ab.vmap(lambda x: jax.lax.psum(x, "outer"), memory="1MB")
+    assert jax.vmap(inner, axis_name="outer")(jnp.ones((3, 2))).tolist() == [[3, 3]] * 3
+
+
+def test_auto_does_not_ask_for_more_than_the_device_has():
+    mapped = ab.vmap(lambda x: jnp.sin(jnp.outer(x, x)) @ x)
+    (plan,) = ab.explain(mapped, shapes(100_000, 4096))
+    assert plan.strategy == "scan" and "device" in plan.reason
+
+
+def test_fit_under_a_budget_ends_where_it_would_without():
+    members, data = ab.Members([{"w": normal(i, 64, 64) / 8} for i in range(16)]), normal(0, 4, 64)
+
+    def loss(member, batch, key):
+        return jax.vmap(wide, (0, None))(batch, member["w"]).mean()
+
+    free, held = (
+        ab.fit(members, loss, optax.sgd(0.1), data, epochs=2, progress=False, memory=memory)
+        for memory in (None, "1MiB")
+    )
+    assert held.plan.chunk < free.plan.chunk and held.plan.bytes <= 2**20
+    assert_close(held.members, free.members, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [
+        ("512MiB", 512 * 2**20),
+        ("512 mb", 512 * 10**6),
+        ("1.5G", 15 * 10**8),
+        (" 2 gi ", 2**31),
+        (".5kB", 500),
+        ("2e9", 2 * 10**9),
+        ("1_000 bytes", 1000),
+        (2e9, 2 * 10**9),
+        (np.int64(7), 7),
+    ],
+)
+def test_sizes_as_people_type_them(size, expected):
+    assert parse_bytes("memory", size) == expected
+
+
+@pytest.mark.parametrize("size", ["", "lots", "1,5G", "-1MB", "5 MX", "0", 0.5, np.nan, True, [1]])
+def test_other_sizes_are_refused(size):
+    with pytest.raises((ValueError, TypeError), match=f"`memory` must be.*{re.escape(repr(size))}"):
+        ab.vmap(abs, memory=size)
+
+
+def test_chunk_and_memory_exclude_each_other():
+    with pytest.raises(ValueError, match="not both"):
+        ab.vmap(abs, chunk=1, memory=100)

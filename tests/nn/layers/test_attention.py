@@ -1,0 +1,154 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import abreast as ab
+from abreast import nn
+from abreast.nn.layers._attend import Attend, attend_fused
+from benchmarks.timing import scratch
+from tests.helpers import assert_close, compilations, normal
+
+
+def one_head(q, k, v, allowed):
+    weights = jax.nn.softmax(q @ k.T / np.sqrt(q.shape[-1]), where=allowed)
+    return weights @ v
+
+
+def oracle(weights, x, context, allowed, heads, groups):
+    def project(name, source):
+        return source @ weights[f"{name}/w"] + weights[f"{name}_bias"]
+
+    def example(x, context, allowed):
+        qs = jnp.split(project("query", x), heads, -1)
+        ks, vs = (jnp.split(project(name, context), groups, -1) for name in ("key", "value"))
+        group = [h * groups // heads for h in range(heads)]
+        ys = [one_head(q, ks[g], vs[g], allowed) for q, g in zip(qs, group, strict=True)]
+        return project("output", jnp.concatenate(ys, -1))
+
+    return jnp.stack(list(map(example, x, context, allowed)))
+
+
+@settings(max_examples=12)
+@given(
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from([0, 2, 3]),
+    st.sampled_from([1, 2, 4]),
+    st.booleans(),
+)
+def test_equals_a_loop_over_heads(causal, cross, mask_rank, groups, budgeted):
+    x, context = normal(0, 2, 5, 6), normal(1, 2, 7, 3)
+    keys = 7 if cross else 5
+    mask = normal(2, *(2, 5, keys)[:: 4 - mask_rank if mask_rank else 1]) > 0
+    allowed = jnp.broadcast_to(mask.reshape(2, -1, keys), (2, 5, keys)) | (mask_rank == 0)
+    allowed = jnp.tril(allowed) if causal else allowed
+    settings = {"causal": causal, "cross": cross, "masked": bool(mask_rank), "use_bias": True}
+    layer = nn.Attention(8, 4, num_kv_heads=groups, memory="1MB" if budgeted else None, **settings)
+
+    def packed(x):
+        return (x, *[context] * cross, *[mask] * bool(mask_rank)) if layer.n_in > 1 else x
+
+    shapes = ab.fast_eval_shape(layer.init, packed(x)).weights
+    weights = {path: normal(i, *w.shape) / 2 for i, (path, w) in enumerate(shapes.items())}
+    ours, theirs = (
+        jax.jit(jax.value_and_grad(lambda *args, f=f: jnp.sin(f(*args)).sum(), (0, 1)))(weights, x)
+        for f in (
+            lambda w, x: layer.pure_fn(packed(x), w, {})[0],
+            lambda w, x: oracle(w, x, context if cross else x, allowed, 4, groups),
+        )
+    )
+    assert_close(ours, theirs, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Attention(1, 1, masked=True),
+        nn.Attention(1, 1, masked=True, memory="1MB"),
+        nn.MultiHead(nn.AttentionHead(1, masked=True), 1),
+    ],
+)
+def test_a_query_that_sees_no_key_gives_zeros(layer):
+    x, mask = jnp.array([[[10.0], [30.0]]]), jnp.array([[[True, False], [False, False]]])
+    model = jax.tree.map(jnp.ones_like, layer.init((x, mask)))
+    assert model((x, mask)).ravel().tolist() == [10, 0]
+    gradients = jax.grad(lambda model, x: model((x, mask)).sum(), (0, 1))(model, x)
+    assert all(np.isfinite(g).all() for g in jax.tree.leaves(gradients))
+
+
+@pytest.mark.parametrize("key", [None, jax.random.key(0)])
+def test_the_size_of_the_blocks_changes_nothing(key):
+    args, mask = (normal(0, 2, 7, 3), normal(1, 7, 3), normal(2, 7, 3)), normal(3, 7, 7) > -1
+
+    def evaluate(most):
+        y, pull_back = jax.vjp(lambda *a: Attend(True, 0.5, most)(*a, mask, key), *args)
+        return y, pull_back(y)
+
+    assert_close(jax.jit(lambda: evaluate(21))(), jax.jit(lambda: evaluate(1000))())
+
+
+@pytest.mark.parametrize("most_scores", [10, 1000])
+def test_forward_mode_and_second_derivatives(most_scores):
+    qkv, mask = normal(0, 3, 5, 2), normal(1, 5, 5) > 0
+    mask = mask.at[0].set(False)
+
+    def derivatives(attend):
+        def total(qkv):
+            return jnp.sin(attend(*qkv)).sum()
+
+        twice_backwards = jax.grad(lambda qkv: jnp.vdot(jax.grad(total)(qkv), qkv))
+        return jax.jacfwd(total)(qkv), jax.hessian(total)(qkv), twice_backwards(qkv)
+
+    attend = Attend(False, 0.0, most_scores)
+    ours = jax.jit(lambda: derivatives(lambda q, k, v: attend(q[None], k, v, mask, None)[0]))()
+    sees_any = mask.any(-1, keepdims=True)
+    theirs = jax.jit(lambda: derivatives(lambda *a: one_head(*a, mask | ~sees_any) * sees_any))()
+    assert_close(ours, theirs, 1e-4)
+
+
+def test_a_second_call_outside_jit_compiles_nothing():
+    x = normal(0, 2, 5, 4)
+    model = nn.Attention(4, 2).init(x)
+    model(x)
+    with compilations() as seen:
+        model(x)
+    assert not seen
+
+
+def test_dropout_is_unbiased_and_the_same_under_a_budget():
+    x = normal(0, 1, 4, 4)
+    model = nn.Attention(4, 2, dropout=0.5).init(x)
+    many = model.apply(x.repeat(4000, 0), 0, training=True)[0]
+    assert many.std(0).min() > 0.01
+    assert (abs(many.mean(0) - model(x)[0]) < 5 * many.std(0) / np.sqrt(4000)).all()
+    budgeted = model.replace(layer=nn.Attention(4, 2, dropout=0.5, memory="1MB"))
+    assert_close(budgeted.apply(x, 0, training=True)[0], model.apply(x, 0, training=True)[0])
+
+
+def test_the_fused_call_masks_as_the_layer_does():
+    (q, k, v), mask = normal(0, 3, 1, 5, 1, 4), jnp.array([[False, False, True, True, False]])
+    expected = one_head(q[0, :, 0], k[0, :, 0], v[0, :, 0], jnp.tril(mask.repeat(5, 0)))
+    assert_close(attend_fused(q, k, v, mask, True, "xla")[0, :, 0], expected)
+
+
+def test_memory_is_linear_in_length_and_within_the_budget():
+    def size(tokens, memory=None):
+        x = jax.ShapeDtypeStruct((1, tokens, 64), jnp.float32)
+        model = ab.fast_eval_shape(nn.Attention(64, 2, causal=True, memory=memory).init, x)
+        return scratch(jax.grad(lambda model, x: model(x).sum()), model, x)
+
+    assert size(16384) < 4 * size(4096)
+    assert size(4096, "16MiB") <= 16 * 2**20
+
+
+def test_bad_input():
+    x = normal(0, 2, 5, 4)
+    with pytest.raises(nn.LayerError, match=r"shape \(2, 5\) or \(2, 5, 5\)"):
+        nn.Attention(4, 2, masked=True).init((x, jnp.ones(5, bool)))
+    with pytest.raises(nn.LayerError, match="set `cross` or `masked`"):
+        nn.Attention(4, 2).init((x, x))
+    with pytest.raises(ValueError, match="must divide `num_heads`"):
+        nn.Attention(4, 4, num_kv_heads=3)
