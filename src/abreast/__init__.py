@@ -4,9 +4,12 @@ from abreast import interop, models, nn
 from abreast._pickles import restore_released_paths
 from abreast.mapping import Plan, chunked_multihead_map, explain, map, route, vmap
 from abreast.nn.core import fast_eval_shape
+from abreast.programs import clear_caches
 from abreast.storage import load, save
 from abreast.training import Epoch, Run, fit, isolate, iterate
 from abreast.trees import Members, combine, partition, stack, unstack
+
+__version__ = "0.1.0"
 
 restore_released_paths()
 
@@ -16,6 +19,7 @@ __all__ = [
     "Plan",
     "Run",
     "chunked_multihead_map",
+    "clear_caches",
     "combine",
     "explain",
     "fast_eval_shape",

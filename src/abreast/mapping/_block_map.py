@@ -11,7 +11,7 @@ from abreast.mapping._engine import Compilation, prepare
 from abreast.mapping._job import Feed, Job, Piece, Result, Task
 from abreast.mapping._options import Options
 from abreast.mapping.plan import Blocks, scratch_budget
-from abreast.programs import Staged
+from abreast.programs import HAS_PRODUCT_LIBRARY, Staged
 from abreast.trees import PyTree, member_sharding
 
 
@@ -89,7 +89,7 @@ def _cpu_options(blocks: Blocks, shares_cores: bool) -> tuple[tuple[str, str | i
         options["xla_backend_optimization_level"] = 1  # compiles sooner, and runs as fast
     if shares_cores:
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    if blocks.has_convolutions and jax.__version_info__ >= (0, 12):
-        # The library that newer versions hand products to is slow at those of narrow convolutions.
+    if blocks.has_convolutions and HAS_PRODUCT_LIBRARY:
+        # That library is slow at the products of narrow convolutions.
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
     return tuple(options.items())

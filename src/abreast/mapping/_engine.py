@@ -1,7 +1,6 @@
 """The mapping engine: every map describes itself as a `Job`, and is planned and run here."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from abreast.mapping._job import Job
 from abreast.mapping._options import Options
 from abreast.mapping.plan import Plan, current_backend, hold_to_budget, plan_job, summarize
 from abreast.mapping.run import run_job
+from abreast.programs import cached
 from abreast.trees import member_devices
 
 
@@ -43,12 +43,9 @@ def execute(job: Job, sources: Sequence[Any], options: Options) -> list[Any]:
 
 
 def prepare(job: Job, options: Options, compilation: Compilation = Compilation()) -> Prepared:
-    return _prepare(job, options, compilation.backend or current_backend(), compilation)
+    return cached(_prepare, job, options, compilation.backend or current_backend(), compilation)
 
 
-# Keyed on the traced program and not on the Python function, so that a fresh lambda finds its
-# compiled code and a changed global never does.
-@functools.lru_cache(maxsize=256)
 def _prepare(job: Job, options: Options, backend: str, compilation: Compilation) -> Prepared:
     is_spread = member_devices(options.mesh) > 1 and all(task.members for task in job.tasks)
     job = job._replace(mesh=options.mesh if is_spread else None)

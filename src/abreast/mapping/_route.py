@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from abreast.mapping._maps import vmap
+from abreast.programs import cached
 from abreast.trees import (
     Kind,
     Members,
@@ -70,7 +71,7 @@ def route(
     for kind in kinds_of(experts):
         if choices.size:
             sizes = _block_sizes(choices.size, len(experts))
-            blocks, places = _sort_into_blocks(choices, np.array(kind.members), sizes[-1])
+            blocks, places = cached(_sorter, sizes[-1])(choices, np.array(kind.members))
             blocks = blocks._replace(examples=blocks.examples // per_example)
             outputs = _run_blocks(apply, kind, blocks, sizes, x)
         else:
@@ -88,7 +89,10 @@ def _block_sizes(choices: int, experts: int) -> list[int]:
     return sorted({min(choices, math.ceil(choices / experts * size)) for size in _BLOCK_SIZES})
 
 
-@functools.partial(jax.jit, static_argnums=2)
+def _sorter(size: int) -> Callable[[jax.Array, np.ndarray], tuple[_Blocks, jax.Array]]:
+    return jax.jit(functools.partial(_sort_into_blocks, size=size))
+
+
 def _sort_into_blocks(choices: Any, experts: Any, size: int) -> tuple[_Blocks, Any]:
     """The blocks of `experts`, and each choice's row among them, or -1 if it chose another."""
     count = len(experts)

@@ -7,7 +7,8 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
 
-from abreast.programs._jaxprs import inner_jaxprs, opened, scan_counts
+from abreast.programs._jax_versions import opened, scan_counts
+from abreast.programs._jaxprs import inner_jaxprs
 from abreast.trees import draws_as_in_a_loop, is_key
 
 # Operations whose results XLA folds into their consumers instead of storing them.

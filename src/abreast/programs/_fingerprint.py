@@ -2,18 +2,23 @@
 
 import inspect
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
-from jax.extend.core import DebugInfo, Jaxpr, Literal
+from jax.extend.core import Jaxpr, Literal
 from jax.extend.linear_util import WrappedFun
 
-from abreast.programs._jaxprs import constants, is_jaxpr, opened
+from abreast.programs._jax_versions import (
+    DERIVED_PARAMS,
+    constants,
+    is_jaxpr,
+    opened,
+    rules_held_by,
+    wrappers_of,
+)
 from abreast.trees import Identity, is_array, is_number, named_globals, static_key
 
-# Bookkeeping that follows from the derivative rule beside it.
-_DERIVED_PARAMS = frozenset({"out_trees"})
 _LIBRARIES = ("jax.", "numpy.")  # whose globals do not change
 
 
@@ -31,7 +36,7 @@ class Fingerprint:
             params = tuple(
                 (name, _param_key(value))
                 for name, value in eqn.params.items()
-                if name not in _DERIVED_PARAMS
+                if name not in DERIVED_PARAMS
             )
             parts.append((eqn.primitive, tuple(map(read, eqn.invars)), params, eqn.ctx))
             for var in eqn.outvars:
@@ -75,28 +80,9 @@ def _param_key(value: Any) -> Any:
 
 def _rule_key(rule: WrappedFun) -> Hashable:
     """Identifies a custom derivative rule by the user's function, since its name proves nothing."""
-    if not rule.transforms:
-        # A thunk that traces the rule on demand, and holds it in its closure.
-        held = tuple(map(_rule_key, _wrapped_functions(rule.f, depth=2)))
-        return held or Identity(rule)
-    settings = tuple(
-        (static_key(step), *(static_key(arg) for arg in args if not _is_bookkeeping(arg)))
-        for step, args in rule.transforms
-    )
-    return _with_globals(rule.f), settings
-
-
-def _wrapped_functions(function: Any, depth: int) -> Iterator[WrappedFun]:
-    for cell in getattr(function, "__closure__", None) or ():
-        if isinstance(cell.cell_contents, WrappedFun):
-            yield cell.cell_contents
-        elif depth > 1 and inspect.isfunction(cell.cell_contents):
-            yield from _wrapped_functions(cell.cell_contents, depth - 1)
-
-
-def _is_bookkeeping(value: Any) -> bool:
-    is_store = getattr(value, "__qualname__", "").startswith("transformation_with_aux")
-    return is_store or type(value) is DebugInfo
+    if wrappers := wrappers_of(rule):
+        return _with_globals(rule.f), static_key(wrappers)
+    return tuple(map(_rule_key, rules_held_by(rule.f))) or Identity(rule)
 
 
 def _with_globals(rule: Any) -> Hashable:

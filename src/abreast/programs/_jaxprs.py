@@ -1,24 +1,11 @@
-"""Reading and editing jaxprs, in ways that hold across the supported JAX versions."""
+"""Reading and editing jaxprs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
 
-
-def is_jaxpr(value: Any) -> bool:
-    return isinstance(value, Jaxpr | ClosedJaxpr)
-
-
-def opened(jaxpr: Any) -> Jaxpr:
-    """Older versions wrap a jaxpr together with its constants; newer ones have one class."""
-    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
-
-
-def constants(jaxpr: Any) -> Sequence[Any]:
-    return getattr(jaxpr, "consts", ())
+from abreast.programs._jax_versions import constants, is_jaxpr, opened
 
 
 def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
@@ -26,41 +13,6 @@ def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
         for value in param if isinstance(param, tuple) else (param,):
             if is_jaxpr(value):
                 yield opened(value)
-
-
-def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are carried."""
-    if "num_consts" in eqn.params:
-        return eqn.params["num_consts"], eqn.params["num_carry"]
-    consts, carry, _ = eqn.params["ft_in"].unpack()
-    return len(consts), len(carry)
-
-
-def trace(fn: Callable[..., Any], types: Sequence[Any], **options: Any) -> tuple[Jaxpr, list[Any]]:
-    """The jaxpr of a flat function, whose last inputs are the arrays it closed over, and those."""
-
-    def fresh(*arrays: Any) -> Any:  # JAX would answer for a known function from its cache
-        return fn(*arrays)
-
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.manual_axes:
-        types = [_seen_on_a_device(t, mesh) for t in types]
-    make_jaxpr: Any = jax.make_jaxpr
-    closed = make_jaxpr(fresh, **options)(*types)
-    jaxpr: Any = opened(closed)
-    return jaxpr.replace(constvars=[], invars=[*jaxpr.invars, *jaxpr.constvars]), closed.consts
-
-
-def _seen_on_a_device(value: Any, mesh: Any) -> Any:
-    aval = value if isinstance(value, jax.core.AbstractValue) else jax.typeof(value)
-    is_outside = hasattr(aval, "sharding") and aval.sharding.mesh != mesh
-    return aval.update(sharding=jax.NamedSharding(mesh, jax.P())) if is_outside else aval
-
-
-def evaluate(jaxpr: Jaxpr, *arrays: Any) -> list[Any]:
-    outputs = jax.core.eval_jaxpr(jaxpr, [], *arrays)
-    pairs = zip(outputs, jaxpr.outvars, strict=True)
-    return [jnp.asarray(y) if isinstance(atom, Literal) else y for y, atom in pairs]
 
 
 def rewrite(jaxpr: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:

@@ -1,15 +1,15 @@
-"""Tracing a function now, to run it later or to find the code already compiled for it."""
+"""Tracing a function to a program, and running that program."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, Literal
 
-from abreast.programs._fingerprint import Fingerprint
-from abreast.programs._jaxprs import evaluate, pruned, trace
+from abreast.programs._jax_versions import opened
+from abreast.programs._jaxprs import pruned
 from abreast.trees import PyTree
 
 
@@ -49,23 +49,28 @@ def stage(fn: Callable[..., PyTree], *args: PyTree) -> Staged:
     return Staged(program, closed_over, result)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Program:
-    fingerprint: Fingerprint
-    jaxpr: Jaxpr = dataclasses.field(compare=False)
+def trace(fn: Callable[..., Any], types: Sequence[Any], **options: Any) -> tuple[Jaxpr, list[Any]]:
+    """The jaxpr of a flat function, whose last inputs are the arrays it closed over, and those."""
+
+    def fresh(*arrays: Any) -> Any:  # JAX would answer for a known function from its cache
+        return fn(*arrays)
+
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes:
+        types = [_seen_on_a_device(t, mesh) for t in types]
+    make_jaxpr: Any = jax.make_jaxpr
+    closed = make_jaxpr(fresh, **options)(*types)
+    jaxpr: Any = opened(closed)
+    return jaxpr.replace(constvars=[], invars=[*jaxpr.invars, *jaxpr.constvars]), closed.consts
 
 
-def call_compiled(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
-    """`jax.jit(fn)(*args)`, where even a new closure finds the code compiled for an equal trace."""
-    staged = stage(fn, *args)
-    return staged.rebuild(compiled(staged.program)(*jax.tree.leaves(args), *staged.closed_over))
+def _seen_on_a_device(value: Any, mesh: Any) -> Any:
+    aval = value if isinstance(value, jax.core.AbstractValue) else jax.typeof(value)
+    is_outside = hasattr(aval, "sharding") and aval.sharding.mesh != mesh
+    return aval.update(sharding=jax.NamedSharding(mesh, jax.P())) if is_outside else aval
 
 
-def compiled(program: Jaxpr) -> Callable[..., list[jax.Array]]:
-    run: Callable[..., list[jax.Array]] = _compiled(_Program(Fingerprint(program), program))
-    return run
-
-
-@functools.lru_cache(maxsize=256)
-def _compiled(program: _Program) -> Any:
-    return jax.jit(functools.partial(evaluate, program.jaxpr))
+def evaluate(jaxpr: Jaxpr, *arrays: Any) -> list[Any]:
+    outputs = jax.core.eval_jaxpr(jaxpr, [], *arrays)
+    pairs = zip(outputs, jaxpr.outvars, strict=True)
+    return [jnp.asarray(y) if isinstance(atom, Literal) else y for y, atom in pairs]

@@ -14,7 +14,8 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, primitives
 from jax.interpreters import ad, batching, mlir
 
-from abreast.programs._jaxprs import evaluate, rewrite, trace
+from abreast.programs._jaxprs import rewrite
+from abreast.programs._tracing import evaluate, trace
 from abreast.programs.passes._convolution_forms import convolve_on_cpu
 
 _STANDARD = primitives.conv_general_dilated_p

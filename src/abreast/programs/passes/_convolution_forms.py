@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import primitives
 
+from abreast.programs._jax_versions import HAS_PRODUCT_LIBRARY
 from abreast.programs.passes._convolution_strips import Strips
 from abreast.programs.passes._unfused import unfused
 
@@ -20,12 +21,12 @@ _FEWEST_KERNEL_FEATURES = 8  # with fewer, the tuned kernel spends its time gath
 _SMALL_PATCH_ELEMENTS = 16_384  # below this, a loop over groups is mostly overhead
 _CACHED_PATCH_ELEMENTS = 1 << 18  # more than this are cut into blocks of examples
 # Older versions run a weight gradient, where the kernel is as large as the input, at half speed.
-_HAS_SLOW_LARGE_KERNELS = jax.__version_info__ < (0, 12)
+_HAS_SLOW_LARGE_KERNELS = not HAS_PRODUCT_LIBRARY
 _LARGE_KERNEL_TERMS = 2048  # in each output; fewer do not repay a longer compile
 _MOST_TERMWISE_FEATURES = 3
 _STRIP_TAPS = range(2, 8)
 # Newer versions are slower at the products that strips need, so they pay for fewer features.
-_STRIP_FEATURES = range(4, 1 + (64 if jax.__version_info__ < (0, 12) else 16))
+_STRIP_FEATURES = range(4, 1 + (16 if HAS_PRODUCT_LIBRARY else 64))
 _STRIP_ELEMENTS = range(1 << 14, 1 << 20)  # enough to repay the calls, and few enough to be cached
 
 Shape = tuple[int, ...]

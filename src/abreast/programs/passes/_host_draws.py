@@ -16,8 +16,9 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 from jax.interpreters import batching, mlir
 
-from abreast.programs._jaxprs import inline_jits, pruned, trace, variables
-from abreast.programs._tracing import compiled, stage
+from abreast.programs._cache import compiled
+from abreast.programs._jaxprs import inline_jits, pruned, variables
+from abreast.programs._tracing import stage, trace
 from abreast.programs.passes import _threefry
 from abreast.programs.passes._random_bits import is_plain_threefry
 

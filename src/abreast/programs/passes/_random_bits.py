@@ -15,15 +15,15 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, primitives
 from jax.interpreters import batching, mlir
 
-from abreast.programs._jaxprs import evaluate, rewrite, trace
+from abreast.programs._jax_versions import PLAIN_DRAW_PARAMS
+from abreast.programs._jaxprs import rewrite
+from abreast.programs._tracing import evaluate, trace
 from abreast.programs.passes import _threefry
 from abreast.programs.passes._unfused import unfused
 from abreast.trees import to_host
 
 _IMPL = "threefry2x32"
 _MOST_DRAWS = 2**29  # from one key; more may need counters of 64 bits
-# Newer versions of JAX have more settings. An equation with any but these values is left alone.
-_PLAIN_SETTINGS = ("num_streams", 1), ("out_sharding", None)
 
 
 def with_fast_random_bits(jaxpr: Jaxpr) -> Jaxpr:
@@ -59,7 +59,7 @@ def is_plain_threefry(eqn: JaxprEqn) -> bool:
     draws = math.prod(eqn.params.get("shape", ()))
     return (
         keys.dtype == jax.random.key_dtype(_IMPL)
-        and all(setting in _PLAIN_SETTINGS for setting in settings)
+        and all(setting in PLAIN_DRAW_PARAMS for setting in settings)
         and isinstance(draws, int)  # not symbolic, as in an export
         and draws <= _MOST_DRAWS
     )

@@ -17,7 +17,8 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
-from abreast.programs._jaxprs import rewrite, trace
+from abreast.programs._jaxprs import rewrite
+from abreast.programs._tracing import trace
 
 _OVER_EXAMPLES = ((0,), (0,)), ((), ())
 _NARROW = range(2, 16)

@@ -10,11 +10,10 @@ from typing import TypeVar
 
 import jax
 
+from abreast.programs import THREAD_SETTINGS
 from abreast.trees import PyTree
 
 T = TypeVar("T")
-# JAX's context managers, such as `enable_x64`, hold for one thread only.
-_SETTINGS = [value for value in vars(jax).values() if isinstance(value, type(jax.enable_x64))]
 
 
 def count_cores() -> int:
@@ -26,7 +25,7 @@ def count_cores() -> int:
 
 def in_callers_settings() -> Callable[[Callable[[], T]], T]:
     """A function that makes calls, on any thread, under the JAX settings that hold here and now."""
-    values = [(setting, setting.value) for setting in _SETTINGS]
+    values = [(setting, setting.value) for setting in THREAD_SETTINGS]
     variables = contextvars.copy_context()
 
     def call(work: Callable[[], T]) -> T:
