@@ -56,8 +56,8 @@ def reference():
             fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
             if names := [f"`{field.name}`" for field in fields if field.name[0] != "_"]:
                 lines.append(f"  - Attributes: {', '.join(names)}.")
-            for key in vars(value):
-                part = getattr(value, key)
+            for key in dict.fromkeys(key for cls in value.__mro__[:-1] for key in vars(cls)):
+                part = getattr(value, key, None)
                 is_public = key == "__call__" or not key.startswith(("_", "tree_"))
                 if is_public and (inspect.isroutine(part) or isinstance(part, property)):
                     lines.append("  " + entry(key, part))

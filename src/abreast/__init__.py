@@ -2,12 +2,12 @@
 
 from abreast import interop, models, nn
 from abreast._pickles import restore_released_paths
-from abreast.mapping import Plan, chunked_multihead_map, explain, map, route, vmap
+from abreast.mapping import Members, Plan, chunked_multihead_map, explain, map, route, vmap
 from abreast.nn.core import fast_eval_shape
 from abreast.programs import clear_caches
 from abreast.storage import load, save
 from abreast.training import Epoch, Run, fit, isolate, iterate
-from abreast.trees import Members, combine, partition, stack, unstack
+from abreast.trees import combine, partition, stack, unstack
 
 __version__ = "0.1.0"
 

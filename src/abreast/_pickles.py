@@ -4,9 +4,9 @@ import sys
 from types import ModuleType
 
 from abreast import nn
-from abreast.mapping import Plan, Plans
+from abreast.mapping import Members, Plan, Plans
 from abreast.nn.core import Transformed
-from abreast.trees import LeafKey, Members, _KindLayout, _Layout
+from abreast.trees import LeafKey, _KindLayout, _Layout
 
 _NN_FILES = (
     *("activations", "attention", "combinators", "control_layers", "errors", "layer", "linear"),

@@ -4,18 +4,20 @@ import dataclasses
 import threading
 import time
 from collections.abc import Sequence
+from typing import cast
 
 import jax
+from jax.core import ShapedArray
 
 from abreast.mapping._engine import Compilation, prepare
-from abreast.mapping._job import Feed, Job, Piece, Result, Task
 from abreast.mapping._options import Options
+from abreast.mapping.describe import Input, Work, build_job
 from abreast.mapping.plan import Blocks, scratch_budget
-from abreast.programs import HAS_PRODUCT_LIBRARY, Staged
+from abreast.programs import HAS_PRODUCT_LIBRARY, Staged, type_of
 from abreast.trees import PyTree, member_sharding
 
 
-class RepeatedMap:
+class BlockMap:
     """One member's traced function, mapped over a block. Any thread may compile or call it.
 
     Args:
@@ -41,16 +43,11 @@ class RepeatedMap:
         program, size = staged.program, blocks.size
         self._closed_over = jax.device_put(staged.closed_over)
         self._result = jax.tree.structure(staged.result)
-        avals: list[PyTree] = [var.aval for var in program.invars]
-        self._types = [
-            jax.ShapeDtypeStruct((size,) * (i < own) + aval.shape, aval.dtype)
-            for i, aval in enumerate(avals)
-        ]
-        self._types[len(self._types) - len(self._closed_over) :] = self._closed_over
-
-        feeds = tuple(Feed(i, (0 if i < own else None,)) for i in range(len(self._types)))
-        task = Task(program, (size,), feeds, (("stack",),) * len(program.outvars))
-        results = tuple(Result((Piece(0, i),)) for i in range(len(program.outvars)))
+        given = program.invars[: len(program.invars) - len(self._closed_over)]
+        inputs = [_like(type_of(var), size if i < own else None) for i, var in enumerate(given)]
+        inputs += map(Input, self._closed_over)
+        work = Work(program, (size,), inputs, [("stack",)] * len(program.outvars))
+        job, self._types = build_job([work])
         # To find the source of a NaN, JAX runs a call again on the same arrays.
         is_debugged = jax.debug_nans.value or jax.debug_infs.value
         compilation = Compilation(
@@ -59,7 +56,6 @@ class RepeatedMap:
             None if options.mesh is None else member_sharding(options.mesh, size),
             _cpu_options(blocks, shares_cores) if backend == "cpu" else (),
         )
-        job = Job((task,), results, tuple(map(jax.typeof, self._types)))
         chunked = dataclasses.replace(options, chunk=blocks.chunk or options.chunk)
         self.plan, self._run = prepare(job, chunked, compilation)
         if self.plan.bytes > scratch_budget(options, backend):  # the planner takes smaller steps
@@ -93,3 +89,10 @@ def _cpu_options(blocks: Blocks, shares_cores: bool) -> tuple[tuple[str, str | i
         # That library is slow at the products of narrow convolutions.
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
     return tuple(options.items())
+
+
+def _like(aval: ShapedArray, rows: int | None) -> Input:
+    """An input that has a type and no value, with that many rows if it is a member's own."""
+    shape = aval.shape if rows is None else (rows, *aval.shape)
+    blank = cast(jax.Array, jax.ShapeDtypeStruct(shape, aval.dtype))
+    return Input(blank) if rows is None else Input(blank, (0,))

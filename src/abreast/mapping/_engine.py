@@ -1,7 +1,7 @@
 """The mapping engine: every map describes itself as a `Job`, and is planned and run here."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +9,11 @@ import jax
 from abreast.mapping._explain import record
 from abreast.mapping._job import Job
 from abreast.mapping._options import Options
+from abreast.mapping.describe import Argument, describe_map
 from abreast.mapping.plan import Plan, current_backend, hold_to_budget, plan_job, summarize
-from abreast.mapping.run import run_job
+from abreast.mapping.run import run_job, tracing_for
 from abreast.programs import cached
-from abreast.trees import member_devices
+from abreast.trees import BaseMembers, PyTree, member_devices
 
 
 class Prepared(NamedTuple):
@@ -34,6 +35,21 @@ class Compilation(NamedTuple):
     donated: int = 0
     sharding: jax.sharding.Sharding | None = None
     options: tuple[tuple[str, str | int], ...] = ()
+
+
+def run_map(
+    call: Callable[[list[PyTree]], PyTree],
+    arguments: Sequence[Argument],
+    size: int,
+    out_axes: PyTree,
+    options: Options,
+    members_type: type[BaseMembers],
+    axis_name: Hashable | None = None,
+) -> PyTree:
+    """Describes, plans and runs a map of `call`, which takes a member's value of each argument."""
+    with tracing_for(options.mesh):
+        job, sources, build = describe_map(call, arguments, size, out_axes, axis_name, members_type)
+    return build(execute(job, sources, options))
 
 
 def execute(job: Job, sources: Sequence[Any], options: Options) -> list[Any]:

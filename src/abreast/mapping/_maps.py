@@ -2,25 +2,24 @@
 
 import builtins
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 
-from abreast.mapping._engine import execute
-from abreast.mapping._options import Options, Strategy, checked_options
+from abreast.mapping._engine import run_map
+from abreast.mapping._members import Members
+from abreast.mapping._options import Strategy, checked_options
 from abreast.mapping.describe import (
     Argument,
     axis_argument,
     common_size,
-    describe_map,
     sequence_argument,
     split_by_prefix,
     unmapped_argument,
 )
-from abreast.mapping.run import tracing_for
 from abreast.support import checked_count
-from abreast.trees import Members, PyTree, describe
+from abreast.trees import PyTree, describe
 
 
 def map(
@@ -57,8 +56,8 @@ def map(
     if not sequences:
         raise TypeError("ab.map needs at least one sequence of members after `fn`.")
     arguments = [sequence_argument(f"sequences[{i}]", s) for i, s in enumerate(sequences)]
-    size = common_size(arguments, None)
-    return run_map(lambda values: fn(*values), arguments, size, _checked_out(out_axes), options)
+    size, out_axes = common_size(arguments, None), _checked_out(out_axes)
+    return run_map(lambda values: fn(*values), arguments, size, out_axes, options, Members)
 
 
 def vmap(
@@ -120,22 +119,9 @@ def vmap(
         hint = " A list is a pytree here; to map over its items, use ab.map."
         has_list = any(isinstance(arg, list) for arg in args)
         members = common_size(arguments, size, hint if has_list else "")
-        return run_map(call, arguments, members, out_axes, options, axis_name)
+        return run_map(call, arguments, members, out_axes, options, Members, axis_name)
 
     return mapped
-
-
-def run_map(
-    call: Callable[[list[Any]], PyTree],
-    arguments: Sequence[Argument],
-    size: int,
-    out_axes: Any,
-    options: Options,
-    axis_name: Hashable | None = None,
-) -> PyTree:
-    with tracing_for(options.mesh):
-        job, sources, build = describe_map(call, arguments, size, out_axes, axis_name)
-    return build(execute(job, sources, options))
 
 
 def _argument(name: str, value: Any, axis: int | None) -> Argument:
@@ -157,24 +143,3 @@ def _check_entries(argument: str, axes: Any, words: tuple[str, ...]) -> None:
         if type(entry) is not int and not (isinstance(entry, str) and entry in words):
             allowed = ", ".join(["an integer", *builtins.map(repr, words)])
             raise TypeError(f"Each entry of `{argument}` must be {allowed} or None, not {entry!r}.")
-
-
-def _call_each(members: Members, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PyTree:
-    def call(values: list[Any]) -> PyTree:
-        member, positional, named = values
-        if not callable(member):
-            raise TypeError(
-                f"The members are of type {type(member).__name__}, which cannot be called. "
-                "Apply a function to them with ab.map(fn, members)."
-            )
-        return member(*positional, **named)
-
-    arguments = [
-        sequence_argument("members", members),
-        unmapped_argument("args", args),
-        unmapped_argument("kwargs", kwargs),
-    ]
-    return run_map(call, arguments, len(members), 0, Options())
-
-
-Members._call_each = _call_each

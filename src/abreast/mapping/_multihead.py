@@ -9,10 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from abreast.mapping._engine import execute
-from abreast.mapping._job import Feed, Job, Piece, Reduction, Result, Task
+from abreast.mapping._job import Reduction
 from abreast.mapping._options import checked_options
-from abreast.mapping.describe import check_no_change_is_lost, member_type, snapshot, split_by_prefix
-from abreast.programs import evaluate, trace
+from abreast.mapping.describe import (
+    Input,
+    Work,
+    build_job,
+    check_no_change_is_lost,
+    member_type,
+    snapshot,
+    split_by_prefix,
+)
+from abreast.programs import evaluate, pull_back, trace
 from abreast.support import checked_count
 from abreast.trees import (
     PyTree,
@@ -107,13 +115,8 @@ def chunked_multihead_map(
             program, feeds = _with_gradients(program, feeds, moved, cotangents)
 
         reductions = tuple(leaf.reductions for leaf in [*outputs, *(inputs[i] for i in moved)])
-        task = Task(program, sizes, tuple(Feed(i, x.axes) for i, x in enumerate(feeds)), reductions)
-        results = tuple(
-            Result((Piece(0, i),), "sum" if "sum" in pair else 0)
-            for i, pair in enumerate(reductions)
-        )
-        sources = [leaf.array for leaf in feeds]
-        arrays = execute(Job((task,), results, tuple(map(jax.typeof, sources))), sources, options)
+        work = Work(program, sizes, [Input(x.array, x.axes) for x in feeds], reductions)
+        arrays = execute(*build_job([work]), options)
         result = result_structure.build(arrays[: len(outputs)])
         if grad is None:
             return result
@@ -224,13 +227,11 @@ def _with_gradients(
 ) -> tuple[Any, list[_Leaf]]:
     """A program that also pulls one pair's cotangents back to the inputs in `moved`."""
 
-    def with_gradients(*arrays: Any) -> list[Any]:
-        def of_moved(chosen: dict[int, Any]) -> tuple[list[Any], list[Any]]:
-            outputs = evaluate(program, *(chosen.get(i, arrays[i]) for i in range(len(feeds))))
-            return [outputs[i] for i in cotangents], outputs
-
-        _, pull_back, outputs = jax.vjp(of_moved, {i: arrays[i] for i in moved}, has_aux=True)
-        return [*outputs, *pull_back(list(arrays[len(feeds) :]))[0].values()]
+    def with_gradients(*arrays: jax.Array) -> list[jax.Array]:
+        given = dict(zip(cotangents, arrays[len(feeds) :], strict=True))
+        run = functools.partial(evaluate, program)
+        outputs, gradients = pull_back(run, arrays[: len(feeds)], moved, given)
+        return outputs + gradients
 
     inputs = [*feeds, *cotangents.values()]
     whole, closed_over = trace(with_gradients, [member_type(x.array, *x.axes) for x in inputs])

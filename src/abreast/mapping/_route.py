@@ -15,18 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from abreast.mapping._maps import vmap
+from abreast.mapping._members import Members
 from abreast.programs import cached
-from abreast.trees import (
-    Kind,
-    Members,
-    PyTree,
-    describe,
-    is_array,
-    is_inexact,
-    is_key,
-    kinds_of,
-    listed,
-)
+from abreast.trees import Kind, PyTree, describe, is_array, is_inexact, is_key, kinds_of, listed
 
 # As multiples of an expert's mean load: a cold expert, an even share with its noise, and hot ones.
 _BLOCK_SIZES = (0.1875, 1.0625, 1.25, 2, 4)

@@ -1,11 +1,34 @@
 """Reading and editing jaxprs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 
 from abreast.programs._jax_versions import constants, is_jaxpr, opened
+
+Atom = Var | Literal
+
+
+def type_of(atom: Atom) -> ShapedArray:
+    return cast(ShapedArray, atom.aval)
+
+
+def shape_of(atom: Atom) -> tuple[int, ...]:
+    return tuple(type_of(atom).shape)
+
+
+def equations_under(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """Itself, and those of the programs in it at any depth."""
+    yield eqn
+    for body in inner_jaxprs(eqn):
+        for inner in body.eqns:
+            yield from equations_under(inner)
+
+
+def contains(eqn: JaxprEqn, primitive: Primitive) -> bool:
+    return any(inner.primitive is primitive for inner in equations_under(eqn))
 
 
 def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:

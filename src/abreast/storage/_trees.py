@@ -12,8 +12,8 @@ import numpy as np
 
 from abreast.storage._file import FilePath, Reader, reading, write
 from abreast.trees import (
+    BaseMembers,
     Kind,
-    Members,
     PyTree,
     Structure,
     as_weak,
@@ -40,7 +40,7 @@ def save(path: FilePath, value: PyTree) -> None:
     arrays: dict[str, Any] = {}
     members: dict[str, list[dict[str, Any]]] = {}
     for name, leaf in zip(_unique(structure.paths), leaves, strict=True):
-        if isinstance(leaf, Members):
+        if isinstance(leaf, BaseMembers):
             members[name] = [_store(name, k, kind, arrays) for k, kind in enumerate(kinds_of(leaf))]
         else:
             arrays[name or "value"] = leaf
@@ -68,7 +68,7 @@ def read_tree(file: Reader, like: PyTree, wanted: Callable[[str], bool] = lambda
     """Leaves whose paths are not `wanted` keep the values of `like`."""
     structure, leaves = _flatten(like)
     names, saved = _unique(structure.paths), file.index["members"]
-    if "" in saved and not isinstance(like, Members):
+    if "" in saved and not isinstance(like, BaseMembers):
         raise ValueError(
             f"{file.path} holds a Members. Give one as `like`, or read one member with `member=`."
         )
@@ -76,7 +76,7 @@ def read_tree(file: Reader, like: PyTree, wanted: Callable[[str], bool] = lambda
     held = [*(name for name in file.index["arrays"] if name not in in_members), *saved]
 
     def read(name: str, leaf: Any) -> Any:
-        if isinstance(leaf, Members):
+        if isinstance(leaf, BaseMembers):
             return _read_members(file, name, leaf)
         stored = name or "value"
         return _read_array(file, stored if stored in held else None, stored, leaf)
@@ -88,7 +88,7 @@ def read_tree(file: Reader, like: PyTree, wanted: Callable[[str], bool] = lambda
 
 def _flatten(value: PyTree) -> tuple[Structure, list[Any]]:
     def is_members(node: Any) -> bool:
-        return isinstance(node, Members)
+        return isinstance(node, BaseMembers)
 
     return flatten(value, lambda leaf: is_array(leaf) or is_members(leaf), is_members)
 
@@ -130,7 +130,7 @@ def _store(prefix: str, number: int, kind: Kind, arrays: dict[str, Any]) -> dict
     return {"members": kind.members, "arrays": names, "shared": shared, "scalars": scalars}
 
 
-def _read_members(file: Reader, name: str, like: Members) -> Members:
+def _read_members(file: Reader, name: str, like: BaseMembers) -> BaseMembers:
     saved = file.index["members"].get(name, [])
     if (count := sum(len(entry["members"]) for entry in saved)) != len(like):
         raise ValueError(
@@ -156,7 +156,7 @@ def _read_members(file: Reader, name: str, like: Members) -> Members:
             _check_all_read(file, entry["arrays"], paths)
             structure = _with_scalars(kind.structure, entry["scalars"])
             kinds.append(Kind(structure, members, tuple(arrays), kind.shared))
-    return from_kinds(kinds)
+    return from_kinds(type(like), kinds)
 
 
 def _read_member(file: Reader, like: PyTree, member: int) -> PyTree:
@@ -168,7 +168,7 @@ def _read_member(file: Reader, like: PyTree, member: int) -> PyTree:
         raise IndexError(f"`member` is {member}, but {file.path} holds {count} members.")
     member %= count
     entry = next(entry for entry in saved if member in entry["members"])
-    structure, arrays = flatten(like[member] if isinstance(like, Members) else like)
+    structure, arrays = flatten(like[member] if isinstance(like, BaseMembers) else like)
     paths, row = _unique(structure.paths), entry["members"].index(member)
     loaded = [
         _read_array(

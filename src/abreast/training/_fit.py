@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import numpy as np
 
-from abreast.mapping import Strategy, checked_options
+from abreast.mapping import Members, Strategy, checked_options
 from abreast.storage import FilePath
 from abreast.support import checked_count
 from abreast.training._fit_identity import describe_fit
@@ -23,7 +23,7 @@ from abreast.training.learning import (
     Request,
     Setup,
 )
-from abreast.trees import Members, PathPredicate, PyTree, listed
+from abreast.trees import PathPredicate, PyTree, listed
 
 
 def fit(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from abreast.mapping import Members
 from abreast.training.driver import Named, trains_alone
 from abreast.training.learning import (
     Hyper,
@@ -18,16 +19,7 @@ from abreast.training.learning import (
     for_optax,
     hyper_rows,
 )
-from abreast.trees import (
-    Kind,
-    Members,
-    PyTree,
-    flatten,
-    is_inexact,
-    kinds_of,
-    take_rows,
-    with_arrays,
-)
+from abreast.trees import Kind, PyTree, flatten, is_inexact, kinds_of, take_rows, with_arrays
 
 
 def isolate(

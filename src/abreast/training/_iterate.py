@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from abreast.mapping import Strategy, checked_options
+from abreast.mapping import Members, Strategy, checked_options
 from abreast.storage import FilePath
 from abreast.support import checked_count
 from abreast.training._loop import Watch, start
@@ -35,7 +35,7 @@ from abreast.training.learning import (
     checked_hyper,
     hyper_rows,
 )
-from abreast.trees import Members, PyTree, describe, kinds_of, listed, take_rows
+from abreast.trees import PyTree, describe, kinds_of, listed, take_rows
 
 _REPORTS = 100
 

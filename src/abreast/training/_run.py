@@ -8,13 +8,12 @@ import jax
 import numpy as np
 import optax
 
-from abreast.mapping import Plan
+from abreast.mapping import Members, Plan
 from abreast.storage import FilePath
 from abreast.support import checked_count
 from abreast.training import _reports
 from abreast.training._loop import Watch, go_on
 from abreast.training.driver import Driver, Mode, _gathering, warn
-from abreast.trees import Members
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -10,8 +10,8 @@ from abreast.trees._arrays import (
     take_rows,
 )
 from abreast.trees._base_members import (
+    BaseMembers,
     LeafKey,
-    Members,
     _KindLayout,
     _Layout,
     check_predicate,
@@ -29,7 +29,13 @@ from abreast.trees._devices import (
 )
 from abreast.trees._equality import Identity, named_globals, static_key
 from abreast.trees._from_keys import draws_as_in_a_loop
-from abreast.trees._kinds import Kind, PathPredicate, check_shared_equal, sort_into_kinds
+from abreast.trees._kinds import (
+    Kind,
+    PathPredicate,
+    check_shared_equal,
+    positions_of_equals,
+    sort_into_kinds,
+)
 from abreast.trees._modules import (
     COLLECTIONS,
     NodeRules,

@@ -1,10 +1,10 @@
-"""`Members`: many pytrees or modules as one pytree."""
+"""How `Members` stores many pytrees or modules as one pytree."""
 
 import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, overload
+from typing import Any, Self, TypeVar, overload
 
 import jax
 import numpy as np
@@ -21,6 +21,8 @@ from abreast.trees._kinds import (
 from abreast.trees._modules import NodeRules, PyTree, register_node
 from abreast.trees._stacking import listed
 from abreast.trees._structure import Structure, describe, flatten
+
+M = TypeVar("M", bound="BaseMembers")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,29 +72,11 @@ class _Layout:
         return [found[member] for member in range(len(found))]
 
 
-class Members:
-    """A sequence of pytrees or modules, stored stacked, that is itself a pytree.
-
-    Only arrays are its leaves. Members that differ in anything else (an activation, a flag, a
-    Python number) or in a shape or dtype are of different kinds, and each kind is stacked apart.
-
-    Args:
-        items: the members.
-        shared: a predicate on a leaf's path, as `jax.tree_util.keystr` prints it. The leaves it
-            selects must be equal in all members, and are stored once.
-
-    >>> import jax.numpy as jnp
-    >>> members = Members([{"w": jnp.ones(2)}, {"w": jnp.zeros(3)}, {"w": jnp.zeros(2)}])
-    >>> members
-    Members(3 of 2 kinds)
-    >>> members[1]["w"].shape
-    (3,)
-    """
+class BaseMembers:
+    """All of `ab.Members` but the call, which needs the maps that are built on this."""
 
     _layout: _Layout
     _leaves: tuple[Any, ...]
-    # Set by abreast.mapping, which this package does not import.
-    _call_each: ClassVar[Callable[..., PyTree]]
 
     def __init__(self, items: Iterable[PyTree], shared: PathPredicate | None = None) -> None:
         check_predicate("shared", shared)
@@ -107,7 +91,7 @@ class Members:
         shared: PathPredicate | None = None,
         *,
         mesh: jax.sharding.Mesh | None = None,
-    ) -> "Members":
+    ) -> Self:
         """One member for each key, from a single trace of the pure function `make(key)`.
 
         Args:
@@ -116,12 +100,13 @@ class Members:
             shared: as for the constructor. Shared leaves must not depend on the key.
             mesh: creates each member on its own device, if the first axis divides the members.
 
+        >>> from abreast import Members
         >>> keys = jax.random.split(jax.random.key(0), 8)
         >>> len(Members.create(lambda key: {"w": jax.random.normal(key, (3,))}, keys))
         8
         """
         check_predicate("shared", shared)
-        return from_kinds([create_kind(make, keys, shared, checked_mesh(mesh))])
+        return from_kinds(cls, [create_kind(make, keys, shared, checked_mesh(mesh))])
 
     def __len__(self) -> int:
         return sum(len(kind.members) for kind in self._layout.kinds)
@@ -133,7 +118,7 @@ class Members:
     @overload
     def __getitem__(self, index: int) -> PyTree: ...
     @overload
-    def __getitem__(self, index: slice | Sequence[int] | np.ndarray | jax.Array) -> "Members": ...
+    def __getitem__(self, index: slice | Sequence[int] | np.ndarray | jax.Array) -> Self: ...
     def __getitem__(self, index: Any) -> PyTree:
         """One member for an integer; a `Members` for a slice, a list of integers or a mask."""
         kinds, places = kinds_of(self), self._layout.places
@@ -150,9 +135,10 @@ class Members:
         for new, old in enumerate(chosen):
             picks[places[old][0]][new] = places[old][1]
         pairs = zip(kinds, picks, strict=True)
-        return from_kinds(kind.select(list(pick.values()), pick) for kind, pick in pairs if pick)
+        selected = (kind.select(list(pick.values()), pick) for kind, pick in pairs if pick)
+        return from_kinds(type(self), selected)
 
-    def replace(self, index: int, item: PyTree) -> "Members":
+    def replace(self, index: int, item: PyTree) -> Self:
         """A copy with `item`, which may be of any kind, in place of member `index`."""
         position, kinds = self._position(index), kinds_of(self)
         stored = {
@@ -170,15 +156,23 @@ class Members:
         k, row = self._layout.places[position]
         rest = [r for r in range(len(kinds[k].members)) if r != row]
         kinds[k] = kinds[k].select(rest, (kinds[k].members[r] for r in rest))
-        return from_kinds([*kinds, dataclasses.replace(new, members=(position,))])
-
-    def __call__(self, *args: Any, **kwargs: Any) -> PyTree:
-        """Calls every member on the same arguments, and stacks the results on axis 0."""
-        return Members._call_each(self, args, kwargs)
+        return from_kinds(type(self), [*kinds, dataclasses.replace(new, members=(position,))])
 
     def __repr__(self) -> str:
         count = len(self._layout.kinds)
         return f"Members({len(self)} of {count} kind{'s' * (count > 1)})"
+
+    def tree_flatten(self) -> tuple[tuple[jax.Array, ...], _Layout]:
+        return self._leaves, self._layout
+
+    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[LeafKey, jax.Array]], _Layout]:
+        return zip(self._layout.keys, self._leaves, strict=True), self._layout
+
+    @classmethod
+    def tree_unflatten(cls, layout: _Layout, leaves: Iterable[jax.Array]) -> Self:
+        members = object.__new__(cls)
+        members._layout, members._leaves = layout, tuple(leaves)
+        return members
 
     def _position(self, index: Any) -> int:
         if isinstance(index, jax.core.Tracer):
@@ -205,7 +199,7 @@ class Members:
         return [self._position(index) for index in indices]
 
 
-def kinds_of(members: Members) -> list[Kind]:
+def kinds_of(members: BaseMembers) -> list[Kind]:
     """The stacked storage of `members`, one kind at a time."""
     kinds = []
     for layout in members._layout.kinds:
@@ -222,18 +216,18 @@ def kinds_of(members: Members) -> list[Kind]:
     return kinds
 
 
-def from_kinds(kinds: Iterable[Kind]) -> Members:
+def from_kinds(cls: type[M], kinds: Iterable[Kind]) -> M:
     """The `Members` of kinds that between them hold each position once."""
-    return _unflatten(*_lay_out(merge_kinds(kinds)))
+    return cls.tree_unflatten(*_lay_out(merge_kinds(kinds)))
 
 
-def with_arrays(members: Members, arrays_by_kind: Sequence[Sequence[Any]]) -> Members:
+def with_arrays(members: M, arrays_by_kind: Sequence[Sequence[Any]]) -> M:
     """The layout of `members` around other arrays, so that the two match as pytrees."""
     leaves = list(members._leaves)
     for layout, arrays in zip(members._layout.kinds, arrays_by_kind, strict=True):
         for i, array in zip(layout.leaves, arrays, strict=True):
             leaves[i] = array
-    return _unflatten(members._layout, leaves)
+    return members.tree_unflatten(members._layout, leaves)
 
 
 def check_predicate(argument: str, predicate: Any) -> None:
@@ -262,16 +256,4 @@ def _lay_out(kinds: Sequence[Kind]) -> tuple[_Layout, tuple[Any, ...]]:
     return _Layout(tuple(layouts), tuple(keys)), tuple(leaves)
 
 
-def _unflatten(layout: _Layout, leaves: Iterable[Any]) -> Members:
-    members = object.__new__(Members)
-    members._layout, members._leaves = layout, tuple(leaves)
-    return members
-
-
-jax.tree_util.register_pytree_with_keys(
-    Members,
-    lambda members: (zip(members._layout.keys, members._leaves, strict=True), members._layout),
-    _unflatten,
-    lambda members: (members._leaves, members._layout),
-)
-register_node(Members, NodeRules(is_state=operator.attrgetter("is_state")))
+register_node(BaseMembers, NodeRules(is_state=operator.attrgetter("is_state")))

@@ -55,18 +55,25 @@ class Kind:
         return self.structure, self.shared, tuple(row if flag else None for row, flag in pairs)
 
 
+def positions_of_equals(keys: Iterable[Hashable]) -> list[tuple[int, ...]]:
+    """The positions of each distinct key, in order of first appearance."""
+    groups: dict[Hashable, list[int]] = {}
+    for position, key in enumerate(keys):
+        groups.setdefault(key, []).append(position)
+    return list(map(tuple, groups.values()))
+
+
 def sort_into_kinds(
     flat_members: Sequence[tuple[Structure, Sequence[Any]]], shared: PathPredicate | None = None
 ) -> list[Kind]:
     """Groups flattened members into kinds, in order of first appearance."""
-    groups: dict[Any, list[int]] = {}
-    for member, (structure, leaves) in enumerate(flat_members):
-        types = tuple(signature(x) if hasattr(x, "dtype") else type(x) for x in leaves)
-        groups.setdefault((structure, types), []).append(member)
-
+    keys = (
+        (structure, *(signature(x) if hasattr(x, "dtype") else type(x) for x in leaves))
+        for structure, leaves in flat_members
+    )
     kinds = []
     stored: dict[str, tuple[int, Any]] = {}
-    for members in groups.values():
+    for members in positions_of_equals(keys):
         structure = flat_members[members[0]][0]
         flags = tuple(shared is not None and bool(shared(path)) for path in structure.paths)
         columns = zip(*(flat_members[member][1] for member in members), strict=True)
@@ -77,7 +84,7 @@ def sort_into_kinds(
                 for member, other in zip(members, column, strict=True):
                     check_shared_equal(path, value, other, f"members {owner} and {member}")
             arrays.append(stored[path][1] if is_shared else stack_arrays(column))
-        kinds.append(Kind(structure, tuple(members), tuple(arrays), flags))
+        kinds.append(Kind(structure, members, tuple(arrays), flags))
     return kinds
 
 

@@ -8,5 +8,7 @@ from abreast.mapping.describe._arguments import (
     split_by_prefix,
     unmapped_argument,
 )
-from abreast.mapping.describe._kinds import check_no_change_is_lost, member_type, snapshot
+from abreast.mapping.describe._builder import Input, Work, build_job
+from abreast.mapping.describe._kinds import member_type
+from abreast.mapping.describe._lost_changes import check_no_change_is_lost, snapshot
 from abreast.mapping.describe._results import describe_map

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
+from abreast.mapping.describe._builder import Input
 from abreast.trees import (
+    BaseMembers,
     Identity,
     Kind,
-    Members,
     PyTree,
     describe,
     flatten,
@@ -18,16 +19,9 @@ from abreast.trees import (
     is_number,
     kinds_of,
     node_types,
+    positions_of_equals,
     sort_into_kinds,
 )
-
-
-class Input(NamedTuple):
-    """An array that a program reads, with the axis and the rows that hold its members."""
-
-    array: Any
-    axis: int | None
-    rows: tuple[int, ...] | None = None
 
 
 class View(NamedTuple):
@@ -56,7 +50,7 @@ class ArrayColumn:
 
     def view(self, members: tuple[int, ...]) -> View:
         rows = None if len(members) == self.size else members
-        return View([Input(self.array, self.axis, rows)], lambda row: row[0])
+        return View([Input(self.array, (self.axis,), rows)], lambda row: row[0])
 
 
 class KindsColumn:
@@ -74,7 +68,7 @@ class KindsColumn:
         if len(members) < len(kind.members):
             rows = tuple(np.searchsorted(kind.members, members).tolist())
         inputs = [
-            Input(array, 0, rows) if stacked else Input(array, None)
+            Input(array, (0,), rows) if stacked else Input(array)
             for array, stacked in zip(kind.arrays, kind.stacked, strict=True)
             if array is not None
         ]
@@ -97,7 +91,9 @@ class Argument:
 
 
 def is_sequence_of_members(value: Any) -> bool:
-    return isinstance(value, Members) or (isinstance(value, np.ndarray) and value.dtype == object)
+    return isinstance(value, BaseMembers) or (
+        isinstance(value, np.ndarray) and value.dtype == object
+    )
 
 
 def unmapped_argument(name: str, value: Any) -> Argument:
@@ -115,7 +111,7 @@ def sequence_argument(name: str, sequence: Any) -> Argument:
 
 def sequence_column(name: str, sequence: Any) -> Column:
     """A list, tuple, object array, `Members` or array, with one member at each position."""
-    if isinstance(sequence, Members):
+    if isinstance(sequence, BaseMembers):
         return KindsColumn(name, kinds_of(sequence))
     if is_array(sequence) and sequence.ndim:
         return ArrayColumn(name, sequence, 0)
@@ -213,12 +209,7 @@ def common_size(arguments: Sequence[Argument], axis_size: int | None, hint: str 
 def group_members(arguments: Sequence[Argument], size: int) -> list[tuple[int, ...]]:
     """The members that are of one kind in every column, in order of first appearance."""
     labels = [c.labels.tolist() for a in arguments for c in a.columns if c.labels is not None]
-    if not labels:
-        return [tuple(range(size))]
-    groups: dict[tuple[int, ...], list[int]] = {}
-    for member, label in enumerate(zip(*labels, strict=True)):
-        groups.setdefault(label, []).append(member)
-    return [tuple(members) for members in groups.values()]
+    return positions_of_equals(zip(*labels, strict=True)) if labels else [tuple(range(size))]
 
 
 def split_by_prefix(argument: str, prefix: Any, tree: PyTree) -> tuple[Any, list[Any], list[Any]]:

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, mapped_aval
 
 from abreast.mapping._job import OutAxis
-from abreast.mapping.describe._arguments import Argument, Input, split_by_prefix
+from abreast.mapping.describe._arguments import Argument, split_by_prefix
+from abreast.mapping.describe._builder import Input
+from abreast.mapping.describe._lost_changes import check_no_change_is_lost, snapshot
 from abreast.programs import Fingerprint, trace
 from abreast.trees import (
     Structure,
@@ -17,6 +19,7 @@ from abreast.trees import (
     is_array,
     is_module,
     is_number,
+    positions_of_equals,
     stack_arrays,
     static_key,
     take_rows,
@@ -78,7 +81,7 @@ def trace_kind(
 
     types = [member_type(item.array, item.axis) for item in inputs]
     program, closed_over = trace(flat_call, types, axis_env=axis and [axis])
-    inputs += [Input(array, None) for array in closed_over]
+    inputs += [Input(array) for array in closed_over]
     is_function = any(not view.inputs for row in views for view in row)
     prefix, returned = found
     return TracedKind(members, program, inputs, prefix, returned, is_function)
@@ -121,46 +124,15 @@ def _numbers_as_arrays(tree: Any) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(x) if is_number(x) else x, tree, is_leaf=is_module)
 
 
-def snapshot(value: Any) -> tuple[Structure, list[Any]] | None:
-    try:
-        return flatten(value)
-    except (TypeError, ValueError):
-        return None
-
-
-def check_no_change_is_lost(name: str, before: Any, value: Any, result: Any) -> None:
-    after = snapshot(value)
-    if before is None or after is None:
-        return
-    (old_structure, old), (structure, new) = before, after
-    same_statics = all(
-        a is b for a, b in zip(structure.statics, old_structure.statics, strict=False)
-    )
-    if same_statics and structure.treedef == old_structure.treedef:
-        known = {id(leaf) for leaf in jax.tree.leaves(result)}
-        lost = [
-            path
-            for path, a, b in zip(structure.paths, new, old, strict=False)
-            if a is not b and id(a) not in known
-        ]
-        if not lost:
-            return
-        name += lost[0]
-    elif any(leaf is value for leaf in jax.tree.leaves(result, lambda node: node is value)):
-        return
-    raise ValueError(
-        f"The mapped function changed {name} in place. It works on a copy, so the change would "
-        "be lost. Return the changed value too, as in `lambda m, x: (m(x), m)`, and keep that."
-    )
-
-
 def merge_alike(kinds: Sequence[TracedKind]) -> list[TracedKind]:
     """Batches lone members whose traces prove them one function over different arrays."""
-    groups: dict[Hashable, list[TracedKind]] = {}
-    for kind in kinds:
+
+    def key(kind: TracedKind) -> Hashable:
         can_merge = len(kinds) > 1 and kind.is_function and len(kind.members) == 1
-        groups.setdefault(_proof(kind) if can_merge else id(kind), []).append(kind)
-    return [alike[0] if len(alike) == 1 else _merged(alike) for alike in groups.values()]
+        return _proof(kind) if can_merge else id(kind)
+
+    groups = [[kinds[i] for i in group] for group in positions_of_equals(map(key, kinds))]
+    return [alike[0] if len(alike) == 1 else _merged(alike) for alike in groups]
 
 
 def _proof(kind: TracedKind) -> Hashable:
@@ -187,8 +159,8 @@ def _merged_input(column: Sequence[Input]) -> Input:
             return first
     elif all(item.array is first.array and item.axis == first.axis for item in column):
         rows = tuple((item.rows or (0,))[0] for item in column)
-        return Input(first.array, first.axis, rows)
-    return Input(stack_arrays([_lone_value(item) for item in column]), 0)
+        return Input(first.array, first.axes, rows)
+    return Input(stack_arrays([_lone_value(item) for item in column]), (0,))
 
 
 def _lone_value(item: Input) -> Any:

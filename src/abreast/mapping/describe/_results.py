@@ -1,57 +1,56 @@
 """From a function and its arguments to a `Job`, and from the job's results back to a tree."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
-from abreast.mapping._job import Feed, Job, OutAxis, Piece, Reduction, Result, Task
+from abreast.mapping._job import Job, OutAxis, Piece, Reduction, Result
 from abreast.mapping.describe._arguments import Argument, group_members
+from abreast.mapping.describe._builder import Work, build_job
 from abreast.mapping.describe._kinds import ReturnedModule, TracedKind, merge_alike, trace_kind
 from abreast.programs import own_outputs, shape_of
-from abreast.trees import Kind, Members, first_difference, from_kinds
+from abreast.trees import BaseMembers, Kind, PyTree, first_difference, from_kinds
 
 _Builder = Callable[[Sequence[Any]], Any]
 
 
-class Described(NamedTuple):
-    job: Job
-    sources: list[Any]
-    build: _Builder  # from the job's results to the caller's
-
-
 def describe_map(
-    call: Callable[[list[Any]], Any],
+    call: Callable[[list[PyTree]], PyTree],
     arguments: Sequence[Argument],
     size: int,
-    out_axes: Any,
-    axis_name: Hashable | None = None,
-) -> Described:
-    """Traces `call`, which takes one member's value of each argument."""
+    out_axes: PyTree,
+    axis_name: Hashable | None,
+    members_type: type[BaseMembers],
+) -> tuple[Job, list[jax.Array], _Builder]:
+    """Traces `call`, which takes one member's value of each argument.
+
+    Returns:
+        The job, its sources, and a function from its results to the caller's, in which returned
+        modules are of `members_type`.
+    """
     groups = group_members(arguments, size)
     axis = None if axis_name is None else (axis_name, size)
     kinds = merge_alike([trace_kind(call, arguments, g, out_axes, axis) for g in groups])
-    assembly = _Assembly(kinds, axis_name)
+    assembly = _Assembly(kinds, axis_name, members_type)
     build = assembly.builder()
-
-    sources: dict[int, tuple[int, Any]] = {}
-    tasks = []
-    for kind, reductions in zip(kinds, assembly.reductions, strict=True):
-        feeds = tuple(
-            Feed(sources.setdefault(id(array), (len(sources), array))[0], (axis,), rows)
-            for array, axis, rows in kind.inputs
-        )
-        tasks.append(Task(kind.program, (len(kind.members),), feeds, tuple(reductions)))
-    arrays = [array for _, array in sources.values()]
-    job = Job(tuple(tasks), tuple(assembly.results), tuple(map(jax.typeof, arrays)), axis_name)
-    return Described(job, arrays, build)
+    works = [
+        Work(kind.program, (len(kind.members),), kind.inputs, reductions)
+        for kind, reductions in zip(kinds, assembly.reductions, strict=True)
+    ]
+    return *build_job(works, assembly.results, axis_name), build
 
 
 class _Assembly:
     """Checks that the kinds' results fit together, and lists the arrays that the job must give."""
 
-    def __init__(self, kinds: Sequence[TracedKind], axis_name: Hashable | None) -> None:
-        self.kinds, self.axis_name = kinds, axis_name
+    def __init__(
+        self,
+        kinds: Sequence[TracedKind],
+        axis_name: Hashable | None,
+        members_type: type[BaseMembers],
+    ) -> None:
+        self.kinds, self.axis_name, self.members_type = kinds, axis_name, members_type
         self.results: list[Result] = []
         self.reductions: list[list[tuple[Reduction]]] = [
             [("stack",)] * len(kind.program.outvars) for kind in kinds
@@ -122,19 +121,14 @@ class _Assembly:
             for k, module in enumerate(modules)
         ]
 
-        def build(arrays: Sequence[Any]) -> Members:
-            return from_kinds(
-                Kind(
-                    module.structure,
-                    kind.members,
-                    tuple(
-                        s if p is None else arrays[p]
-                        for p, s in zip(at, module.shared, strict=True)
-                    ),
-                    tuple(p is None for p in at),
-                )
-                for kind, module, at in zip(self.kinds, modules, positions, strict=True)
-            )
+        def build(arrays: Sequence[jax.Array]) -> BaseMembers:
+            kinds = []
+            for kind, module, places in zip(self.kinds, modules, positions, strict=True):
+                pairs = zip(places, module.shared, strict=True)
+                leaves = tuple(shared if at is None else arrays[at] for at, shared in pairs)
+                is_shared = tuple(at is None for at in places)
+                kinds.append(Kind(module.structure, kind.members, leaves, is_shared))
+            return from_kinds(self.members_type, kinds)
 
         return build
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from abreast.mapping._options import Options
 from abreast.mapping.plan._hardware import device_memory
 from abreast.mapping.plan._plan import Schedule
 from abreast.mapping.plan._planner import plan_within
+from abreast.programs import FlatFunction, pull_back
 from abreast.support import format_bytes
 from abreast.trees import is_inexact
 
@@ -23,7 +24,6 @@ _CPU_PROBE_OPTIONS: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
 }
-Runner = Callable[..., list[jax.Array]]
 _MARGIN = 0.9  # scratch is only roughly proportional to the chunk
 
 
@@ -36,7 +36,7 @@ def scratch_budget(options: Options, backend: str) -> float:
 
 
 def hold_to_budget(
-    job: Job, fastest: tuple[Schedule, ...], options: Options, backend: str, run_job: Runner
+    job: Job, fastest: tuple[Schedule, ...], options: Options, backend: str, run_job: FlatFunction
 ) -> tuple[Schedule, ...]:
     """The fastest schedules that fit `options.memory`, or else half of the device."""
     budget = scratch_budget(options, backend)
@@ -82,7 +82,7 @@ def _layouts(schedules: Sequence[Schedule]) -> list[Any]:
 
 
 def _scratch(
-    job: Job, schedules: Sequence[Schedule], options: Options, backend: str, run_job: Runner
+    job: Job, schedules: Sequence[Schedule], options: Options, backend: str, run_job: FlatFunction
 ) -> int:
     """Compiles the job on shapes alone, with its first reverse derivative where it has one."""
     if _needs_outer_axis(job):
@@ -101,20 +101,14 @@ def _scratch(
     return _predicted(schedules) if analysis is None else int(analysis.temp_size_in_bytes)
 
 
-def _lower_with_gradient(run: Any, sources: Sequence[Any]) -> Any:
-    run = jax.jit(run)  # traced once for the cotangents' shapes and the derivative
-
-    def with_gradient(sources: Sequence[Any], cotangents: Sequence[Any]) -> Any:
-        def of_inexact(chosen: dict[int, Any]) -> Any:
-            results = run(*(chosen.get(i, x) for i, x in enumerate(sources)))
-            return list(filter(is_inexact, results)), [y for y in results if not is_inexact(y)]
-
-        inexact = {i: x for i, x in enumerate(sources) if is_inexact(x)}
-        results, pull_back, others = jax.vjp(of_inexact, inexact, has_aux=True)
-        return results, others, pull_back(cotangents)
-
-    cotangents = list(filter(is_inexact, run.eval_shape(*sources)))
-    return jax.jit(with_gradient).lower(sources, cotangents)
+def _lower_with_gradient(
+    run: FlatFunction, sources: Sequence[jax.ShapeDtypeStruct]
+) -> jax.stages.Lowered:
+    jitted = jax.jit(run)  # traced once for the cotangents' shapes and the derivative
+    inexact = [i for i, x in enumerate(sources) if is_inexact(x)]
+    cotangents = {i: y for i, y in enumerate(jitted.eval_shape(*sources)) if is_inexact(y)}
+    both = jax.jit(lambda sources, cotangents: pull_back(jitted, sources, inexact, cotangents))
+    return both.lower(sources, cotangents)
 
 
 def _shape_of(aval: Any) -> jax.ShapeDtypeStruct:

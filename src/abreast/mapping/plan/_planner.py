@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from abreast.mapping._job import Job, Task
 from abreast.mapping._options import Options
+from abreast.mapping.plan._hazards import batching_hazard, gradient_scales
 from abreast.mapping.plan._plan import Backward, Schedule
 from abreast.programs import profile, size_in_bytes
 from abreast.trees import member_devices
@@ -51,9 +52,7 @@ class _Planner:
     def __init__(self, task: Task, options: Options, backend: str) -> None:
         self.task, self.options, self.backend = task, options, backend
         self.work = profile(task.program, task.own_inputs)
-        for axis in range(2) if len(task.sizes) == 2 else ():
-            along = profile(task.program, [feed.axes[axis] is not None for feed in task.feeds])
-            self.work.hazard = self.work.hazard or along.hazard
+        self.hazard = batching_hazard(task)
         pairs = list(zip(task.program.invars, task.own_inputs, strict=True))
         self.own_bytes = sum(size_in_bytes(var.aval) for var, own in pairs if own)
         self.shared_bytes = sum(size_in_bytes(var.aval) for var, own in pairs if not own)
@@ -62,7 +61,7 @@ class _Planner:
 
     def for_collectives(self, job: Job) -> Schedule:
         members, chunk, strategy = self.task.members, self.options.chunk, self.options.strategy
-        obstacle = self.work.hazard
+        obstacle = self.hazard
         if len(job.tasks) > 1:
             obstacle = f"the members are of {len(job.tasks)} kinds, which run apart"
         elif job.mesh is not None:
@@ -80,8 +79,8 @@ class _Planner:
     def fastest(self) -> Schedule:
         chunk, strategy = self.options.chunk, self.options.strategy
         backward: Backward = "recomputed" if chunk or strategy == "scan" else "stored"
-        if self.work.hazard:
-            return self.schedule(1, self.work.hazard, backward)
+        if self.hazard:
+            return self.schedule(1, self.hazard, backward)
         if chunk is not None:
             return self.schedule(chunk, f"a chunk of {chunk} was given", backward)
         if strategy != "auto":
@@ -94,7 +93,7 @@ class _Planner:
     def within(self, fastest: Schedule, size: float, limit: str, is_alone: bool) -> Schedule:
         # Whether such a plan is fused depends on which inputs are differentiated later.
         is_certain = fastest.backward != "fused" or self._always_fuses()
-        if 0 < size >= fastest.bytes and is_certain:
+        if is_certain and size > 0 and fastest.bytes <= size:
             return dataclasses.replace(fastest, reason=f"{fastest.reason}; it fits {limit}")
         most = int(size // max(1, self._bytes_in_a_step()))
         most = min(most, fastest.chunk, max(1, self.task.members // 2))
@@ -176,7 +175,7 @@ class _Planner:
         outputs: list[Any] = [var.aval for var in self.task.program.outvars]
         is_scalar = len(outputs) == 1 and not outputs[0].shape and outputs[0].dtype in _FULL_FLOATS
         is_one_axis = self.task.reductions in ((("stack",),), (("sum",),))
-        return is_scalar and is_one_axis and self.work.gradient_scales
+        return is_scalar and is_one_axis and gradient_scales(self.task.program)
 
     def _always_fuses(self) -> bool:
         inputs: Any = zip(self.task.program.invars, self.task.own_inputs, strict=True)

@@ -1,28 +1,34 @@
 """Running a job the way its schedules say."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from abreast.mapping._job import Feed, Job, Result, Task
 from abreast.mapping.plan import Schedule
+from abreast.mapping.run._chunk_loop import ChunkLoop
 from abreast.mapping.run._fused_gradient import with_fused_gradient
 from abreast.mapping.run._sharding import on_auto_axes, spread
-from abreast.mapping.run._sweep import Arrays, Sweep, wide_dtype
-from abreast.programs import evaluate, profile
+from abreast.mapping.run._sweep import Sweep
+from abreast.programs import FlatFunction, evaluate, profile
 from abreast.programs.passes import (
     hoist_shared_work,
     with_fast_convolutions,
     with_fast_random_bits,
-    with_wide_products,
+    with_fast_weight_gradients,
 )
+from abreast.support import wide_dtype
 from abreast.trees import interleave, take_rows
 
 
-def run_job(job: Job, schedules: Sequence[Schedule], backend: str, *sources: Any) -> Arrays:
-    def run(*sources: Any) -> Arrays:
+def run_job(
+    job: Job, schedules: Sequence[Schedule], backend: str, *sources: Any
+) -> list[jax.Array]:
+    def run(*sources: Any) -> list[jax.Array]:
         outputs = [
             _run_task(task, schedule, job, backend, [_fed(feed, sources) for feed in task.feeds])
             for task, schedule in zip(job.tasks, schedules, strict=True)
@@ -40,10 +46,12 @@ def _fed(feed: Feed, sources: Sequence[Any]) -> Any:
     return array if feed.rows is None else take_rows(array, feed.rows)
 
 
-def _run_task(task: Task, schedule: Schedule, job: Job, backend: str, inputs: Arrays) -> Arrays:
+def _run_task(
+    task: Task, schedule: Schedule, job: Job, backend: str, inputs: list[jax.Array]
+) -> list[jax.Array]:
     program = task.program
     if backend == "cpu":
-        program = with_wide_products(with_fast_random_bits(with_fast_convolutions(program)))
+        program = with_fast_weight_gradients(with_fast_random_bits(with_fast_convolutions(program)))
     has_axis = [[axis is not None for axis in feed.axes] for feed in task.feeds]
     has_steps = schedule.chunk < task.members
     if has_steps and profile(program, task.own_inputs).shared_flops:
@@ -52,22 +60,16 @@ def _run_task(task: Task, schedule: Schedule, job: Job, backend: str, inputs: Ar
         inputs = [*inputs, *evaluate(once, *shared)]
         has_axis += [[False] * len(task.sizes)] * len(once.outvars)
 
-    fn: Callable[..., Arrays] = functools.partial(evaluate, program)
+    fn: FlatFunction = functools.partial(evaluate, program)
     for axis in reversed(range(len(task.sizes))):
-        sweep = Sweep(
-            fn,
-            [flags[axis] for flags in has_axis],
-            [reductions[axis] for reductions in task.reductions],
-            schedule.sizes[axis],
-            schedule.chunks[axis],
-            schedule.unrolled,
-            schedule.backward == "recomputed"
-            and (axis == 0 or schedule.chunks[axis] < schedule.sizes[axis]),
-            job.axis_name,
-        )
+        size, chunk = schedule.sizes[axis], schedule.chunks[axis]
+        recompute = schedule.backward == "recomputed" and (axis == 0 or chunk < size)
+        loop = ChunkLoop(size, chunk, schedule.unrolled, recompute)
+        reductions = [of_output[axis] for of_output in task.reductions]
+        sweep = Sweep(fn, [flags[axis] for flags in has_axis], reductions, loop, job.axis_name)
         fn = sweep
 
-    def wrap(sweep: Sweep) -> Callable[..., Arrays]:
+    def wrap(sweep: Sweep) -> FlatFunction:
         is_fused = schedule.backward == "fused"
         return with_fused_gradient(sweep, schedule.forward_chunk) if is_fused else sweep
 
@@ -76,7 +78,7 @@ def _run_task(task: Task, schedule: Schedule, job: Job, backend: str, inputs: Ar
     return spread(sweep, wrap, task.members, job.mesh, inputs)
 
 
-def _assembled(result: Result, job: Job, outputs: Sequence[Arrays]) -> Any:
+def _assembled(result: Result, job: Job, outputs: Sequence[list[jax.Array]]) -> Any:
     arrays = [outputs[piece.task][piece.output] for piece in result.pieces]
     if result.axis is None:
         return arrays[0]
@@ -90,7 +92,8 @@ def _assembled(result: Result, job: Job, outputs: Sequence[Arrays]) -> Any:
         count = sum(job.tasks[piece.task].members for piece in result.pieces)
         total = total / count
     dtype = jnp.result_type(*(_output_type(job, *piece[:2]) for piece in result.pieces))
-    return total if wide_dtype(dtype) == dtype else total.astype(dtype)
+    was_widened = jnp.issubdtype(dtype, np.floating) and wide_dtype(dtype) != dtype
+    return total.astype(dtype) if was_widened else total
 
 
 def _output_type(job: Job, task: int, output: int) -> Any:

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from abreast.mapping.run._sweep import Arrays, Sweep, narrowing, widened
+from abreast.mapping.run._sweep import Sweep, narrowing
+from abreast.support import widened
 from abreast.trees import member_devices, member_sharding, with_auto_axes
 
 
@@ -25,16 +26,16 @@ def tracing_for(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
 
 
 def spread(
-    sweep: Sweep, wrap: Callable[[Sweep], Any], members: int, mesh: Mesh, inputs: Arrays
-) -> Arrays:
+    sweep: Sweep, wrap: Callable[[Sweep], Any], members: int, mesh: Mesh, inputs: list[jax.Array]
+) -> list[jax.Array]:
     """Runs `sweep`, which is sized for one device, over all members."""
-    axis, padding = mesh.axis_names[0], sweep.size * member_devices(mesh) - members
+    axis, padding = mesh.axis_names[0], sweep.loop.size * member_devices(mesh) - members
     member = narrowing(sweep.fn, [x.dtype for x in inputs])
 
     def whole(array: Any) -> Any:  # where the devices do not divide it, JAX could not store parts
         return jax.lax.with_sharding_constraint(array, member_sharding(mesh, members))
 
-    def counted_if_real(is_real: Any, *arrays: Any) -> Arrays:
+    def counted_if_real(is_real: Any, *arrays: Any) -> list[jax.Array]:
         pairs = zip(member(*arrays), sweep.reductions, strict=True)
         return [jnp.where(is_real, y, jnp.zeros_like(y)) if how == "sum" else y for y, how in pairs]
 
@@ -47,7 +48,7 @@ def spread(
         inputs = [np.arange(members + padding) < members, *inputs]
         sweep = dataclasses.replace(sweep, fn=counted_if_real, mapped=[True, *sweep.mapped])
 
-    def on_one_device(*arrays: Any) -> Arrays:
+    def on_one_device(*arrays: Any) -> list[jax.Array]:
         pairs = zip(wrap(sweep)(*arrays), sweep.reductions, strict=True)
         return [y if how == "stack" else y[None] for y, how in pairs]
 

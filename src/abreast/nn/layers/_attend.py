@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from abreast.mapping import vmap
 from abreast.nn.layers._normalization import drop
+from abreast.support import wide_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Attend:
         return earlier if mask is None else earlier & mask
 
     def _rows(self, q: Any, k: Any, v: Any, allowed: Any, key: Any, rows: Any) -> Any:
-        wide = jnp.promote_types(q.dtype, np.float32)
+        wide = wide_dtype(q.dtype)
         scores = jnp.einsum("qd,dk->qk", q, k, preferred_element_type=wide)
         if allowed is not None:
             scores = jnp.where(allowed, scores, -np.inf)

@@ -5,16 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.nn import initializers
 
 from abreast.nn.core import Layer, Scope
 from abreast.nn.layers._linear import Weighted
-
-
-def _widened(x: Any) -> Any:
-    return jnp.asarray(x, jnp.promote_types(x.dtype, np.float32))
+from abreast.support import wide_dtype
 
 
 class _Norm(Weighted):
@@ -35,7 +31,8 @@ class LayerNorm(_Norm):
     use_bias: bool = True
 
     def forward(self, scope: Scope, x: Any) -> Any:
-        centered = _widened(x) - _widened(x).mean(-1, keepdims=True)
+        wide = jnp.asarray(x, wide_dtype(x.dtype))
+        centered = wide - wide.mean(-1, keepdims=True)
         y = centered * lax.rsqrt(jnp.square(centered).mean(-1, keepdims=True) + self.epsilon)
         return self._rescaled(scope, x, y, self.use_scale, self.use_bias)
 
@@ -47,7 +44,7 @@ class RMSNorm(_Norm):
     use_scale: bool = True
 
     def forward(self, scope: Scope, x: Any) -> Any:
-        wide = _widened(x)
+        wide = jnp.asarray(x, wide_dtype(x.dtype))
         y = wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
         return self._rescaled(scope, x, y, self.use_scale, use_bias=False)
 
@@ -66,7 +63,7 @@ class BatchNorm(_Norm):
     axis_name: Hashable | None = None
 
     def forward(self, scope: Scope, x: Any) -> Any:
-        wide = _widened(x)
+        wide = jnp.asarray(x, wide_dtype(x.dtype))
         mean = scope.state("mean", x.shape[-1:], initializers.zeros, wide.dtype)
         variance = scope.state("variance", x.shape[-1:], initializers.ones, wide.dtype)
         if scope._runs_in_training("BatchNorm"):

@@ -10,6 +10,7 @@ from jax import lax
 
 from abreast.nn.core import Layer, Scope
 from abreast.nn.layers._linear import Padding, each_axis, padding_pairs, window_shape
+from abreast.support import wide_dtype
 
 
 class _Pool(Layer):
@@ -41,7 +42,7 @@ class AvgPool(_Pool):
     """The mean over each window, not counting padding. `strides` defaults to `window`."""
 
     def forward(self, scope: Scope, x: Any) -> Any:
-        wide = jnp.asarray(x, jnp.promote_types(x.dtype, np.float32))
+        wide = jnp.asarray(x, wide_dtype(x.dtype))
         rank = len(window_shape("window", self.window, x))
         ones = jnp.ones((1, *x.shape[-rank - 1 : -1], 1), wide.dtype)
         mean = self._reduce(wide, 0, lax.add) / self._reduce(ones, 0, lax.add)[0]

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 
+from abreast.mapping import Members
 from abreast.nn.combinators import Wrapper, as_layer
 from abreast.nn.core import Arrays, Layer, Level, MemberTrace, Paths, Scope, is_under, join, lift
 from abreast.support import checked_count
-from abreast.trees import Kind, Members, NodeRules, PyTree, flatten, from_kinds, register_node
+from abreast.trees import Kind, NodeRules, PyTree, flatten, from_kinds, register_node
 
 
 class Shared(Wrapper):
@@ -128,7 +129,7 @@ class MemberRunner:
                         "on axis 0."
                     )
             kinds.append(Kind(structure, kind.members, tuple(arrays), (False,) * len(arrays)))
-        return from_kinds(kinds)
+        return from_kinds(Members, kinds)
 
     def run(
         self,

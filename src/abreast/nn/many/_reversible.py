@@ -9,7 +9,7 @@ import numpy as np
 from abreast.nn.combinators import as_layer
 from abreast.nn.core import Arrays, Layer, Scope
 from abreast.nn.many._members import MemberArrays, MemberRunner, layer_kinds, refuse_shared_writes
-from abreast.support import checked_count
+from abreast.support import checked_count, wide_dtype
 from abreast.trees import PyTree
 
 
@@ -71,7 +71,7 @@ class Reversible(Layer):
             return ((b, total), (of_b, of_total), of_shared), of_own
 
         zeros = {
-            path: jnp.zeros_like(w, jnp.promote_types(w.dtype, np.float32))
+            path: jnp.zeros_like(w, wide_dtype(w.dtype))
             for path, w in runner.shared_weights.items()
         }
         (_, of_x, of_shared), of_own = jax.lax.scan(step, (y, grad, zeros), blocks, reverse=True)

@@ -8,4 +8,4 @@ from abreast.programs.passes._random_bits import (
     run_with_fast_random_bits,
     with_fast_random_bits,
 )
-from abreast.programs.passes._weight_gradients import with_wide_products
+from abreast.programs.passes._weight_gradients import with_fast_weight_gradients

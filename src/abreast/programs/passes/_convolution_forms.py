@@ -15,6 +15,7 @@ from jax.extend.core import primitives
 from abreast.programs._jax_versions import HAS_PRODUCT_LIBRARY
 from abreast.programs.passes._convolution_strips import Strips
 from abreast.programs.passes._unfused import unfused
+from abreast.support import wide_dtype
 
 _MOST_SLICES = 64  # more cost too much to compile
 _FEWEST_KERNEL_FEATURES = 8  # with fewer, the tuned kernel spends its time gathering inputs
@@ -208,7 +209,7 @@ class _Window:
         return product.reshape(across, examples, down, -1).transpose(1, 2, 0, 3)
 
     def depthwise(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
-        wide = jnp.promote_types(self.dtype, np.float32)
+        wide = wide_dtype(self.dtype)
         weights = kernel.reshape(-1, kernel.shape[-1]).astype(wide)
         terms = [view * w for view, w in zip(self.seen_by_each_tap(x), weights, strict=True)]
         return jnp.asarray(sum(terms[1:], start=terms[0])).astype(self.dtype)

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from jax.extend.core import Jaxpr, JaxprEqn, Var, no_effects
+from jax.extend.core import Jaxpr, JaxprEqn, Var, no_effects, primitives
 
 from abreast.programs._costs import Profile, profile
-from abreast.programs._jaxprs import inline_jits, variables
+from abreast.programs._jaxprs import contains, inline_jits, variables
 
 
 def hoist_shared_work(jaxpr: Jaxpr, own_inputs: Sequence[bool]) -> tuple[Jaxpr, Jaxpr]:
@@ -19,7 +19,8 @@ def hoist_shared_work(jaxpr: Jaxpr, own_inputs: Sequence[bool]) -> tuple[Jaxpr, 
     shared, movable = set(shared_inputs), []
     for eqn in jaxpr.eqns:
         is_shared = not eqn.effects and shared.issuperset(variables(eqn.invars))
-        if is_shared and not _alone(jaxpr, eqn).hazard:
+        # Run once, a custom backward rule would see the sum of all members' cotangents.
+        if is_shared and not contains(eqn, primitives.custom_vjp_call_p):
             shared.update(eqn.outvars)
             movable.append(eqn)
 

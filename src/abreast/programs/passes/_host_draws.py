@@ -8,16 +8,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import cast
 
 import jax
 import numpy as np
-from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 from jax.interpreters import batching, mlir
 
 from abreast.programs._cache import compiled
-from abreast.programs._jaxprs import inline_jits, pruned, variables
+from abreast.programs._jaxprs import Atom, inline_jits, pruned, shape_of, type_of, variables
 from abreast.programs._tracing import stage, trace
 from abreast.programs.passes import _threefry
 from abreast.programs.passes._random_bits import is_plain_threefry
@@ -28,7 +26,6 @@ _ELEMENTWISE = {
     *("bitcast_convert_type", "convert_element_type", "or", "shift_right_logical", "stop_gradient"),
 }
 
-Atom = Var | Literal
 OfKeys = Callable[[jax.Array], list[jax.Array]]
 OnHost = Callable[[np.ndarray], list[np.ndarray] | None]
 
@@ -53,7 +50,7 @@ class Sampler:
         random = {words}
         for eqn in rest:
             is_random = bool(random.intersection(variables(eqn.invars)))
-            if not _is_elementwise(eqn, _shape(words) if is_random else None):
+            if not _is_elementwise(eqn, shape_of(words) if is_random else None):
                 return None
             random.update(eqn.outvars if is_random else ())
         is_drawn = bool(random.intersection(variables(jaxpr.outvars)))
@@ -61,11 +58,11 @@ class Sampler:
 
     def __call__(self, keys: np.ndarray) -> np.ndarray:
         """One array for each key, given as data of shape `(..., 2)`."""
-        shape = _shape(self.words)
+        shape = shape_of(self.words)
         words = _threefry.words_on_host(keys.reshape(-1, 2), math.prod(shape)).ravel()
         blocks = np.pad(words, (0, -len(words) % _BLOCK)).reshape(-1, _BLOCK)
         scale = self._scale_literals()
-        numbers = [np.asarray(literal.val, _type(literal).dtype) for literal in scale]
+        numbers = [np.asarray(literal.val, type_of(literal).dtype) for literal in scale]
         run = compiled(stage(functools.partial(self._on_block, scale), blocks[0], numbers).program)
         values = np.concatenate([np.asarray(run(block, *numbers)[0]) for block in blocks])
         return values[: len(words)].reshape((*keys.shape[:-1], *shape))
@@ -110,23 +107,15 @@ def _draws_words(eqn: JaxprEqn) -> bool:
 
 
 def _is_elementwise(eqn: JaxprEqn, random_shape: tuple[int, ...] | None) -> bool:
-    if any(isinstance(atom, Literal) and _shape(atom) for atom in eqn.invars):
+    if any(isinstance(atom, Literal) and shape_of(atom) for atom in eqn.invars):
         return False
     if eqn.primitive is primitives.broadcast_in_dim_p:
         return random_shape is None
     if eqn.primitive.name not in _ELEMENTWISE:
         return False
-    shape, operands = _shape(eqn.outvars[0]), map(_shape, eqn.invars)
+    shape, operands = shape_of(eqn.outvars[0]), map(shape_of, eqn.invars)
     # A cast between widths adds or drops an axis, and one random number may meet a whole array.
     return len(shape) == max(map(len, operands)) and random_shape in (None, shape)
-
-
-def _type(atom: Atom) -> ShapedArray:
-    return cast(ShapedArray, atom.aval)
-
-
-def _shape(atom: Atom) -> tuple[int, ...]:
-    return tuple(_type(atom).shape)
 
 
 def run_on_host_keys(on_host: OnHost, of_key: OfKeys, key: jax.Array) -> list[jax.Array]:

@@ -9,15 +9,13 @@ fill a vector register, and it takes four times as long.
 """
 
 import math
-from typing import cast
 
 import jax
 import numpy as np
 from jax import lax
-from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
-from abreast.programs._jaxprs import rewrite
+from abreast.programs._jaxprs import rewrite, type_of
 from abreast.programs._tracing import trace
 
 _OVER_EXAMPLES = ((0,), (0,)), ((), ())
@@ -26,7 +24,7 @@ _FEWEST_INPUTS = 128
 _FEWEST_EXAMPLES = 32  # with fewer, the product costs no more than its transposition
 
 
-def with_wide_products(jaxpr: Jaxpr) -> Jaxpr:
+def with_fast_weight_gradients(jaxpr: Jaxpr) -> Jaxpr:
     rewritten: Jaxpr = rewrite(jaxpr, _in_fast_form)
     return rewritten
 
@@ -34,7 +32,7 @@ def with_wide_products(jaxpr: Jaxpr) -> Jaxpr:
 def _in_fast_form(eqn: JaxprEqn) -> JaxprEqn:
     if not _is_over_examples(eqn):
         return eqn
-    lhs, rhs = (cast(ShapedArray, atom.aval) for atom in eqn.invars)
+    lhs, rhs = map(type_of, eqn.invars)
     examples, outputs, inputs = math.prod(lhs.shape[:-1]), lhs.shape[-1], rhs.shape[-1]
     is_narrow = examples >= _FEWEST_EXAMPLES and outputs in _NARROW and inputs >= _FEWEST_INPUTS
     if lhs.ndim == 2 and not is_narrow:
@@ -56,7 +54,7 @@ def _is_over_examples(eqn: JaxprEqn) -> bool:
     """Whether it is a product that sums over all but the last axis of both its operands."""
     if eqn.primitive is not primitives.dot_general_p:
         return False
-    lhs, rhs = (cast(ShapedArray, atom.aval) for atom in eqn.invars)
+    lhs, rhs = map(type_of, eqn.invars)
     leading = tuple(range(lhs.ndim - 1))
     return (
         eqn.params["dimension_numbers"] == ((leading, leading), ((), ()))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from abreast.mapping import Blocks, Options, Plan, RepeatedMap, plan_blocks, tracing_for
+from abreast.mapping import BlockMap, Blocks, Options, Plan, plan_blocks, tracing_for
 from abreast.programs import Staged, stage
 from abreast.training.driver._block import PADDING, Block, cut, joined
 from abreast.training.driver._placement import Placement
@@ -80,8 +80,8 @@ class Cohort:
         self.blocks: list[Block] = []
         self.layout, self.shares_cores = Blocks(self._padded(len(members)), False), False
         self.has_new_frozen_arrays = False
-        self._programs: dict[Hashable, RepeatedMap] = {}
-        self._first_step: RepeatedMap | None = None
+        self._programs: dict[Hashable, BlockMap] = {}
+        self._first_step: BlockMap | None = None
 
     def plan(self, call: Call, repeats: int) -> None:
         """Chooses the block for `call`, whose loops of unknown length go round `repeats` times."""
@@ -102,18 +102,18 @@ class Cohort:
         state: State = self.start_program()(arrays, hyper)
         return state
 
-    def start_program(self) -> RepeatedMap:
+    def start_program(self) -> BlockMap:
         types = self.types[0].arrays, self.types[1].hyper
         return self._program(self._staged_start, len(jax.tree.leaves(types)), 0)
 
-    def step_program(self, step: Step, common: Common) -> RepeatedMap:
+    def step_program(self, step: Step, common: Common) -> BlockMap:
         """`(state, constants, flags, common) -> (state, report)`, which uses up `state`."""
         own, donated = len(jax.tree.leaves(self.types)) + 1, len(jax.tree.leaves(self.types[0]))
         program = self._program(self._staged_step(step, common), own, donated)
         self._first_step = self._first_step or program
         return program
 
-    def measure_program(self, measure: Measure, common: Common) -> RepeatedMap:
+    def measure_program(self, measure: Measure, common: Common) -> BlockMap:
         """`(state, constants, common) -> result`."""
 
         def call(own: tuple[State, Constants], common: Common) -> PyTree:
@@ -251,10 +251,10 @@ class Cohort:
                 self._traces[key] = stage(call, *given)
         return self._traces[key]
 
-    def _program(self, staged: Staged, own: int, donated: int) -> RepeatedMap:
+    def _program(self, staged: Staged, own: int, donated: int) -> BlockMap:
         key = staged.program, self.layout.size
         if key not in self._programs:
-            self._programs[key] = RepeatedMap(
+            self._programs[key] = BlockMap(
                 staged,
                 self.options,
                 blocks=self.layout,

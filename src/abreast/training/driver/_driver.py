@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 import jax
 import numpy as np
 
-from abreast.mapping import Plan, RepeatedMap, summarize
+from abreast.mapping import BlockMap, Members, Plan, summarize
 from abreast.training.driver._block import Block
 from abreast.training.driver._cohort import Call, Cohort
 from abreast.training.driver._gathering import gathered_members
@@ -21,7 +21,7 @@ from abreast.training.driver._lanes import Lanes, count_cores
 from abreast.training.driver._ledger import Goal, Ledger
 from abreast.training.driver._placement import Placement
 from abreast.training.driver._state import Common, Measure
-from abreast.trees import Members, PyTree, to_host
+from abreast.trees import PyTree, to_host
 
 # A part of an epoch: the calls of a cohort, by its number, for members that have done some units.
 Part = Callable[[int, int], Sequence[Call]]
@@ -94,7 +94,7 @@ class Driver:
         for cohort in self.cohorts:
             cohort.begin()
 
-    def warm(self, program: RepeatedMap, lanes: Lanes) -> None:
+    def warm(self, program: BlockMap, lanes: Lanes) -> None:
         """Starts to compile. If that fails, so will the first call, on the caller's behalf."""
         if self.placement.is_default:
             lanes.start(program.compile)
@@ -215,7 +215,7 @@ class Driver:
     def _start(
         self,
         work: Callable[[], PyTree],
-        programs: Sequence[RepeatedMap],
+        programs: Sequence[BlockMap],
         block: Block,
         rows: np.ndarray,
         lanes: Lanes,
@@ -235,7 +235,7 @@ class Driver:
 
 
 def _advance(
-    block: Block, programs: Sequence[RepeatedMap], flags: np.ndarray, commons: Sequence[Common]
+    block: Block, programs: Sequence[BlockMap], flags: np.ndarray, commons: Sequence[Common]
 ) -> list[jax.Array]:
     reports = []
     for program, common in zip(programs, commons, strict=True):

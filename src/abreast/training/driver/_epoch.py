@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping
 import jax
 import numpy as np
 
+from abreast.mapping import Members
 from abreast.training.driver._driver import Driver
 from abreast.training.driver._gathering import gathered_hyper
 from abreast.training.driver._replacing import replace_member
-from abreast.trees import Members, PyTree
+from abreast.trees import PyTree
 
 
 class Epoch:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from abreast.mapping import Members
 from abreast.training.driver._block import PADDING, rows_in_order
 from abreast.training.driver._cohort import Cohort
 from abreast.training.driver._placement import aligned_empty, copied
 from abreast.training.driver._state import with_keys
-from abreast.trees import Members, PyTree, as_weak, kinds_of, to_host, with_arrays
+from abreast.trees import PyTree, as_weak, kinds_of, to_host, with_arrays
 
 
 def gathered_members(

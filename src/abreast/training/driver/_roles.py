@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr
 
-from abreast.programs import evaluate, inline_jits, own_outputs, stage, trace
+from abreast.programs import evaluate, inline_jits, own_outputs, pull_back, stage, trace
 from abreast.training.driver._state import Named, array_names
 from abreast.trees import (
     Kind,
@@ -154,12 +154,9 @@ def _reached_by_gradient(program: Jaxpr, inputs: Sequence[int]) -> list[int]:
     if not inputs:
         return []
 
-    def pull_back(cotangent: jax.Array, *arrays: jax.Array) -> PyTree:
-        def loss(chosen: dict[int, jax.Array]) -> PyTree:
-            return evaluate(program, *(chosen.get(i, x) for i, x in enumerate(arrays)))[-1]
+    def gradients(cotangent: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+        return pull_back(functools.partial(evaluate, program), arrays, inputs, {-1: cotangent})[1]
 
-        return jax.vjp(loss, {i: arrays[i] for i in inputs})[1](cotangent)
-
-    gradient, _ = trace(pull_back, [var.aval for var in (program.outvars[-1], *program.invars)])
-    reached = own_outputs(gradient, [i == 0 for i in range(len(gradient.invars))])
+    backward, _ = trace(gradients, [var.aval for var in (program.outvars[-1], *program.invars)])
+    reached = own_outputs(backward, [i == 0 for i in range(len(backward.invars))])
     return [i for i, flag in zip(inputs, reached, strict=True) if flag]

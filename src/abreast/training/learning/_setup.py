@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import jax
 import numpy as np
 
-from abreast.mapping import Options
+from abreast.mapping import Members, Options
 from abreast.support import checked_count
 from abreast.training.data import Source, Stream, checked_rows, opened_source
 from abreast.training.driver import (
@@ -44,7 +44,6 @@ from abreast.training.learning._validation import (
     checked_metrics,
 )
 from abreast.trees import (
-    Members,
     PathPredicate,
     PyTree,
     check_predicate,

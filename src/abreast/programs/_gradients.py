@@ -1,0 +1,31 @@
+"""Differentiating a flat function with respect to some of its inputs, chosen by position."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import jax
+
+FlatFunction = Callable[..., list[jax.Array]]
+
+
+def of_some(
+    fn: FlatFunction, inputs: Sequence[jax.Array]
+) -> Callable[[Mapping[int, jax.Array]], list[jax.Array]]:
+    """`fn` as a function of a dict, whose arrays stand in for the `inputs` at their positions."""
+    return lambda chosen: fn(*(chosen.get(i, x) for i, x in enumerate(inputs)))
+
+
+def pull_back(
+    fn: FlatFunction,
+    inputs: Sequence[jax.Array],
+    chosen: Iterable[int],
+    cotangents: Mapping[int, jax.Array],
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """All outputs, and the gradients of the `chosen` inputs for cotangents of some outputs."""
+
+    def with_all_outputs(arrays: dict[int, jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+        outputs = of_some(fn, inputs)(arrays)
+        return [outputs[i] for i in cotangents], outputs
+
+    _, backward, outputs = jax.vjp(with_all_outputs, {i: inputs[i] for i in chosen}, has_aux=True)
+    (gradients,) = backward(list(cotangents.values()))
+    return outputs, list(gradients.values())
