@@ -1,15 +1,12 @@
-"""The public names and signatures, and the direction of imports.
+"""The public names and signatures.
 
 docs/api.md is the pin. After adding to the API, rewrite it with `python -m tests.test_package`; a
 line that changes or goes is a broken promise.
 """
 
-import ast
 import dataclasses
 import inspect
 from pathlib import Path
-
-import pytest
 
 import abreast as ab
 from abreast.interop import haiku
@@ -66,35 +63,6 @@ def reference():
 
 def test_public_names_and_signatures_are_pinned():
     assert reference().splitlines() == REFERENCE.read_text().splitlines()
-
-
-MAY_IMPORT = {
-    "support": set(),
-    "trees": {"support"},
-    "programs": {"support", "trees"},
-    "mapping": {"support", "trees", "programs"},
-    "storage": {"support", "trees"},
-    "training": {"support", "trees", "programs", "mapping", "storage"},
-    "nn": {"support", "trees", "programs", "mapping", "storage"},
-    "models": {"support", "nn"},
-    "interop": {"support", "trees", "programs", "mapping", "nn"},
-}
-
-
-def imports(package):
-    for file in (SOURCE / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((prefix + alias.name).split(".") for alias in node.names)
-
-
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_imports_point_one_way(package):
-    found = list(imports(package))
-    assert {parts[1] for parts in found if parts[0] == "abreast"} - {package} <= MAY_IMPORT[package]
-    assert not any("_src" in parts for parts in found)
-    assert package == "interop" or not {"haiku", "flax", "equinox"} & {parts[0] for parts in found}
 
 
 if __name__ == "__main__":

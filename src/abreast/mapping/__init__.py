@@ -18,4 +18,4 @@ from abreast.mapping.plan import (
     scratch_budget,
     summarize,
 )
-from abreast.mapping.run import on_auto_axes, tracing_for
+from abreast.mapping.run import ChunkLoop, ChunkResult, on_auto_axes, tracing_for

@@ -1,25 +1,43 @@
 """A run as a table, a figure or a DataFrame."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from abreast.mapping import Members, Plan
 from abreast.storage import FilePath, resolve
 from abreast.support import format_table, needs_extra
+from abreast.training.driver import Mode
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-    from abreast.training._run import Run
-
 _MOST_LABELS = 12
 _PANELS_IN_A_ROW = 3
 
 
-def table(run: "Run", chosen: Sequence[int]) -> str:
+@dataclasses.dataclass(frozen=True, repr=False)
+class Results:
+    """The fields of a `Run`, which documents them."""
+
+    members: Members
+    history: dict[str, np.ndarray]
+    failed: list[int]
+    stopped: list[int]
+    hyper: dict[str, np.ndarray]
+    scores: np.ndarray
+    plan: Plan | None
+    monitor: str | None = None
+    mode: Mode = "min"
+    metrics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    steps: np.ndarray | None = None
+
+
+def table(run: Results, chosen: Sequence[int]) -> str:
     status = dict.fromkeys(run.stopped, "stopped") | dict.fromkeys(run.failed, "failed")
     scores = {} if run.monitor is None else {run.monitor: run.scores}
     columns = [*run.hyper.items(), *scores.items(), *run.metrics.items()]
@@ -33,7 +51,7 @@ def table(run: "Run", chosen: Sequence[int]) -> str:
     return format_table(rows) + (f"\n... and {more} more" if more else "")
 
 
-def plot(run: "Run", path: FilePath | None) -> "Figure":
+def plot(run: Results, path: FilePath | None) -> "Figure":
     with needs_extra("plot", "run.plot"):
         from matplotlib import colormaps
         from matplotlib.figure import Figure
@@ -65,7 +83,7 @@ def plot(run: "Run", path: FilePath | None) -> "Figure":
     return figure
 
 
-def frame(run: "Run") -> "DataFrame":
+def frame(run: Results) -> "DataFrame":
     with needs_extra("pandas", "run.to_frame"):
         import pandas as pd
 
@@ -82,14 +100,14 @@ def frame(run: "Run") -> "DataFrame":
     return pd.DataFrame({**columns, **hyper, **history})
 
 
-def _axis(run: "Run") -> tuple[str, np.ndarray]:
+def _axis(run: Results) -> tuple[str, np.ndarray]:
     """The run's unit, and how many were done at each row of its history."""
     if run.steps is None:
         return "epoch", np.arange(1, len(run.history["loss"]) + 1)
     return "step", run.steps
 
 
-def _has_run(run: "Run") -> np.ndarray:
+def _has_run(run: Results) -> np.ndarray:
     has_run = np.zeros((len(_axis(run)[1]), len(run.scores)), bool)
     for rows in run.history.values():
         has_run |= ~np.isnan(rows)

@@ -8,12 +8,13 @@ import jax
 import numpy as np
 import optax
 
-from abreast.mapping import Members, Plan
+from abreast.mapping import Members
 from abreast.storage import FilePath
 from abreast.support import checked_count
 from abreast.training import _reports
 from abreast.training._loop import Watch, go_on
-from abreast.training.driver import Driver, Mode, _gathering, warn
+from abreast.training._reports import Results
+from abreast.training.driver import Driver, _gathering, warn
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,7 +31,7 @@ class _Paused:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Run:
+class Run(Results):
     """The outcome of `fit` or `iterate`. It prints as a table of the best members.
 
     Attributes:
@@ -49,18 +50,6 @@ class Run:
         metrics: the other entries of `history`, in the epoch of each member's score.
         steps: from `iterate`, the steps done at each report.
     """
-
-    members: Members
-    history: dict[str, np.ndarray]
-    failed: list[int]
-    stopped: list[int]
-    hyper: dict[str, np.ndarray]
-    scores: np.ndarray
-    plan: Plan | None
-    monitor: str | None = None
-    mode: Mode = "min"
-    metrics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    steps: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         if self.monitor is None and self.steps is None:

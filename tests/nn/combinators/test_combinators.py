@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from abreast import nn
 from tests.helpers import assert_close, normal
-from tests.nn.custom_layers import Counter
+from tests.nn.custom_layers import Counter, Noise
 
 TWICE, NEGATE = nn.Fn("Twice", lambda x: 2 * x), nn.Fn("Negate", lambda x: -x)
 POSITIVE = nn.Fn("Positive", lambda x: x > 0)
@@ -75,6 +75,34 @@ def test_chunk_changes_neither_values_nor_gradients(size):
     assert_close(
         *(jax.value_and_grad(lambda x, m=m: (m(x) ** 2).sum())(x) for m in (chunked, model))
     )
+
+
+@pytest.mark.parametrize("examples", [6, 8])
+def test_each_chunk_draws_and_normalises_as_a_batch_of_its_own(examples):
+    x, inner = normal(0, examples, 2), nn.Serial(nn.BatchNorm(0.5), nn.Dropout(0.5), Counter())
+    model = nn.Serial(nn.Chunk(inner, 3), Noise()).init(x)
+
+    def by_hand(scope, x):
+        def step(scope, _, rows):
+            return None, scope.run(inner, rows)
+
+        y = nn.scan(scope, step, None, x[:6].reshape(2, 3, 2))[1].reshape(6, 2)
+        return jnp.concatenate([y, scope.run(inner, x[6:])]) if examples > 6 else y
+
+    def outcome(model):
+        def total(model):
+            y, model = model.apply(x, 0, training=True)
+            return jnp.sin(y).sum(), (y, list(model.state.values()))
+
+        gradient, results = jax.grad(total, has_aux=True, allow_int=True)(model)
+        return list(gradient.weights.values()), results
+
+    assert_close(outcome(model), outcome(nn.Serial(nn.transform(by_hand), Noise()).init(x)), 1e-4)
+
+
+def test_chunk_refuses_a_layer_that_drops_examples():
+    with pytest.raises(nn.LayerError, match="one row of each output"):
+        nn.Chunk(nn.Fn("First", lambda x: x[:1]), 2)(jnp.ones(4))
 
 
 def test_cache_runs_its_layer_once():

@@ -168,11 +168,33 @@ def test_members_may_not_fight_over_shared_state():
         net.init(X).apply(X, training=True)
 
 
-class Stored(nn.Reversible):
-    backward = nn.Layer.backward
+def test_reversible_equals_ordinary_differentiation_of_its_blocks():
+    def half(weights, name, block, x):
+        w, b = weights[f"{name}/0/w"][block], weights[f"{name}/0/b"][block]
+        return jnp.tanh(x @ w + b)
+
+    def by_hand(weights, pair):
+        a, b = pair
+        for block in range(3):
+            a = a + half(weights, "f", block, b)
+            b = b + half(weights, "g", block, a)
+        return a, b
+
+    def outcome(fn):
+        def total(weights, pair):
+            a, b = fn(weights, pair)
+            return jnp.sin(a * b).sum()
+
+        return jax.jit(jax.value_and_grad(total, (0, 1)))(model.weights, (X, -X))
+
+    model = nn.Reversible([nn.Dense(4), nn.Tanh()], [nn.Dense(4), nn.Tanh()], 3).init((X, X))
+    assert_close(outcome(lambda w, pair: model.replace(weights=w)(pair)), outcome(by_hand), 1e-4)
 
 
-def test_reversible_equals_a_loop_and_replays_dropout():
+def test_reversible_replays_dropout_and_state_as_its_forward_pass_had_them():
+    class Stored(nn.Reversible):
+        backward = nn.Layer.backward
+
     f, g = [block(), nn.Dropout(0.3)], [nn.Dropout(0.3), nn.Dense(4), nn.Tanh()]
     nets = [
         nn.Serial(Noise(), cls(f, g, 3), nn.Multiply(), Noise()) for cls in (nn.Reversible, Stored)
@@ -187,12 +209,6 @@ def test_reversible_equals_a_loop_and_replays_dropout():
         return jax.jit(jax.value_and_grad(total, (0, 1), has_aux=True))(model.weights, (X, -X))
 
     assert_close(*map(evaluate, nets), 1e-4)
-    model = nn.Reversible(nn.Dense(4), nn.Dense(4), 2).init((X, X))
-    a, b = X, -X
-    for f, g in zip(model.weights["f/w"], model.weights["g/w"], strict=True):
-        a = a + b @ f
-        b = b + a @ g
-    assert_close(model((X, -X)), (a, b))
 
 
 def test_depth_costs_neither_program_size_nor_reversible_memory():

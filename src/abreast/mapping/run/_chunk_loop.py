@@ -105,13 +105,15 @@ class ChunkLoop:
             return fn(count, start, given, carry)
 
         def gathered(totals: ChunkResult, start: Start, new: ChunkResult) -> ChunkResult:
+            if not has_totals:
+                return ChunkResult((), new.carry)
             write = functools.partial(_with_rows, start=start)
             written = jax.tree.map(write, totals.rows, new.rows) if in_place else ()
             return new._replace(rows=written, sums=_added(totals.sums, new.sums))
 
         step = self._checkpointed(functools.partial(chunk_at, self.chunk), in_scan=True)
-        totals = ChunkResult((), carry)
-        if in_place or has_totals:
+        totals, has_totals = ChunkResult((), carry), in_place or has_totals
+        if has_totals:
             step = jax.jit(step)  # so that finding the types of the totals costs no second trace
             types = stage(lambda: step(starts[0], jax.tree.map(lambda x: x[0], scanned), carry))
             totals = self._first_totals(types.result, carry)

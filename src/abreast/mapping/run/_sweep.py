@@ -49,7 +49,7 @@ class Sweep:
             return ChunkResult(rows, carry, sums, same)
 
         result = self.loop(chunk, own, has_totals=any(how != "stack" for how in self.reductions))
-        outputs = {**result.rows, **result.sums, **result.last}
+        outputs = {**result.rows, **dict(result.sums), **dict(result.last)}
         return [outputs[i] for i in range(len(outputs))]
 
     def _together(self, member: FlatFunction, count: int, own: list[jax.Array]) -> list[jax.Array]:

@@ -7,10 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
+from abreast.mapping import ChunkLoop, ChunkResult
 from abreast.nn.combinators._composition import as_layer, run_on_stack
 from abreast.nn.combinators._stack import Select
-from abreast.nn.core import Layer, Scope, eval_shape, pack, unpack
+from abreast.nn.core import Arrays, Layer, Scope, eval_shape, lift, pack, unpack
 from abreast.nn.transforms import cond, remat, scan, switch
 from abreast.support import checked_count
 from abreast.trees import PyTree
@@ -72,7 +75,16 @@ class Scan(Wrapper):
 
 
 class Chunk(Wrapper):
-    """Runs `layer` on `chunk_size` examples at a time, in the backward pass too."""
+    """Runs `layer` on `chunk_size` examples at a time, in the backward pass too.
+
+    Each chunk is a batch of its own: it draws its own random numbers, `BatchNorm` takes its
+    statistics alone, and state passes from one chunk to the next. For other layers, the results
+    are those of the whole batch.
+
+    Args:
+        layer: gives a row of each output for each example, on axis 0 as in every input.
+        chunk_size: the most examples in a chunk. It need not divide their number.
+    """
 
     chunk_size: int
 
@@ -87,19 +99,21 @@ class Chunk(Wrapper):
         (size,) = sizes
         if size <= self.chunk_size:
             return self._inner(scope, x)
-        whole = size - size % self.chunk_size
+        full, short = lift(scope, self._inner), lift(scope, self._inner)
 
-        def step(scope: Scope, _: None, chunk: PyTree) -> tuple[None, PyTree]:
-            return None, remat(scope, self._inner, prevent_cse=False)(chunk)
+        def run_chunk(count: int, start: ArrayLike, rows: PyTree, state: Arrays) -> ChunkResult:
+            if count == self.chunk_size:
+                y, changed = full(full.weights, state, full.step_key(start // count), rows)
+            else:
+                y, changed = short(short.weights, state, short.key, rows)
+            if any(np.shape(leaf)[:1] != (count,) for leaf in jax.tree.leaves(y)):
+                raise ValueError("`layer` must give one row of each output for each example.")
+            return ChunkResult(y, {**state, **changed})
 
-        chunks = jax.tree.map(lambda a: a[:whole].reshape(-1, self.chunk_size, *a.shape[1:]), x)
-        y = jax.tree.map(
-            lambda a: a.reshape(whole, *a.shape[2:]), scan(scope, step, None, chunks)[1]
-        )
-        if whole == size:
-            return y
-        last = remat(scope, self._inner)(jax.tree.map(lambda a: a[whole:], x))
-        return jax.tree.map(lambda *parts: jnp.concatenate(parts), y, last)
+        result = ChunkLoop(size, self.chunk_size, recompute=True)(run_chunk, x, full.state)
+        for lifted in (full, short):
+            lifted.commit(result.carry)
+        return result.rows
 
 
 class BatchLeadingAxes(Wrapper):

@@ -1,78 +1,75 @@
 """Running a layer that defines its own `backward`."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from abreast.nn.core._context import Context
 from abreast.nn.core._errors import LayerError, layer_error
-from abreast.nn.core._lift import lift
+from abreast.nn.core._frames import Arrays, Request
+from abreast.nn.core._lift import Fork, ScopeFunction, Traceable
 from abreast.nn.core._paths import join
-from abreast.nn.core._scope import Arrays, Frame, Scope
+from abreast.nn.core._scope import Scope
 from abreast.nn.core._shapes import requests_and_shapes
 from abreast.trees import PyTree, describe, flatten, is_inexact
 
+_Saved = tuple[Traceable, list[jax.Array], PyTree]
 
-def run_with_backward(layer: Any, scope: Scope, x: PyTree) -> PyTree:
+
+def run_with_backward(
+    context: Context, forward: ScopeFunction, backward: ScopeFunction, x: PyTree
+) -> PyTree:
     structure, inputs = flatten(x)
-    requests, _ = requests_and_shapes(
-        scope, lambda scope, arrays: layer.forward(scope, structure.build(arrays)), (inputs,), {}
-    )
-    outer = lift(scope, layer.forward)
-    weights, state = (
-        {r.path: held[r.path] for r in requests if r.collection == name and r.path in held}
-        for name, held in (("weights", outer.weights), ("state", outer.state))
-    )
-    # JAX may call these rules after the model has returned, so they must hold none of its tracers.
-    call, path, paths, draws = scope._call, scope._path, scope._paths, [scope._frame.draws]
-    levels = tuple(level._replace(index=None) for level in scope._levels)
-    start = draws[0], outer._read_only, outer._is_foreign
+    # JAX may call the rules after the model has returned, so they must not hold the context.
+    fork, layer, path, draws = Fork(context), context.layer, context.path, [context.frame.draws]
 
-    def in_scope(fn: Callable[..., Any], arrays: Any, *args: Any) -> tuple[Any, Arrays]:
-        weights, state, key, indices = arrays
-        members = tuple(level._replace(index=i) for level, i in zip(levels, indices, strict=True))
-        frame = Frame(weights, state, key, *start)
-        inner = Scope(call, frame, layer, path, paths, members)
-        try:
-            result = fn(inner, *args)
-        finally:
-            inner._is_open = False
-        draws.append(frame.draws)
-        return result, frame.written
+    def run_forward(scope: Scope, inputs: list[jax.Array]) -> PyTree:
+        return forward(scope, structure.build(inputs))
 
-    def primal(arrays: Any, inputs: list[Any]) -> Any:
-        return in_scope(layer.forward, arrays, structure.build(inputs))
+    def primal(given: Traceable, inputs: list[jax.Array]) -> tuple[PyTree, Arrays]:
+        y, inner = fork.run(lambda scope: run_forward(scope, inputs), given)
+        draws.append(inner.frame.draws)
+        return y, inner.frame.written
 
-    def forward(arrays: Any, inputs: list[Any]) -> Any:
-        y, written = primal(arrays, inputs)
-        return (y, written), (arrays, inputs, y)
+    def forward_rule(given: Traceable, inputs: list[jax.Array]) -> tuple[PyTree, _Saved]:
+        y, written = primal(given, inputs)
+        return (y, written), (given, inputs, y)
 
-    def backward(saved: Any, cotangents: Any) -> Any:
-        arrays, inputs, y = saved
+    def backward_rule(saved: _Saved, cotangents: tuple[PyTree, Arrays]) -> PyTree:
+        given, inputs, y = saved
         x = structure.build(inputs)
         try:
-            (of_x, of_weights), _ = in_scope(layer.backward, arrays, x, y, cotangents[0])
+            (of_x, of_weights), _ = fork.run(lambda s: backward(s, x, y, cotangents[0]), given)
             leaves = structure.treedef.flatten_up_to(of_x) if of_x is not None else None
             of_inputs = [
                 _checked(f"input{name}", leaves and leaves[slot], array)
                 for name, slot, array in zip(structure.paths, structure.slots, inputs, strict=True)
             ]
-            return (_by_path(of_weights, arrays[0], path), None, None, None), of_inputs
+            of_given = _by_path(of_weights, given.weights, path), None, None, None
+            return Traceable._make(of_given), of_inputs
         except LayerError:
             raise
         except Exception as error:
             raise layer_error(layer, path, x, error) from error
 
     function = jax.custom_vjp(primal)
-    function.defvjp(forward, backward)
-    indices = [level.index for level in scope._levels]
-    y, written = function((weights, state, outer.key, indices), inputs)
-    scope._frame.draws = max(draws)
-    outer._changed.update(written)
-    outer.commit(jax.lax.stop_gradient(written))
+    function.defvjp(forward_rule, backward_rule)
+    requests, _ = requests_and_shapes(context, run_forward, inputs)
+    y, written = function(_requested(Traceable.of(context), requests), inputs)
+    context.frame.draws = max(draws)
+    context.commit(jax.lax.stop_gradient(written))
     return y
+
+
+def _requested(whole: Traceable, requests: Sequence[Request]) -> Traceable:
+    """Only the arrays that the layer uses, since `backward` owes a gradient for each weight."""
+    asked = {(request.collection, request.path) for request in requests}
+    weights = {path: x for path, x in whole.weights.items() if ("weights", path) in asked}
+    state = {path: x for path, x in whole.state.items() if ("state", path) in asked}
+    return whole._replace(weights=weights, state=state)
 
 
 def _by_path(gradients: Any, weights: Arrays, path: str) -> Arrays:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from abreast.nn.core._settings import Description
+from abreast.nn.core._settings import LayerSettings
 from abreast.trees import describe
 
 _CAUSE_LINES = 4
@@ -20,7 +20,7 @@ class _Text(str):
         return str(self)
 
 
-def layer_error(layer: Description, path: str, x: Any, cause: Exception | str) -> LayerError:
+def layer_error(layer: LayerSettings, path: str, x: Any, cause: Exception | str) -> LayerError:
     file, line = layer._site
     source = linecache.getline(file, line).strip()
     try:

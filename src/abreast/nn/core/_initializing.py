@@ -1,78 +1,24 @@
-"""Declaring a layer's arrays by tracing shapes, and then creating them in a few calls."""
+"""Creating the declared arrays, in a few calls."""
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from abreast.nn.core._paths import Paths
-from abreast.nn.core._scope import Arrays, Call, Collection, Frame, Request, Scope
+from abreast.nn.core._frames import Arrays, Collection, Request
 from abreast.nn.core._shapes import in_fast_eval_shape
 from abreast.programs import call_compiled
 from abreast.programs.passes import Sampler, run_on_host_keys, run_with_fast_random_bits
-from abreast.trees import PyTree, as_key, flatten, is_key, member_sharding, signature, static_key
+from abreast.trees import as_key, is_key, member_sharding, static_key
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # spreads the members' numbers over all 64 bits
 _MOST_HOST_DRAWS = 1 << 22  # more take NumPy longer than compiling does
-
-
-class Declared(NamedTuple):
-    requests: list[Request]
-    input_signature: PyTree
-    output_signature: PyTree
-    asked: list[Request]  # in order, with repeats
-
-
-def run_root(layer: Any, call: Call, frame: Frame, x: PyTree) -> PyTree:
-    paths = Paths()
-    paths.place(layer, "")
-    return Scope(call, frame, layer, "", paths)._run_at(layer, "", x, paths, ())
-
-
-def declare(
-    layer: Any, x: PyTree, training: bool, fold_constants: bool = False, member_traces: Any = None
-) -> Declared:
-    structure, arrays = flatten(x)
-    types = [jax.ShapeDtypeStruct(*signature(array)[:2]) for array in arrays]
-    declared: dict[tuple[Collection, str], Request] = {}
-    call = Call(training, True, declared, member_traces=member_traces)
-    outputs: list[Any] = []
-
-    def run(blank: Any, *arrays: Any) -> list[Any]:
-        call.blank = blank if fold_constants else None
-        with jax.ensure_compile_time_eval() if fold_constants else contextlib.nullcontext():
-            y = run_root(layer, call, Frame({}, {}, None), structure.build(arrays))
-        y_structure, y_arrays = flatten(y)
-        outputs.append(y_structure)
-        return y_arrays
-
-    shapes = jax.eval_shape(run, False, *types)
-    signatures = structure.build(types), outputs[0].build(shapes)
-    return Declared(list(declared.values()), *signatures, call.requests)
-
-
-def declare_for_creation(layer: Any, x: PyTree) -> Declared:
-    """In training mode, since what only training uses must exist too."""
-    declared = declare(layer, x, training=True)
-    if any(
-        _holds_tracer(init) for init in {id(r.init): r.init for r in declared.requests}.values()
-    ):
-        # An initializer built from jnp arithmetic has closed over a value of the trace.
-        return declare(layer, x, training=True, fold_constants=True)
-    return declared
-
-
-def _holds_tracer(value: Any) -> bool:
-    found = []
-    static_key(value, lambda part: found.append(isinstance(part, jax.core.Tracer)))
-    return any(found)
 
 
 def create(requests: Sequence[Request], rng: Any) -> tuple[Arrays, Arrays]:

@@ -8,21 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from abreast.nn.core._backward import run_with_backward
-from abreast.nn.core._errors import LayerError, layer_error
-from abreast.nn.core._initializing import create, declare, declare_for_creation, run_root
+from abreast.nn.core._declaring import declare_for_creation
+from abreast.nn.core._errors import layer_error
+from abreast.nn.core._frames import Arrays
+from abreast.nn.core._initializing import create
 from abreast.nn.core._model import Model, signature_from_json
-from abreast.nn.core._scope import Arrays, Call, Frame, Scope
-from abreast.nn.core._settings import Description
-from abreast.nn.core._shapes import in_fast_eval_shape, run_for_shapes
+from abreast.nn.core._runnable import Runnable
+from abreast.nn.core._scope import Scope
 from abreast.storage import FilePath, read_tree, reading
-from abreast.trees import PyTree, as_key, describe, flatten, is_array, is_inexact
-
-# State of this name sums over one call of a model, and starts each call from zero.
-BALANCE_LOSS = "balance_loss"
+from abreast.trees import PyTree, describe, flatten, is_inexact
 
 
-class Layer(Description):
+class Layer(Runnable):
     """An immutable description of a computation. It holds no arrays.
 
     A subclass lists its settings as annotated fields, which become the constructor along with a
@@ -38,20 +35,6 @@ class Layer(Description):
     >>> Affine(2).init(jnp.ones(3))(jnp.ones(3)).tolist()
     [3.0, 3.0]
     """
-
-    n_in = 1
-    n_out = 1
-
-    def forward(self, scope: Scope, x: PyTree) -> PyTree:
-        """The layer's output."""
-        raise NotImplementedError(f"{type(self).__name__} must define forward(self, scope, x).")
-
-    def backward(self, scope: Scope, x: PyTree, y: PyTree, grad: PyTree) -> tuple[PyTree, Arrays]:
-        """Optional: the gradient of `x`, and a dict of the gradients of its weights by name.
-
-        The scope has the weights, the state and the draws that `forward` had.
-        """
-        raise NotImplementedError(f"{type(self).__name__} is differentiated by JAX.")
 
     @property
     def sublayers(self) -> tuple["Layer", ...]:
@@ -89,72 +72,6 @@ class Layer(Description):
                 file, like, lambda p: not weights_only or p.startswith(".weights")
             )
         return model
-
-    def pure_fn(
-        self, x: PyTree, weights: Arrays, state: Arrays, key: Any = None, training: bool = False
-    ) -> tuple[PyTree, Arrays]:
-        """The output and the new state, as a pure function for `jit` and `grad`."""
-        state = {
-            path: jnp.zeros_like(value) if path.rpartition("/")[2] == BALANCE_LOSS else value
-            for path, value in state.items()
-        }
-        frame = Frame(weights, state, None if key is None else as_key("rng", key))
-        if any(map(_is_numpy, jax.tree.leaves(x))):  # so that layers see what they would in a jit
-            x = jax.tree.map(lambda leaf: jnp.asarray(leaf) if _is_numpy(leaf) else leaf, x)
-        y = run_root(self, Call(training, in_fast_eval_shape()), frame, x)
-        return y, {**state, **frame.written}
-
-    def output_signature(self, x: PyTree = (), training: bool = False) -> PyTree:
-        """The shapes and dtypes of the output for inputs like `x`."""
-        return declare(self, x, training).output_signature
-
-    def __call__(self, x: PyTree = (), rng: Any = None, training: bool = False) -> PyTree:
-        """Runs a layer that has no weights and no state."""
-        return self.pure_fn(x, {}, {}, rng, training)[0]
-
-    def _first_starved(self, available: int) -> tuple["Layer", int] | None:
-        """Given too few inputs, the sublayer that would run short, and how many it would get."""
-        return None
-
-    def _run(self, scope: Scope, x: PyTree) -> PyTree:
-        x = self._checked_input(scope, x)
-        try:
-            if scope._call.shapes_only:
-                y = run_for_shapes(self, scope, x)
-            elif type(self).backward is Layer.backward:
-                y = self.forward(scope, x)
-            else:
-                y = run_with_backward(self, scope, x)
-            if self.n_out == 1:
-                return y
-            if not isinstance(y, tuple | list) or len(y) != self.n_out:
-                raise ValueError(f"n_out is {self.n_out}, but it gave {_count(y)}.")
-            return tuple(y)
-        except LayerError:
-            raise
-        except Exception as error:
-            raise layer_error(self, scope._path, x, error) from error
-
-    def _checked_input(self, scope: Scope, x: PyTree) -> PyTree:
-        if self.n_in == 1:
-            return x
-        if _count(x) == self.n_in:
-            return tuple(x)
-        layer, count = self, _count(x)
-        while count < layer.n_in and (starved := layer._first_starved(count)):
-            layer, count = starved
-        cause = f"It takes {layer.n_in} inputs, but gets {count}."
-        if layer is not self:
-            cause += f" The {type(self).__name__} around it needs {self.n_in}, and got {_count(x)}."
-        raise layer_error(layer, scope._paths.get(layer) or scope._path, x, cause)
-
-
-def _is_numpy(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and is_array(value)
-
-
-def _count(packed: PyTree) -> int:
-    return len(packed) if isinstance(packed, tuple | list) else 1
 
 
 def pack(items: Sequence[Any]) -> PyTree:

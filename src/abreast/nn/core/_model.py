@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from abreast.mapping import on_auto_axes
+from abreast.nn.core._frames import Arrays
 from abreast.nn.core._one_member import take_member
-from abreast.nn.core._scope import Arrays
+from abreast.nn.core._runnable import Runnable
 from abreast.programs import call_compiled
 from abreast.storage import FilePath, save
 from abreast.support import format_bytes, format_table
@@ -29,9 +30,6 @@ from abreast.trees import (
     with_auto_axes,
 )
 
-if TYPE_CHECKING:
-    from abreast.nn.core._layer import Layer
-
 _STATE = jax.tree_util.GetAttrKey("state")
 
 
@@ -47,7 +45,7 @@ class Model:
         input_signature: the shapes that it was initialized on; static.
     """
 
-    layer: "Layer"
+    layer: Runnable
     weights: Arrays
     state: Arrays
     input_signature: PyTree = None

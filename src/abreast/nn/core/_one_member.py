@@ -3,9 +3,10 @@
 import operator
 from typing import Any
 
-from abreast.nn.core._initializing import declare
+from abreast.nn.core._context import MemberTrace
+from abreast.nn.core._declaring import declare
+from abreast.nn.core._frames import Arrays
 from abreast.nn.core._paths import is_under
-from abreast.nn.core._scope import Arrays, MemberTrace
 from abreast.trees import PyTree
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from abreast.nn.core._settings import Description
+from abreast.nn.core._settings import LayerSettings
 
 
 def join(parent: str, child: str) -> str:
@@ -16,22 +16,22 @@ def is_under(path: str, parent: str) -> bool:
 class Paths:
     """The path of each layer object. One that is met again keeps its first, and so its weights."""
 
-    def __init__(self, known: dict[int, tuple[Description, str]] | None = None) -> None:
+    def __init__(self, known: dict[int, tuple[LayerSettings, str]] | None = None) -> None:
         self._known = dict(known or {})  # holds the layers, so that their ids are not reused
 
     def copy(self) -> "Paths":
         return Paths(self._known)
 
-    def get(self, layer: Description) -> str | None:
+    def get(self, layer: LayerSettings) -> str | None:
         return self._known.get(id(layer), (None, None))[1]
 
-    def place(self, layer: Description, path: str) -> str:
+    def place(self, layer: LayerSettings, path: str) -> str:
         """The layer's path, after giving `path` to it, and paths to its sublayers, if it is new."""
         if id(layer) in self._known:
             return self._known[id(layer)][1]
         self._known[id(layer)] = layer, path
-        if not layer._has_members:
-            owners: dict[str, Description] = {}
+        if not layer.has_members:
+            owners: dict[str, LayerSettings] = {}
             for name, child in layer._children:
                 if owners.setdefault(name, child) is not child:
                     raise ValueError(_taken(join(path, name)))
@@ -43,7 +43,7 @@ class Paths:
 class InlineNames:
     """The names of the layers that one call of a layer has run without holding them in a field."""
 
-    names: dict[int, tuple[Description, str]] = dataclasses.field(default_factory=dict)
+    names: dict[int, tuple[LayerSettings, str]] = dataclasses.field(default_factory=dict)
     counts: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def copy(self) -> "InlineNames":
@@ -53,7 +53,7 @@ class InlineNames:
         self.names.update(other.names)
         self.counts.update(other.counts)
 
-    def name(self, layer: Description, parent: Description) -> str:
+    def name(self, layer: LayerSettings, parent: LayerSettings) -> str:
         # A layer that has a path already is counted too, so a second trace counts as the first did.
         if id(layer) not in self.names:
             name = layer.name if layer._names_its_path else None

@@ -1,293 +1,237 @@
-"""`Scope`: everything that varies while a layer runs."""
+"""`Scope`: all that a layer, built in or not, can ask of the model around it."""
 
 import dataclasses
-import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
+from jax.sharding import Mesh
+from jax.typing import ArrayLike, DTypeLike
 
-from abreast.nn.core._paths import InlineNames, Paths, join
-from abreast.nn.core._settings import Description, check_name
-from abreast.trees import PyTree, describe, note_mode
-
-Initializer = Callable[[jax.Array, tuple[int, ...], Any], Any]
-Arrays = dict[str, Any]
-Collection = Literal["weights", "state"]
-
-# Draws count up from zero, so keys derived under these never meet one that a layer was handed.
-_STEP_TAG, _MEMBER_TAG = np.uint32(2**32 - 1), np.uint32(2**32 - 2)
+from abreast.nn.core._context import Context, Level, MemberTrace
+from abreast.nn.core._frames import Collection, DeclaringFrame, Initializer, Request
+from abreast.nn.core._paths import Paths, join
+from abreast.nn.core._settings import LayerSettings, check_name
+from abreast.trees import PyTree, describe, is_inexact, note_mode
 
 
-class Request(NamedTuple):
-    """A layer's wish for an array. `stack` gives the member axes that come before its shape."""
-
-    collection: Collection
-    path: str
-    shape: tuple[int, ...]
-    dtype: Any
-    init: Initializer
-    stack: tuple[int, ...]
-    mesh: Any = None  # over which the first member axis is spread
-
-
-class MemberTrace(NamedTuple):
-    """One kind of member, as the layer at the path `owner` ran it."""
-
-    owner: str
-    path: str
-    layer: Description
-    members: tuple[int, ...]
-    inputs: PyTree
-    requests: list[Request]
-
-
-@dataclasses.dataclass
-class Call:
-    """What is common to one whole call of a model.
-
-    Attributes:
-        shapes_only: values do not matter, so draws and equal layers may be skipped.
-        declared: while initializing, the requests so far; None when the arrays exist.
-        requests: when only shapes matter, every request in order.
-        traced: when only shapes matter, what each layer gave for each input.
-        oldest_inline: the lowest serial among inline layers; -1 once a `Shared` has run.
-        blank: a traced zero to make placeholders from, where constants are being folded.
-        member_traces: where to note each kind of member, if one is to be taken out.
-    """
-
-    training: bool
-    shapes_only: bool = False
-    declared: dict[tuple[Collection, str], Request] | None = None
-    requests: list[Request] = dataclasses.field(default_factory=list)
-    traced: dict[Any, Any] = dataclasses.field(default_factory=dict)
-    oldest_inline: float = math.inf
-    blank: Any = None
-    member_traces: list[MemberTrace] | None = None
-
-    def placeholder(self, shape: Sequence[int], dtype: Any, weak: bool = False) -> Any:
-        zeros = jnp.zeros_like(jax.ShapeDtypeStruct((), dtype, weak_type=weak))
-        if self.blank is not None:
-            zeros = jax.lax.select(self.blank, zeros, zeros)
-        return jax.lax.broadcast(zeros, shape)
-
-
-@dataclasses.dataclass
-class Frame:
-    """The arrays as one level of JAX transforms sees them.
-
-    Attributes:
-        read_only: why state cannot be written here, if it cannot.
-        is_foreign: a raw JAX transform lies between this frame and the model's call.
-    """
-
-    weights: Mapping[str, Any]
-    state: Mapping[str, Any]
-    key: Any
-    draws: int = 0
-    read_only: str | None = None
-    is_foreign: bool = False
-    written: Arrays = dataclasses.field(default_factory=dict)
-    trace: Any = dataclasses.field(default_factory=get_opaque_trace_state)
-
-    @property
-    def is_under_raw_transform(self) -> bool:
-        return self.is_foreign or self.trace != get_opaque_trace_state()
-
-
-class Level(NamedTuple):
-    """One enclosing layer of many members.
-
-    Attributes:
-        index: which member this is.
-        axes: the member axes of weights and of state.
-        path: the enclosing layer's.
-        outer_paths: the paths outside it, where `Shared` layers live.
-    """
-
-    index: Any
-    axes: Mapping[Collection, tuple[int, ...]]
-    path: str
-    outer_paths: Paths
-    mesh: Any = None
-
-
-@dataclasses.dataclass(eq=False, repr=False)
 class Scope:
     """Hands a layer its weights, state and random keys, and runs its sublayers.
 
-    A scope is valid only during the call that received it.
+    `Layer.forward` and the functions given to `nn` transforms receive one. It is valid only during
+    that call.
+
+    >>> from abreast import nn
+    >>> def count(scope, x):
+    ...     calls = scope.state("calls", (), jax.nn.initializers.zeros)
+    ...     scope.set_state("calls", calls + 1)
+    ...     return x * scope.weight("w", x.shape, jax.nn.initializers.ones)
+    >>> _, model = nn.transform(count).init(jnp.ones(2)).apply(jnp.ones(2))
+    >>> model.state["calls"].item()
+    1.0
     """
 
-    _call: Call
-    _frame: Frame
-    _layer: Description
-    _path: str
-    _paths: Paths
-    _levels: tuple[Level, ...] = ()
-    _inline: InlineNames = dataclasses.field(default_factory=InlineNames)
-    _is_open: bool = True
+    def __init__(self, context: Context) -> None:
+        self._context = context
 
     @property
     def training(self) -> bool:
         """Whether the model was called in training mode."""
-        return self._call.training
-
-    def _runs_in_training(self, layer: str) -> bool:
-        """`training`, for a layer that would do nothing useful in a fit without it."""
-        if not self._call.shapes_only:
-            note_mode(layer, self.training)
-        return self.training
+        return self._context.training
 
     @property
     def initializing(self) -> bool:
         """Whether weights are being declared. Their values mean nothing then."""
-        return self._call.declared is not None
+        return isinstance(self._context.frame, DeclaringFrame)
+
+    @property
+    def shapes_only(self) -> bool:
+        """Whether only shapes and dtypes matter, as in `init` and `fast_eval_shape`.
+
+        A layer may then skip what is slow to trace, if it still asks for the same arrays.
+        """
+        return self._context.shapes is not None
+
+    @property
+    def path(self) -> str:
+        """This layer's path, with which those of its arrays begin. The root's is empty."""
+        return self._context.path
+
+    def is_training_for(self, purpose: str) -> bool:
+        """`training`, for a layer that is useless in a fit without it.
+
+        Args:
+            purpose: what needs it, such as "Dropout". `fit` names this in its warning about a loss
+                that leaves out `training=True`.
+        """
+        if not self.shapes_only:
+            note_mode(purpose, self.training)
+        return self.training
 
     def weight(
-        self, name: str, shape: Sequence[int], init: Initializer, dtype: Any = jnp.float32
+        self, name: str, shape: Sequence[int], init: Initializer, dtype: DTypeLike = jnp.float32
     ) -> jax.Array:
-        """The weight `name` of this layer. `init(key, shape, dtype)` makes it, after the trace."""
-        return self._fetch("weights", name, shape, init, dtype)
+        """The weight `name` of this layer.
+
+        Args:
+            name: the last part of its path.
+            shape: for one member; it may follow the shape of the input.
+            init: `init(key, shape, dtype)` makes it. It runs after the trace, so it can depend on
+                shapes and settings but not on values.
+            dtype: in which it is stored.
+
+        Returns:
+            An array of that shape, which is a placeholder while `initializing`.
+        """
+        return self._array("weights", name, shape, init, dtype)
 
     def state(
-        self, name: str, shape: Sequence[int], init: Initializer, dtype: Any = jnp.float32
+        self, name: str, shape: Sequence[int], init: Initializer, dtype: DTypeLike = jnp.float32
     ) -> jax.Array:
-        """The current value of the state `name` of this layer."""
-        return self._fetch("state", name, shape, init, dtype)
+        """The current value of the state `name` of this layer. Arguments are as for `weight`."""
+        return self._array("state", name, shape, init, dtype)
 
-    def set_state(self, name: str, value: Any) -> None:
-        """Replaces the state `name`, which `state` must have declared."""
-        self._check_can("write state")
-        if self._frame.read_only:
-            raise RuntimeError(f"State is read-only {self._frame.read_only}, so {name!r} is too.")
-        path, declared = join(self._path, name), self._call.declared
-        old = self._frame.state.get(path) if declared is None else declared.get(("state", path))
-        if old is None:
+    def set_state(self, name: str, value: ArrayLike) -> None:
+        """Replaces the state `name`, which `state` must have declared.
+
+        Args:
+            name: as given to `state`.
+            value: of the declared shape. It is cast to the declared dtype.
+        """
+        frame, path = self._context.frame, join(self.path, name)
+        self._context.check_can("write state")
+        if frame.read_only:
+            raise RuntimeError(f"State is read-only {frame.read_only}, so {name!r} is too.")
+        if (old := frame.state_like(path)) is None:
             raise KeyError(f"There is no state {path!r}. Declare it first, with scope.state.")
-        value = jnp.asarray(value)
-        would_truncate = jnp.issubdtype(value.dtype, np.inexact) > jnp.issubdtype(
-            old.dtype, np.inexact
-        )
-        if value.shape != old.shape or would_truncate:
+        new = jnp.asarray(value)
+        would_truncate = is_inexact(new) and not jnp.issubdtype(old.dtype, np.inexact)
+        if new.shape != old.shape or would_truncate:
             raise ValueError(
                 f"The state {path!r} is {np.dtype(old.dtype)}{list(old.shape)}, so it cannot be "
-                f"set to {describe(value)}. Declare it as it will be."
+                f"set to {describe(new)}. Declare it as it will be."
             )
-        if declared is None:
-            is_same = value.dtype == old.dtype and not value.weak_type
-            self._frame.written[path] = value if is_same else value.astype(old.dtype)
+        is_same = new.dtype == old.dtype and not new.weak_type
+        frame.write(path, new if is_same else new.astype(old.dtype))
 
     def rng(self) -> jax.Array:
         """A fresh random key."""
-        self._check_can_draw()
-        frame = self._frame
-        if self._call.shapes_only:
-            return self._call.placeholder((), _key_dtype()) if frame.key is None else frame.key  # type: ignore[no-any-return]
-        key, frame.draws = frame.key, frame.draws + 1
-        for level in self._levels:
-            key = jax.random.fold_in(jax.random.fold_in(key, _MEMBER_TAG), level.index)
-        return jax.random.fold_in(key, frame.draws - 1)
+        return self._context.draw()
 
-    def run(self, layer: Any, x: PyTree = ()) -> PyTree:
-        """Runs a sublayer on its packed input."""
-        self._check_open()
-        if not isinstance(layer, Description):
-            raise TypeError(f"scope.run needs a layer, not {describe(layer)}. Wrap it in nn.Fn.")
-        path = self._paths.get(layer) if id(layer) in self._layer._child_ids else None
+    def run(self, layer: LayerSettings, x: PyTree = ()) -> PyTree:
+        """Runs a sublayer on its packed input.
+
+        Args:
+            layer: one from this layer's fields, or one built inline.
+            x: `()` for no input, the bare value for one, a tuple for more.
+
+        Returns:
+            Its output, packed likewise.
+        """
+        context = self._context_to_run(layer)
+        path = context.paths.get(layer) if id(layer) in context.layer._child_ids else None
         if path is None:
-            name = self._inline.name(layer, self._layer)
-            path = self._paths.place(layer, join(self._path, name))
-            if self._call.shapes_only:
+            name = context.inline.name(layer, context.layer)
+            path = context.paths.place(layer, join(self.path, name))
+            if context.shapes is not None:
                 oldest = min(held._serial for held in layer._family)
-                self._call.oldest_inline = min(self._call.oldest_inline, oldest)
-        return self._run_at(layer, path, x, self._paths, self._levels)
+                context.shapes.oldest_inline = min(context.shapes.oldest_inline, oldest)
+        return context.enter(layer, path, x)
 
-    def _run_at(
-        self, layer: Any, path: str, x: PyTree, paths: Paths, levels: tuple[Level, ...]
+    def run_member(
+        self,
+        layer: LayerSettings,
+        x: PyTree,
+        *,
+        name: str,
+        index: ArrayLike,
+        members: Sequence[int],
+        state_axes: Sequence[int] = (),
+        mesh: Mesh | None = None,
     ) -> PyTree:
-        scope = Scope(self._call, self._frame, layer, path, paths, levels)
-        try:
-            return layer._run(scope, x)
-        finally:
-            scope._is_open = False
+        """Runs one of several copies of `layer`, whose arrays are stacked on a first axis.
 
-    def _stack(self, collection: Collection) -> tuple[int, ...]:
-        return tuple(size for level in self._levels for size in level.axes[collection])
+        Call it in a function from `nn.lift` that is given one row of each such array, and set
+        `has_members` on the calling layer.
 
-    def _fetch(
-        self, collection: Collection, name: str, shape: Any, init: Initializer, dtype: Any
+        Args:
+            layer: what each of them runs.
+            x: this member's packed input.
+            name: the path of the stacked arrays, under this layer's own.
+            index: this member's number, which may be traced. It gives the member its own draws.
+            members: the numbers of all that are stacked there, in the order of the rows.
+            state_axes: the sizes of any axes that state has before the member axis.
+            mesh: over whose first axis `init` spreads the rows.
+
+        Returns:
+            This member's packed output.
+        """
+        context, path = self._context_to_run(layer), join(self.path, name)
+        axis, shapes = (len(members),), context.shapes
+        level = Level(
+            {"weights": axis, "state": (*state_axes, *axis)}, self.path, context.paths, mesh
+        )
+        levels, indices = (*context.levels, level), (*context.indices, index)
+        inside = dataclasses.replace(context, paths=Paths(), levels=levels, indices=indices)
+        first = 0 if shapes is None else len(shapes.requests)
+        y = inside.enter(layer, inside.paths.place(layer, path), x)
+        if shapes is not None and shapes.members is not None and not context.levels:
+            shapes.oldest_inline = -1  # so that an equal layer elsewhere is traced, and noted, too
+            inputs, asked = jax.eval_shape(lambda: x), shapes.requests[first:]
+            shapes.members.append(MemberTrace(self.path, path, layer, (*members,), inputs, asked))
+        return y
+
+    def run_shared(self, layer: LayerSettings, x: PyTree = ()) -> PyTree:
+        """As `run`, but in `run_member` all members get one copy of `layer` and of its draws."""
+        context = self._context_to_run(layer)
+        if not context.levels:
+            return context.enter(layer, context.paths.place(layer, join(self.path, "layer")), x)
+        level, levels, indices = context.levels[-1], context.levels[:-1], context.indices[:-1]
+        inside = self.path[len(level.path) :].lstrip("/")
+        path = level.outer_paths.place(layer, join(level.path, f"shared/{inside}"))
+        if context.shapes is not None:
+            context.shapes.oldest_inline = -1  # a tie to the outside, which an equal layer may lack
+        outer = dataclasses.replace(
+            context, paths=level.outer_paths, levels=levels, indices=indices
+        )
+        return outer.enter(layer, path, x)
+
+    def _context_to_run(self, layer: object) -> Context:
+        self._context.check_open()
+        if not isinstance(layer, LayerSettings):
+            raise TypeError(f"scope.run needs a layer, not {describe(layer)}. Wrap it in nn.Fn.")
+        return self._context
+
+    def _array(
+        self,
+        collection: Collection,
+        name: str,
+        shape: Sequence[int],
+        init: Initializer,
+        dtype: DTypeLike,
     ) -> jax.Array:
-        self._check_open()
+        context = self._context
+        context.check_open()
         check_name("name", name)
         if not callable(init):
             raise TypeError(
                 f"`init` of {name!r} must be a function (key, shape, dtype), such as "
                 f"jax.nn.initializers.zeros, not {describe(init)}."
             )
-        shape = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
-        dtype = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
-        path = join(self._path, name)
-        stack, mesh = self._stack(collection), self._levels[0].mesh if self._levels else None
-        array = self._grant(Request(collection, path, shape, dtype, init, stack, mesh))
-        return jnp.asarray(self._call.placeholder(shape, dtype) if array is None else array)
-
-    def _grant(self, request: Request) -> Any:
-        """The requested array, or None after declaring it."""
-        call, frame, (collection, path, shape, *_) = self._call, self._frame, request
-        if call.shapes_only:
-            call.requests.append(request)
-        if call.declared is not None:
-            found = call.declared.setdefault((collection, path), request).shape
-            array = None
-        else:
-            array = frame.weights.get(path)
-            if collection == "state":
-                array = frame.written.get(path, frame.state.get(path))
-            if array is None:
-                raise KeyError(
-                    f"{path!r} is not among the {collection}. Get them from init, and call the "
-                    "model that it returns."
-                )
-            shape = (*request.stack[len(self._stack(collection)) :], *shape)
-            found = array.shape
-        if found != shape:
-            raise ValueError(
-                f"{path!r} has shape {found}, but this input needs {shape}. A layer's "
-                f"{collection} must suit every input that it is used on."
-            )
-        return array
-
-    def _step_key(self, key: Any, step: Any) -> Any:
-        if key is None or self._call.shapes_only:
-            return key
-        return jax.random.fold_in(jax.random.fold_in(key, _STEP_TAG), step)
-
-    def _check_can_draw(self) -> None:
-        self._check_can("draw a key")
-        if self._frame.key is None and not self.initializing:
-            raise ValueError("This layer draws random numbers, but no key was given. Pass `rng`.")
-
-    def _check_can(self, action: str) -> None:
-        self._check_open()
-        if self._frame.is_under_raw_transform:
-            raise RuntimeError(
-                f"A layer cannot {action} under a raw JAX transform, which would lose or repeat "
-                "it. Use its namesake (nn.scan, nn.cond, nn.switch, nn.fori_loop, nn.while_loop, "
-                "nn.vmap, nn.jit, nn.remat, nn.grad), and the scope that it hands your function."
-            )
-
-    def _check_open(self) -> None:
-        if not self._is_open:
-            raise RuntimeError(
-                f"The scope of {self._path or 'the root'!r} was used after its call had ended. "
-                "Use the scope that `forward` or an nn transform (nn.scan, nn.jit...) hands you."
-            )
+        sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+        stored = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+        stack, mesh = context.stack(collection), context.levels[0].mesh if context.levels else None
+        request = Request(collection, join(self.path, name), sizes, stored, init, stack, mesh)
+        if (array := context.grant(request)) is not None:
+            return jnp.asarray(array)
+        assert context.shapes is not None  # only shapes are ever declared
+        return context.shapes.placeholder(sizes, stored)
 
 
-def _key_dtype() -> Any:
-    return jax.eval_shape(jax.random.key, 0).dtype
+def context_of(scope: Scope) -> Context:
+    """The one way behind a scope, for the transforms in `core`."""
+    if not isinstance(scope, Scope):
+        raise TypeError(f"An nn transform takes the scope first, not a {type(scope).__name__}.")
+    return scope._context

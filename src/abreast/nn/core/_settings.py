@@ -57,14 +57,15 @@ def check_name(argument: str, name: Any) -> None:
 
 @dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field,))
 @dataclasses.dataclass(eq=False, repr=False)
-class Description(metaclass=_Freezing):
+class LayerSettings(metaclass=_Freezing):
     """The part of `Layer` that knows nothing about running."""
 
     name: str | None = dataclasses.field(default=None, kw_only=True)
 
     _names_its_path: ClassVar[bool] = True
-    # Its sublayers are members, whose paths and ties are apart from everything outside.
-    _has_members: ClassVar[bool] = False
+    # Set this in a layer that uses `Scope.run_member`. Its sublayers are then members,
+    # whose paths and ties are apart from everything outside.
+    has_members: ClassVar[bool] = False
     # The field whose items take their bare index as their path.
     _listed_field: ClassVar[str | None] = None
 
@@ -101,7 +102,10 @@ class Description(metaclass=_Freezing):
     def __eq__(self, other: object) -> bool:
         if self is other:
             return True
-        return isinstance(other, Description) and (self.name, self._key) == (other.name, other._key)
+        return isinstance(other, LayerSettings) and (self.name, self._key) == (
+            other.name,
+            other._key,
+        )
 
     def __repr__(self) -> str:
         children = [f"{path}: {child!r}" for path, child in self._children]
@@ -123,7 +127,7 @@ class Description(metaclass=_Freezing):
         return f"{type(self).__name__}({', '.join(settings)})"
 
     @functools.cached_property
-    def _children(self) -> tuple[tuple[str, "Description"], ...]:
+    def _children(self) -> tuple[tuple[str, "LayerSettings"], ...]:
         """The layers in its fields, each with the path that it takes here."""
         return tuple(
             (layer.name if layer.name and layer._names_its_path else path, layer)
@@ -137,17 +141,17 @@ class Description(metaclass=_Freezing):
         return frozenset(id(child) for _, child in self._children)
 
     @functools.cached_property
-    def _contents(self) -> tuple[_Key, list["Description"]]:
+    def _contents(self) -> tuple[_Key, list["LayerSettings"]]:
         """Its settings with a blank for each layer in them, closures included, and those layers."""
-        held: list[Description] = []
+        held: list[LayerSettings] = []
 
         def blank_layers(value: Any) -> Hashable:
-            if isinstance(value, Description):
+            if isinstance(value, LayerSettings):
                 held.append(value)
                 return "layer"
             if inspect.isfunction(value):
                 named = named_globals(value)
-                held.extend(layer for layer in named if isinstance(layer, Description))
+                held.extend(layer for layer in named if isinstance(layer, LayerSettings))
             return None
 
         cls: type = type(self)
@@ -162,7 +166,7 @@ class Description(metaclass=_Freezing):
         return _Key(cls, *settings), held
 
     @functools.cached_property
-    def _family(self) -> list["Description"]:
+    def _family(self) -> list["LayerSettings"]:
         """Itself and every layer that it holds at any depth, once each."""
         family, seen = [self], {id(self)}
         for layer in family:
@@ -184,7 +188,7 @@ class Description(metaclass=_Freezing):
         )
 
 
-_HOLDERS = Description, tuple, list, dict
+_HOLDERS = LayerSettings, tuple, list, dict
 _PLAIN = frozenset({type(None), bool, int, str})
 
 
@@ -201,8 +205,8 @@ def _default_functions(cls: Any) -> dict[int, Hashable]:
     return {id(f): _setting_key(f) for f in defaults if is_ours and callable(f)}
 
 
-def _layers_in(path: str, value: Any) -> Iterator[tuple[str, Description]]:
-    if isinstance(value, Description):
+def _layers_in(path: str, value: Any) -> Iterator[tuple[str, LayerSettings]]:
+    if isinstance(value, LayerSettings):
         yield path, value
     elif isinstance(value, tuple | list | dict):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):

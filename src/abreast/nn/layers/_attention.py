@@ -50,10 +50,10 @@ class _Attending(Weighted):
         return x, context, mask if mask is None else jnp.asarray(mask, bool)
 
     def _dropout_key(self, scope: Scope) -> Any:
-        if not (self.dropout and scope._runs_in_training("attention's dropout")):
+        if not (self.dropout and scope.is_training_for("attention's dropout")):
             return None
-        scope._check_can_draw()
-        return None if scope._call.shapes_only else scope.rng()
+        key = scope.rng()
+        return None if scope.shapes_only else key
 
     def _attend(self, budget: float = math.inf) -> Attend:
         most = _CPU_SCORES if current_backend() == "cpu" else _ACCELERATOR_SCORES
@@ -137,7 +137,7 @@ class Attention(_Attending):
         )
         key = self._dropout_key(scope)
         keys = key if key is None else jax.random.split(key, (len(x), self.groups))
-        is_free = self.memory is None or scope._call.shapes_only
+        is_free = self.memory is None or scope.shapes_only
         y = (self._projected_whole if is_free else self._head_by_head)(
             scope, x, context, mask, keys
         )

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from abreast.nn.core import (
-    Description,
     Layer,
+    LayerSettings,
     Model,
     Scope,
     checked_layer,
@@ -83,7 +83,7 @@ def add_lora(
     return model.replace(layer=layer, weights={**weights, **create(new, rng)[0]})
 
 
-def _dense_layers(layer: Description, path: str) -> list[tuple[str, Dense]]:
+def _dense_layers(layer: LayerSettings, path: str) -> list[tuple[str, Dense]]:
     if isinstance(layer, Dense):
         return [(path, layer)]
     return [

@@ -66,7 +66,7 @@ class BatchNorm(_Norm):
         wide = jnp.asarray(x, wide_dtype(x.dtype))
         mean = scope.state("mean", x.shape[-1:], initializers.zeros, wide.dtype)
         variance = scope.state("variance", x.shape[-1:], initializers.ones, wide.dtype)
-        if scope._runs_in_training("BatchNorm"):
+        if scope.is_training_for("BatchNorm"):
             running = {"mean": mean, "variance": variance}
             mean = self._batch_mean(wide)
             variance = self._batch_mean(jnp.square(wide - mean))
@@ -91,15 +91,15 @@ class Dropout(Layer):
         check_rate("rate", self.rate)
 
     def forward(self, scope: Scope, x: Any) -> Any:
-        if self.rate == 0 or not scope._runs_in_training("Dropout"):
+        if self.rate == 0 or not scope.is_training_for("Dropout"):
             return x
-        if scope._call.shapes_only:
-            scope._check_can_draw()
+        key = scope.rng()
+        if scope.shapes_only:
             return jnp.asarray(x, jnp.result_type(x, float))
         shape = list(x.shape)
         for axis in self.shared_axes:
             shape[axis] = 1
-        return drop(scope.rng(), self.rate, x, shape)
+        return drop(key, self.rate, x, shape)
 
 
 def check_rate(argument: str, rate: float) -> None:

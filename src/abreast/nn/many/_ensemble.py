@@ -29,7 +29,7 @@ class Ensemble(Layer):
         chunk: as for `ab.map`, as are `memory`, `strategy` and `mesh`.
     """
 
-    _has_members = True
+    has_members = True
 
     layer: Any
     n: int | None = None
@@ -62,9 +62,7 @@ class Ensemble(Layer):
             "mesh": self.mesh,
         }
         out_axes = {"output": 0, "own": 0, "shared state": None}
-        mapped = vmap(
-            member, (0, 0, self.in_axis), out_axes, **{} if scope._call.shapes_only else how
-        )
+        mapped = vmap(member, (0, 0, self.in_axis), out_axes, **{} if scope.shapes_only else how)
         members = runner.as_members()
         result = mapped(members, np.arange(len(members), dtype=np.uint32), x)
         for kind in kinds_of(result["own"]):

@@ -22,7 +22,7 @@ class Experts(Layer):
     load-balancing loss with `nn.balance_loss`.
     """
 
-    _has_members = True
+    has_members = True
 
     expert: Any
     n: int | None = None

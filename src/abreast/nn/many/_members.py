@@ -1,16 +1,25 @@
 """What the layers of many members have in common: stacked arrays, and running one member."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
 import jax
+from jax.typing import ArrayLike
 
 from abreast.mapping import Members
 from abreast.nn.combinators import Wrapper, as_layer
-from abreast.nn.core import Arrays, Layer, Level, MemberTrace, Paths, Scope, is_under, join, lift
+from abreast.nn.core import Arrays, Layer, Scope, is_under, join, lift
 from abreast.support import checked_count
-from abreast.trees import Kind, NodeRules, PyTree, flatten, from_kinds, register_node
+from abreast.trees import (
+    Kind,
+    NodeRules,
+    PyTree,
+    flatten,
+    from_kinds,
+    register_node,
+    sort_into_kinds,
+)
 
 
 class Shared(Wrapper):
@@ -19,17 +28,10 @@ class Shared(Wrapper):
     It crosses the innermost such layer. On an input that all members share, it runs once.
     """
 
-    _has_members = True
+    has_members = True
 
     def forward(self, scope: Scope, x: PyTree) -> PyTree:
-        if not scope._levels:
-            path = scope._paths.place(self.layer, join(scope._path, "layer"))
-            return scope._run_at(self.layer, path, x, scope._paths, ())
-        level = scope._levels[-1]
-        inside = scope._path[len(level.path) :].lstrip("/")
-        path = level.outer_paths.place(self.layer, join(level.path, f"shared/{inside}"))
-        scope._call.oldest_inline = -1  # a tie to the outside, which an equal layer may not have
-        return scope._run_at(self.layer, path, x, level.outer_paths, scope._levels[:-1])
+        return scope.run_shared(self.layer, x)
 
 
 class LayerKind(NamedTuple):
@@ -59,21 +61,23 @@ def as_members(argument: str, layers: Any, n: int | None) -> Layer | tuple[Layer
 
 def layer_kinds(owner: Layer, n: int | None) -> list[LayerKind]:
     """The kinds among the sublayers of `owner`; with `n`, each sublayer is a kind of n members."""
-    groups: dict[Hashable, tuple[str, Any, list[int]]] = {}
-    for i, (name, layer) in enumerate(owner._children):
-        shared = (id(held.layer) for held in layer._family if isinstance(held, Shared))
-        key = i if n is not None else (layer, *shared)
-        groups.setdefault(key, (name.removeprefix("layer/"), layer, []))[2].append(i)
-    kinds = [
-        LayerKind(name, layer, tuple(members if n is None else range(n)))
-        for name, layer, members in groups.values()
-    ]
+    children = [(name.removeprefix("layer/"), cast(Layer, x)) for name, x in owner._children]
+    if n is not None:
+        kinds = [LayerKind(name, layer, tuple(range(n))) for name, layer in children]
+    else:
+        alike = sort_into_kinds([flatten(_with_its_ties(layer)) for _, layer in children])
+        kinds = [LayerKind(*children[kind.members[0]], kind.members) for kind in alike]
     names = ["shared", *(kind.name for kind in kinds)]
     if len(set(names)) < len(names):
         raise ValueError(
             f"Members that differ need different names, other than 'shared': {names[1:]}."
         )
     return kinds
+
+
+def _with_its_ties(layer: Layer) -> tuple[Layer, list[int]]:
+    """Equal layers are of one kind only if what they share is the very same object."""
+    return layer, [id(held.layer) for held in layer._family if isinstance(held, Shared)]
 
 
 @jax.tree_util.register_dataclass
@@ -107,9 +111,8 @@ class MemberRunner:
         mesh: Any = None,
     ) -> None:
         self.kinds, self._state_axes, self._mesh = kinds, state_axes, mesh
-        self.paths = [join(scope._path, kind.name) for kind in kinds]
+        self.paths = [join(scope.path, kind.name) for kind in kinds]
         self.lifted = lift(scope, self._in_scope, read_only=read_only)
-        self.lifted._pin_start()  # so that draws do not depend on the order in which kinds run
         self.stacked = [
             MemberArrays(k, _under(self.lifted.weights, path), _under(self.lifted.state, path))
             for k, path in enumerate(self.paths)
@@ -148,21 +151,12 @@ class MemberRunner:
         own = _under(changed, self.paths[arrays.kind])
         return y, own, {path: value for path, value in changed.items() if path not in own}
 
-    def _in_scope(self, scope: Scope, number: int, index: Any, x: PyTree) -> PyTree:
-        kind, path, call = self.kinds[number], self.paths[number], scope._call
-        axis = (len(kind.members),)
-        axes: Any = {"weights": axis, "state": self._state_axes + axis}
-        levels = (*scope._levels, Level(index, axes, scope._path, scope._paths, self._mesh))
-        paths, first = Paths(), len(call.requests)
-        y = scope._run_at(kind.layer, paths.place(kind.layer, path), x, paths, levels)
-        if call.member_traces is not None and not scope._levels:
-            call.oldest_inline = -1  # so that an equal layer elsewhere is traced, and noted, too
-            shapes = jax.eval_shape(lambda: x)
-            trace = MemberTrace(
-                scope._path, path, kind.layer, kind.members, shapes, call.requests[first:]
-            )
-            call.member_traces.append(trace)
-        return y
+    def _in_scope(self, scope: Scope, number: int, index: ArrayLike, x: PyTree) -> PyTree:
+        name, layer, members = self.kinds[number]
+        axes, mesh = self._state_axes, self._mesh
+        return scope.run_member(
+            layer, x, name=name, index=index, members=members, state_axes=axes, mesh=mesh
+        )
 
 
 def _under(arrays: Arrays, path: str) -> Arrays:

@@ -20,7 +20,7 @@ class MultiHead(Layer):
     `num_parallel_heads` and `memory` are as for `ab.chunked_multihead_map`.
     """
 
-    _has_members = True
+    has_members = True
 
     head: Any
     num_heads: int
@@ -46,7 +46,7 @@ class MultiHead(Layer):
             refuse_shared_writes(shared, "a MultiHead")
             return y, own
 
-        is_real = not scope._call.shapes_only
+        is_real = not scope.shapes_only
         mapped = chunked_multihead_map(
             pair,
             in_has_batch_dim=(False, False, True, True, True),

@@ -15,7 +15,7 @@ from abreast.trees import PyTree
 class Repeat(Layer):
     """`n` copies of `block` in series, traced once. With `remat`, each is recomputed backwards."""
 
-    _has_members = True
+    has_members = True
 
     block: Any
     n: int

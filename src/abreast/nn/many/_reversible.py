@@ -20,7 +20,7 @@ class Reversible(Layer):
     and dropout is replayed exactly. Inputs are recovered by subtraction, to rounding.
     """
 
-    _has_members = True
+    has_members = True
     n_in = n_out = 2
 
     f: Any

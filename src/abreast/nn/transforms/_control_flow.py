@@ -34,8 +34,8 @@ def _branch(
 ) -> PyTree:
     # Traced here, in order, since the names of inline layers must not depend on JAX's order.
     lifted = [lift(scope, branch) for branch in branches]
-    staged = [stage(branch._here, *operands) for branch in lifted]
-    old = {path: branch.state[path] for branch in lifted for path in branch._changed}
+    staged = [stage(branch.here, *operands) for branch in lifted]
+    old = {path: branch.state[path] for branch in lifted for path in branch.changed}
 
     def with_all_state(run: Function) -> Function:
         def call(*operands: PyTree) -> PyTree:
@@ -112,7 +112,7 @@ def while_loop(
     """`lax.while_loop`. `cond_fun(scope, value)` may read state, but not write it."""
     body = lift(scope, body_fun)
     test = lift(scope, cond_fun, read_only="in the condition of nn.while_loop")
-    stage(test._here, init_val)  # so that its inline layers come first, whatever JAX's order
+    stage(test.here, init_val)  # so that its inline layers come first, whatever JAX's order
 
     def run(lifted: Any, loop: Any) -> Any:
         index, state, value = loop
@@ -135,7 +135,7 @@ def associative_scan(
 ) -> PyTree:
     """`lax.associative_scan` of `fn(scope, a, b)`. State is read-only."""
     lifted = lift(scope, fn, read_only="inside nn.associative_scan")
-    stage(lifted._here, elems, elems)  # for a single element, JAX would never call it
+    stage(lifted.here, elems, elems)  # for a single element, JAX would never call it
     calls = itertools.count()
 
     def combine(a: PyTree, b: PyTree) -> PyTree:

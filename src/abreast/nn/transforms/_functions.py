@@ -20,7 +20,7 @@ def _wrapped(scope: Scope, fun: Function, transform: Callable[[Function], Functi
 
     def call(*args: Any, **kwargs: Any) -> PyTree:
         lifted = lift(scope, fun)
-        result, state = transform(lambda *a, **k: lifted._here(*a, **k))(*args, **kwargs)
+        result, state = transform(lambda *a, **k: lifted.here(*a, **k))(*args, **kwargs)
         lifted.commit(state)
         return result
 
@@ -63,7 +63,7 @@ def value_and_grad(
         lifted = lift(scope, fun)
 
         def with_state(*args: Any, **kwargs: Any) -> PyTree:
-            result, state = lifted._here(*args, **kwargs)
+            result, state = lifted.here(*args, **kwargs)
             value, aux = result if has_aux else (result, None)
             return value, (aux, state)
 
@@ -116,10 +116,10 @@ def vmap(
         try:
             result, state = mapped(*args, **kwargs)
         except ValueError as error:
-            if not (lifted._changed and "out_axes" in str(error) and "None" in str(error)):
+            if not (lifted.changed and "out_axes" in str(error) and "None" in str(error)):
                 raise
             raise ValueError(
-                f"The items of nn.vmap write different values to {sorted(lifted._changed)}, but "
+                f"The items of nn.vmap write different values to {sorted(lifted.changed)}, but "
                 "have one state between them. Use nn.Ensemble to give each its own, or average "
                 "over `axis_name`, as BatchNorm(axis_name=...) does."
             ) from error
