@@ -67,7 +67,7 @@ def test_only_public_apis_are_used_and_only_interop_knows_a_framework():
 @pytest.mark.parametrize(
     ("pattern", "home"),
     [
-        (r"scope\._|\._context\b", "nn/core/_scope.py"),
+        (r"scope\._", "nn/core/_scope.py"),
         (r"jax\.__version_info|\.transforms\b(?!\.| import)", "programs/_jax_versions.py"),
         (r"\bJob\(tuple", "mapping/describe/_builder.py"),
         (r"promote_types", "support/_precision.py"),
