@@ -1,11 +1,11 @@
 """Running a layer that defines its own `backward`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from abreast.nn.core._context import Context
 from abreast.nn.core._errors import LayerError, layer_error
@@ -43,9 +43,9 @@ def run_with_backward(
         x = structure.build(inputs)
         try:
             (of_x, of_weights), _ = fork.run(lambda s: backward(s, x, y, cotangents[0]), given)
-            leaves = structure.treedef.flatten_up_to(of_x) if of_x is not None else None
+            leaves = None if of_x is None else structure.treedef.flatten_up_to(of_x)
             of_inputs = [
-                _checked(f"input{name}", leaves and leaves[slot], array)
+                _checked(f"input{name}", leaves[slot] if leaves else None, array)
                 for name, slot, array in zip(structure.paths, structure.slots, inputs, strict=True)
             ]
             of_given = _by_path(of_weights, given.weights, path), None, None, None
@@ -72,7 +72,7 @@ def _requested(whole: Traceable, requests: Sequence[Request]) -> Traceable:
     return whole._replace(weights=weights, state=state)
 
 
-def _by_path(gradients: Any, weights: Arrays, path: str) -> Arrays:
+def _by_path(gradients: Arrays | None, weights: Arrays, path: str) -> dict[str, jax.Array | None]:
     """Names may be relative to the layer, as in `scope.weight`, or whole paths."""
     found = {
         join(path, name) if join(path, name) in weights else name.lstrip("/"): gradient
@@ -86,7 +86,7 @@ def _by_path(gradients: Any, weights: Arrays, path: str) -> Arrays:
     return {name: _checked(repr(name), found[name], weight) for name, weight in weights.items()}
 
 
-def _checked(name: str, gradient: Any, array: Any) -> Any:
+def _checked(name: str, gradient: ArrayLike | None, array: jax.Array) -> jax.Array | None:
     if gradient is None or not is_inexact(array):
         return None
     if np.shape(gradient) != array.shape:

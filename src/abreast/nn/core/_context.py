@@ -131,7 +131,7 @@ class Context:
         self.check_can("draw a key")
         frame, key = self.frame, self.frame.key
         if key is None and isinstance(frame, DeclaringFrame) and self.shapes is not None:
-            return self.shapes.placeholder((), jax.random.key_dtype())
+            return self.shapes.placeholder((), cast(np.dtype, jax.random.key_dtype()))
         if key is None:
             raise ValueError("This layer draws random numbers, but no key was given. Pass `rng`.")
         if self.shapes is not None:

@@ -1,7 +1,7 @@
 """Finding a layer's arrays by tracing it on shapes."""
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -54,7 +54,7 @@ def declare_for_creation(layer: LayerSettings, x: PyTree) -> Declared:
     return declared
 
 
-def _holds_tracer(value: Any) -> bool:
+def _holds_tracer(value: object) -> bool:
     found = []
     static_key(value, lambda part: found.append(isinstance(part, jax.core.Tracer)))
     return any(found)

@@ -1,12 +1,11 @@
 """Errors that say which layer failed, and where it was made."""
 
 import linecache
-from typing import Any
 
 import jax
 
 from abreast.nn.core._settings import LayerSettings
-from abreast.trees import describe
+from abreast.trees import PyTree, describe
 
 _CAUSE_LINES = 4
 
@@ -20,7 +19,7 @@ class _Text(str):
         return str(self)
 
 
-def layer_error(layer: LayerSettings, path: str, x: Any, cause: Exception | str) -> LayerError:
+def layer_error(layer: LayerSettings, path: str, x: PyTree, cause: Exception | str) -> LayerError:
     file, line = layer._site
     source = linecache.getline(file, line).strip()
     try:

@@ -4,27 +4,28 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
-from abreast.nn.core._frames import Arrays, Collection, Request
-from abreast.nn.core._shapes import in_fast_eval_shape
+from abreast.nn.core._frames import Arrays, Collection, Initializer, Request
+from abreast.nn.core._shapes import shapes_only
 from abreast.programs import call_compiled
 from abreast.programs.passes import Sampler, run_on_host_keys, run_with_fast_random_bits
-from abreast.trees import as_key, is_key, member_sharding, static_key
+from abreast.trees import PyTree, as_key, is_key, member_sharding, positions_of_equals, static_key
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # spreads the members' numbers over all 64 bits
 _MOST_HOST_DRAWS = 1 << 22  # more take NumPy longer than compiling does
 
 
-def create(requests: Sequence[Request], rng: Any) -> tuple[Arrays, Arrays]:
+def create(requests: Sequence[Request], rng: ArrayLike) -> tuple[Arrays, Arrays]:
     """The weights and the state. Each array depends only on `rng`, its path and its request."""
     arrays: dict[Collection, Arrays] = {"weights": {}, "state": {}}
-    key = None if in_fast_eval_shape() else as_key("rng", rng)
+    key = None if shapes_only.value else as_key("rng", rng)
     for recipe, group in _grouped(requests).items():
         if key is None:
             made = [jnp.zeros((*recipe.stack, *recipe.shape), recipe.dtype)] * len(group)
@@ -39,10 +40,10 @@ def create(requests: Sequence[Request], rng: Any) -> tuple[Arrays, Arrays]:
 class _Recipe:
     stack: tuple[int, ...]
     shape: tuple[int, ...]
-    dtype: Any
-    mesh: Any
+    dtype: np.dtype
+    mesh: Mesh | None
     init_key: Hashable
-    init: Any = dataclasses.field(compare=False)
+    init: Initializer = dataclasses.field(compare=False)
 
     def one(self, key: jax.Array) -> jax.Array:
         array = jnp.asarray(self.init(key, self.shape, self.dtype), self.dtype)
@@ -50,15 +51,14 @@ class _Recipe:
             raise ValueError(f"it gives shape {array.shape} where {self.shape} was declared")
         return array
 
-    def make(self, key: Any, digests: Any) -> Any:
+    def make(self, key: jax.Array, digests: jax.Array) -> PyTree:
         """One array for each row of `digests`: stacked, or as a list if alone or on a mesh."""
 
-        def of_digest(digest: Any) -> Any:
+        def of_digest(digest: jax.Array) -> jax.Array:
             # As good as fold_in for a cipher's key, and it adds no cipher to compile.
-            data = jax.random.key_data(key)
-            return self.one(
-                jax.random.wrap_key_data(data ^ jnp.resize(digest, data.shape), dtype=key.dtype)
-            )
+            data, impl = jax.random.key_data(key), jax.random.key_impl(key)
+            mixed = data ^ jnp.resize(digest, data.shape)
+            return self.one(jax.random.wrap_key_data(mixed, impl=impl))
 
         each = jax.vmap(of_digest) if self.mesh else functools.partial(jax.lax.map, of_digest)
         # The partitionable form takes seconds to compile for an array with several axes.
@@ -71,19 +71,18 @@ class _Recipe:
         return jax.lax.with_sharding_constraint(list(jnp.unstack(arrays)), sharding)
 
 
-def _grouped(requests: Iterable[Request]) -> dict[_Recipe, list[Request]]:
-    by_object: dict[Hashable, list[Request]] = {}
-    for r in requests:
-        by_object.setdefault((r.stack, r.shape, r.dtype, r.mesh, id(r.init)), []).append(r)
+def _grouped(requests: Sequence[Request]) -> dict[_Recipe, list[Request]]:
     groups: dict[_Recipe, list[Request]] = {}
-    for group in by_object.values():
-        r = group[0]
+    # First by the initializer's identity, since its key is slow to work out.
+    identities = ((r.stack, r.shape, r.dtype, r.mesh, id(r.init)) for r in requests)
+    for alike in positions_of_equals(identities):
+        r = requests[alike[0]]
         recipe = _Recipe(r.stack, r.shape, r.dtype, r.mesh, static_key(r.init), r.init)
-        groups.setdefault(recipe, []).extend(group)
+        groups.setdefault(recipe, []).extend(requests[i] for i in alike)
     return groups
 
 
-def _create_group(recipe: _Recipe, group: Sequence[Request], key: Any) -> list[Any]:
+def _create_group(recipe: _Recipe, group: Sequence[Request], key: jax.Array) -> list[jax.Array]:
     text = b"".join(hashlib.sha256(f"{r.collection}:{r.path}".encode()).digest()[:8] for r in group)
     members = np.arange(math.prod(recipe.stack), dtype=np.uint64) * _GOLDEN_RATIO
     digests = np.frombuffer(text, "<u8")[:, None] + members
@@ -116,9 +115,8 @@ def _drawn(recipe: _Recipe, digests: np.ndarray, key: jax.Array) -> list[jax.Arr
         batch = keys.shape[:-1]
         if not 0 < math.prod(batch) * draws <= _MOST_HOST_DRAWS:
             return None
-        arrays = sampler(
-            keys[..., None, :] ^ digests.reshape(len(digests), *[1] * len(batch), -1, 2)
-        )
+        for_each_key = digests.reshape(len(digests), *[1] * len(batch), -1, 2)
+        arrays = sampler(keys[..., None, :] ^ for_each_key)
         return [array.reshape((*batch, *recipe.stack, *recipe.shape)) for array in arrays]
 
     return run_on_host_keys(on_host, by_compiling, key)

@@ -2,19 +2,19 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from abreast.nn.core._declaring import declare_for_creation
 from abreast.nn.core._errors import layer_error
-from abreast.nn.core._frames import Arrays
 from abreast.nn.core._initializing import create
 from abreast.nn.core._model import Model, signature_from_json
 from abreast.nn.core._runnable import Runnable
 from abreast.nn.core._scope import Scope
+from abreast.nn.core._shapes import fast_eval_shape
 from abreast.storage import FilePath, read_tree, reading
 from abreast.trees import PyTree, describe, flatten, is_inexact
 
@@ -26,6 +26,14 @@ class Layer(Runnable):
     keyword `name`, and defines `forward`. Inputs and outputs are packed: `()` for none, the bare
     value for one, a tuple for more; `n_in` and `n_out` count them. Using one layer object twice
     shares its weights.
+
+    Args:
+        name: the last part of the layer's path, in place of its field or position.
+
+    Attributes:
+        n_in: how many inputs it takes.
+        n_out: how many outputs it gives.
+        has_members: whether it runs its sublayers by `Scope.run_member` or `Scope.run_shared`.
 
     >>> class Affine(Layer):
     ...     width: int
@@ -41,8 +49,16 @@ class Layer(Runnable):
         """The layers in its fields."""
         return tuple(child for _, child in self._children if isinstance(child, Layer))
 
-    def init(self, x: PyTree = (), rng: Any = 0) -> Model:
-        """A model for inputs like `x`: arrays or `jax.ShapeDtypeStruct`s. It traces only shapes."""
+    def init(self, x: PyTree = (), rng: ArrayLike = 0) -> Model:
+        """A model for inputs like `x`: arrays or `jax.ShapeDtypeStruct`s. It traces only shapes.
+
+        Args:
+            x: the packed input.
+            rng: a seed or a key. Each array depends only on it, on its path and on its initializer.
+
+        Returns:
+            A `Model` with every weight and state that a call in training mode asks for.
+        """
         if is_inexact(rng):
             raise ValueError(f"`rng` must be a seed or a key, not {describe(rng)}: init(x, rng).")
         declared = declare_for_creation(self, x)
@@ -55,6 +71,9 @@ class Layer(Runnable):
             path: the file.
             x: an example input; by default, the signature in the file.
             weights_only: whether to start with fresh state, whatever the file has.
+
+        Returns:
+            A `Model` of this layer. Every path, shape and dtype must match the file's.
         """
         with reading(path) as file:
             if x is None:
@@ -62,27 +81,25 @@ class Layer(Runnable):
                     raise ValueError(f"{file.path} has no input signature, so give an example `x`.")
                 x = signature_from_json(saved)
             requests, signature, *_ = declare_for_creation(self, x)
-            shapes: dict[str, Arrays] = {"weights": {}, "state": {}}
-            for r in requests:
-                shapes[r.collection][r.path] = jax.ShapeDtypeStruct((*r.stack, *r.shape), r.dtype)
+            weights, state = fast_eval_shape(lambda: create(requests, 0))
             if weights_only:
-                shapes["state"] = create([r for r in requests if r.collection == "state"], 0)[1]
-            like = Model(self, shapes["weights"], shapes["state"], signature)
+                state = create([r for r in requests if r.collection == "state"], 0)[1]
+            like = Model(self, weights, state, signature)
             model: Model = read_tree(
                 file, like, lambda p: not weights_only or p.startswith(".weights")
             )
         return model
 
 
-def pack(items: Sequence[Any]) -> PyTree:
+def pack(items: Sequence[PyTree]) -> PyTree:
     return items[0] if len(items) == 1 else tuple(items)
 
 
-def unpack(packed: PyTree, count: int) -> tuple[Any, ...]:
+def unpack(packed: PyTree, count: int) -> tuple[PyTree, ...]:
     return (packed,) if count == 1 else tuple(packed)
 
 
-def checked_layer(argument: str, layer: Any) -> Layer:
+def checked_layer(argument: str, layer: object) -> Layer:
     if not isinstance(layer, Layer):
         hint = "Call it to make one." if isinstance(layer, type) else "Wrap a function in nn.Fn."
         raise TypeError(f"`{argument}` must be a layer, not {describe(layer)}. {hint}")
@@ -92,6 +109,17 @@ def checked_layer(argument: str, layer: Any) -> Layer:
 class Fn(Layer):
     """A layer with no weights that calls `f` on its unpacked inputs. `name` is only a label.
 
+    Args:
+        name: shown in errors; unlike other layers' names, it is no part of a path.
+        f: a function of plain positional parameters, one for each input.
+        n_out: how many outputs `f` gives; as a tuple, if more than one.
+
+    Input:
+        One item for each parameter of `f`.
+
+    Output:
+        What `f` returns.
+
     >>> Fn("SumAndMax", lambda a, b: (a + b, max(a, b)), n_out=2)((1, 2))
     (3, 2)
     """
@@ -100,12 +128,9 @@ class Fn(Layer):
 
     def __init__(self, name: str, f: Callable[..., PyTree], n_out: int = 1) -> None:
         parameters = inspect.signature(f).parameters.values()
+        positional = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
         for parameter in parameters:
-            is_plain = parameter.kind in (
-                parameter.POSITIONAL_ONLY,
-                parameter.POSITIONAL_OR_KEYWORD,
-            )
-            if not is_plain or parameter.default is not parameter.empty:
+            if parameter.kind not in positional or parameter.default is not parameter.empty:
                 raise ValueError(
                     f"Fn {name!r} counts its inputs from `f`, so `f` cannot have the parameter "
                     f"`{parameter}`. Wrap it in a lambda of plain positional arguments."
@@ -128,19 +153,40 @@ class Transformed(Layer):
 def transform(
     fn: Callable[[Scope, PyTree], PyTree], n_in: int = 1, n_out: int = 1, *, name: str | None = None
 ) -> Layer:
-    """A layer whose forward is `fn(scope, x)`, which may build layers inline."""
+    """A layer whose forward is `fn(scope, x)`, which may build layers inline.
+
+    Args:
+        fn: takes a `Scope` and the packed input. Inline layers are named `Dense_0`, `Dense_1` and
+            so on, in the order in which they first run.
+        n_in: how many inputs it takes.
+        n_out: how many outputs it gives.
+        name: as for `Layer`.
+
+    Returns:
+        The layer.
+
+    >>> from abreast import nn
+    >>> net = transform(lambda scope, x: x + scope.run(nn.Dense(x.shape[-1]), x))
+    >>> net.init(jnp.ones(3)).weights["Dense_0/w"].shape
+    (3, 3)
+    """
     return Transformed(fn, n_in, n_out, name=name)
 
 
 def check_shape_agreement(net: Layer, x: PyTree) -> PyTree:
-    """Runs `net` on random inputs like `x`; returns the output's shapes, if they were predicted."""
+    """Runs `net` on random inputs like `x`; returns the output's shapes, if they were predicted.
+
+    Args:
+        net: the layer to check. It raises `LayerError` if `output_signature` is wrong about it.
+        x: the packed input, as arrays or `jax.ShapeDtypeStruct`s.
+
+    Returns:
+        The output, with a shape in place of each array.
+    """
     structure, types = flatten(x)
-    generator = np.random.default_rng(0)
+    normal = np.random.default_rng(0).standard_normal
     arrays = [
-        jnp.asarray(generator.standard_normal(t.shape), t.dtype)
-        if is_inexact(t)
-        else jnp.zeros_like(t)
-        for t in types
+        jnp.asarray(normal(t.shape), t.dtype) if is_inexact(t) else jnp.zeros_like(t) for t in types
     ]
     found = net.init(x).apply(structure.build(arrays), rng=0)[0]
     real, predicted = (jax.tree.map(describe, y) for y in (found, net.output_signature(x)))

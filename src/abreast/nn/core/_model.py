@@ -3,15 +3,18 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
+from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
 from abreast.mapping import on_auto_axes
-from abreast.nn.core._frames import Arrays
+from abreast.nn.core._frames import Arrays, Collection
 from abreast.nn.core._one_member import take_member
 from abreast.nn.core._runnable import Runnable
 from abreast.programs import call_compiled
@@ -30,6 +33,7 @@ from abreast.trees import (
     with_auto_axes,
 )
 
+_Static = tuple[Runnable, PyTreeDef, tuple[object, ...]]
 _STATE = jax.tree_util.GetAttrKey("state")
 
 
@@ -43,6 +47,12 @@ class Model:
         weights: a flat dict from paths to the arrays that train.
         state: a flat dict from paths to the arrays that layers update themselves.
         input_signature: the shapes that it was initialized on; static.
+
+    >>> from abreast import nn
+    >>> model = nn.Serial(nn.Dense(2), nn.BatchNorm()).init(jnp.ones((4, 3)))
+    >>> y, model = model.apply(jnp.ones((4, 3)), training=True)
+    >>> y.shape, list(model.state)
+    ((4, 2), ['1/mean', '1/variance'])
     """
 
     layer: Runnable
@@ -51,30 +61,49 @@ class Model:
     input_signature: PyTree = None
 
     def __call__(self, x: PyTree = ()) -> PyTree:
-        """Inference. Changes to state are dropped; `apply` returns them."""
+        """Inference. Changes to state are dropped; `apply` returns them.
+
+        Args:
+            x: the packed input.
+
+        Returns:
+            The packed output.
+        """
         return self.layer.pure_fn(x, self.weights, self.state)[0]
 
     def apply(
-        self, x: PyTree = (), rng: Any = None, training: bool = False, mesh: Mesh | None = None
+        self,
+        x: PyTree = (),
+        rng: ArrayLike | None = None,
+        training: bool = False,
+        mesh: Mesh | None = None,
     ) -> tuple[PyTree, "Model"]:
-        """The output, and the model with its new state. `rng` is a seed or a key.
+        """The output, and the model with its new state.
 
-        With `mesh`, axis 0 of every input is split over all its devices. Outputs, gradients and
-        batch statistics are those of one device.
+        Args:
+            x: the packed input.
+            rng: a seed or a key, if any layer draws.
+            training: whether to run in training mode, with dropout and batch statistics.
+            mesh: axis 0 of every input is split over all its devices. Outputs, gradients and batch
+                statistics are those of one device.
+
+        Returns:
+            The packed output, and a new `Model`.
         """
         if (mesh := checked_mesh(mesh)) is None:
             y, state = self.layer.pure_fn(x, self.weights, self.state, rng, training)
             return y, self.replace(state=state)
         structure, inputs = flatten(x)
         split = NamedSharding(with_auto_axes(mesh), jax.P(mesh.axis_names))
-
         whole = NamedSharding(split.mesh, jax.P())
 
-        def stored(array: Any) -> Any:  # an array outside the computation needs equal parts
+        def stored(array: jax.Array) -> PyTree:  # outside the computation, parts must be equal
             is_even = np.ndim(array) and len(array) % split.mesh.size == 0
             return jax.lax.with_sharding_constraint(array, split if is_even else whole)
 
-        def run(weights: Arrays, state: Arrays, inputs: list[Any], key: Any) -> PyTree:
+        def run(
+            weights: Arrays, state: Arrays, inputs: list[jax.Array], key: jax.Array | None
+        ) -> PyTree:
             weights = jax.lax.with_sharding_constraint(weights, whole)
             inputs = jax.tree.map(stored, inputs)
             parts = [jax.lax.with_sharding_constraint(a, split) if a.ndim else a for a in inputs]
@@ -87,7 +116,14 @@ class Model:
         return y, self.replace(state=state)
 
     def replicate(self, mesh: Mesh) -> "Model":
-        """A copy whose arrays are whole on every device of `mesh`."""
+        """A copy whose arrays are whole on every device of `mesh`.
+
+        Args:
+            mesh: the devices.
+
+        Returns:
+            A `Model` for `apply` with that mesh.
+        """
         checked_mesh(mesh)
         if not jax.sharding.get_abstract_mesh().explicit_axes:
             mesh = with_auto_axes(mesh)  # JAX differentiates Explicit types only under set_mesh
@@ -100,18 +136,37 @@ class Model:
         return gathered
 
     def replace(self, **changes: Any) -> "Model":
-        """A copy with another `layer`, `weights` or `state`."""
+        """A copy with another `layer`, `weights` or `state`.
+
+        Args:
+            **changes: the new values, by those names.
+
+        Returns:
+            A new `Model`.
+        """
         return dataclasses.replace(self, **changes)
 
     def member(self, index: int, path: str | None = None) -> "Model":
         """One member of an `Ensemble`, `Experts`, `Repeat` or `MultiHead`, as a model of its own.
 
-        `path` names that layer, if there are several. A head gets the first example's state.
+        A head gets the first example's state.
+
+        Args:
+            index: the member's number; a negative one counts from the end.
+            path: of the layer of many members, if there are several.
+
+        Returns:
+            A `Model` with that member's arrays, and any that it shares.
         """
-        return Model(*take_member(self, index, path))
+        held: dict[Collection, Arrays] = {"weights": self.weights, "state": self.state}
+        return Model(*take_member(self.layer, held, self.input_signature, index, path))
 
     def save(self, path: FilePath) -> None:
-        """Writes the arrays and the input signature, for `Layer.init_from_file`."""
+        """Writes the arrays and the input signature, for `Layer.init_from_file`.
+
+        Args:
+            path: the safetensors file, which is replaced atomically.
+        """
         save(path, self)
 
     def summary(self) -> str:
@@ -131,13 +186,13 @@ class Model:
     def __repr__(self) -> str:
         return f"Model({self.layer._title}, {len(self.weights)} weights, {len(self.state)} states)"
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+    def tree_flatten_with_keys(self) -> tuple[Sequence[tuple[Hashable, Arrays]], _Static]:
         children = (jax.tree_util.GetAttrKey("weights"), self.weights), (_STATE, self.state)
         leaves, treedef = jax.tree.flatten(self.input_signature)
         return children, (self.layer, treedef, tuple(leaves))
 
     @classmethod
-    def tree_unflatten(cls, static: Any, children: Any) -> "Model":
+    def tree_unflatten(cls, static: _Static, children: Sequence[Arrays]) -> "Model":
         layer, treedef, leaves = static
         return cls(layer, children[0], children[1], treedef.unflatten(leaves))
 
@@ -146,10 +201,10 @@ def _natural_order(path: str) -> list[str]:
     return [part.zfill(9) if part.isdigit() else part for part in path.split("/")]
 
 
-def signature_to_json(signature: PyTree) -> Any:
+def signature_to_json(signature: PyTree) -> object:
     """None if it holds anything but shapes, plain containers and scalars."""
 
-    def encode(node: Any) -> Any:
+    def encode(node: PyTree) -> object:
         if isinstance(node, jax.ShapeDtypeStruct) and not is_key(node):
             return {"array": [list(node.shape), str(node.dtype)]}
         if type(node) in (tuple, list):
@@ -166,7 +221,7 @@ def signature_to_json(signature: PyTree) -> Any:
         return None
 
 
-def signature_from_json(encoded: Any) -> PyTree:
+def signature_from_json(encoded: Mapping[str, Any]) -> PyTree:
     ((kind, content),) = encoded.items()
     if kind == "array":
         return jax.ShapeDtypeStruct(content[0], jnp.dtype(content[1]))

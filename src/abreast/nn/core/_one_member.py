@@ -1,19 +1,23 @@
 """Taking one member out of a layer of many."""
 
 import operator
-from typing import Any
+from collections.abc import Mapping
+from typing import cast
 
 from abreast.nn.core._context import MemberTrace
 from abreast.nn.core._declaring import declare
-from abreast.nn.core._frames import Arrays
+from abreast.nn.core._frames import Arrays, Collection
 from abreast.nn.core._paths import is_under
+from abreast.nn.core._runnable import Runnable
 from abreast.trees import PyTree
 
 
-def take_member(model: Any, index: int, path: str | None) -> tuple[Any, Arrays, Arrays, PyTree]:
+def take_member(
+    layer: Runnable, held: Mapping[Collection, Arrays], x: PyTree, index: int, path: str | None
+) -> tuple[Runnable, Arrays, Arrays, PyTree]:
     """The member's layer, weights, state and input signature."""
     traces: list[MemberTrace] = []
-    declare(model.layer, model.input_signature, training=True, member_traces=traces)
+    declare(layer, x, training=True, member_traces=traces)
     owners = sorted({trace.owner for trace in traces})
     if path is None and len(owners) == 1:
         path = owners[0]
@@ -33,15 +37,15 @@ def take_member(model: Any, index: int, path: str | None) -> tuple[Any, Arrays, 
     # Traced alone, the layer asks for the same arrays in the same order, under its own paths.
     alone = declare(trace.layer, trace.inputs, training=True)
     arrays: dict[str, Arrays] = {"weights": {}, "state": {}}
-    sources: dict[Any, str] = {}
+    sources: dict[tuple[Collection, str], str] = {}
     for ours, theirs in zip(alone.asked, trace.requests, strict=True):
-        if sources.setdefault(ours[:2], theirs.path) != theirs.path:
+        if sources.setdefault((ours.collection, ours.path), theirs.path) != theirs.path:
             raise ValueError(
                 f"{ours.path!r} is both shared and the member's own, so it cannot part."
             )
-        array = getattr(model, theirs.collection)[theirs.path]
+        array = held[theirs.collection][theirs.path]
         if is_under(theirs.path, trace.path):
             examples = (0,) * (len(theirs.stack) - len(ours.stack) - 1)
             array = array[(*examples, trace.members.index(index % count))]
         arrays[ours.collection][ours.path] = array
-    return trace.layer, arrays["weights"], arrays["state"], alone.input_signature
+    return cast(Runnable, trace.layer), arrays["weights"], arrays["state"], alone.input_signature

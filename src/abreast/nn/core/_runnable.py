@@ -1,10 +1,9 @@
 """How one layer runs: its inputs are checked, `forward` is called, and errors get its path."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from abreast.nn.core._backward import run_with_backward
 from abreast.nn.core._context import Context, ShapeTrace
@@ -13,7 +12,7 @@ from abreast.nn.core._errors import LayerError, layer_error
 from abreast.nn.core._frames import Arrays, Frame
 from abreast.nn.core._scope import Scope
 from abreast.nn.core._settings import LayerSettings
-from abreast.nn.core._shapes import in_fast_eval_shape, run_for_shapes
+from abreast.nn.core._shapes import run_for_shapes, shapes_only
 from abreast.trees import PyTree, as_key, is_array
 
 # State of this name sums over one call of a model, and starts each call from zero.
@@ -27,20 +26,53 @@ class Runnable(LayerSettings):
     n_out = 1
 
     def forward(self, scope: Scope, x: PyTree) -> PyTree:
-        """The layer's output."""
+        """The layer's output.
+
+        Args:
+            scope: gives weights, state and keys, and runs sublayers.
+            x: the packed input.
+
+        Returns:
+            The packed output.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, scope, x).")
 
     def backward(self, scope: Scope, x: PyTree, y: PyTree, grad: PyTree) -> tuple[PyTree, Arrays]:
         """Optional: the gradient of `x`, and a dict of the gradients of its weights by name.
 
         The scope has the weights, the state and the draws that `forward` had.
+
+        Args:
+            scope: as for `forward`.
+            x: the packed input.
+            y: the packed output.
+            grad: the cotangent of `y`.
+
+        Returns:
+            A tree like `x`, and a gradient or None for each weight that `forward` asked for.
         """
         raise NotImplementedError(f"{type(self).__name__} is differentiated by JAX.")
 
     def pure_fn(
-        self, x: PyTree, weights: Arrays, state: Arrays, key: Any = None, training: bool = False
+        self,
+        x: PyTree,
+        weights: Arrays,
+        state: Arrays,
+        key: ArrayLike | None = None,
+        training: bool = False,
     ) -> tuple[PyTree, Arrays]:
-        """The output and the new state, as a pure function for `jit` and `grad`."""
+        """The output and the new state, as a pure function for `jit` and `grad`.
+
+        Args:
+            x: the packed input.
+            weights: by path, as in `Model.weights`.
+            state: by path, as in `Model.state`.
+            key: a seed or a key, if any layer draws.
+            training: whether to run in training mode.
+
+        Returns:
+            The packed output, and all of the state, changed or not.
+        """
         state = {
             path: jnp.zeros_like(value) if path.rpartition("/")[2] == BALANCE_LOSS else value
             for path, value in state.items()
@@ -48,16 +80,35 @@ class Runnable(LayerSettings):
         frame = Frame(weights, state, None if key is None else as_key("rng", key))
         if any(map(_is_numpy, jax.tree.leaves(x))):  # so that layers see what they would in a jit
             x = jax.tree.map(lambda leaf: jnp.asarray(leaf) if _is_numpy(leaf) else leaf, x)
-        shapes = ShapeTrace() if in_fast_eval_shape() else None
+        shapes = ShapeTrace() if shapes_only.value else None
         y = Context(training, shapes, frame, self).run_root(x)
         return y, {**state, **frame.written}
 
     def output_signature(self, x: PyTree = (), training: bool = False) -> PyTree:
-        """The shapes and dtypes of the output for inputs like `x`."""
+        """The shapes and dtypes of the output for inputs like `x`.
+
+        Args:
+            x: the packed input, as arrays or `jax.ShapeDtypeStruct`s.
+            training: whether to trace in training mode.
+
+        Returns:
+            The packed output, as `jax.ShapeDtypeStruct`s.
+        """
         return declare(self, x, training).output_signature
 
-    def __call__(self, x: PyTree = (), rng: Any = None, training: bool = False) -> PyTree:
-        """Runs a layer that has no weights and no state."""
+    def __call__(
+        self, x: PyTree = (), rng: ArrayLike | None = None, training: bool = False
+    ) -> PyTree:
+        """Runs a layer that has no weights and no state.
+
+        Args:
+            x: the packed input.
+            rng: a seed or a key, if it draws.
+            training: whether to run in training mode.
+
+        Returns:
+            The packed output.
+        """
         return self.pure_fn(x, {}, {}, rng, training)[0]
 
     def _first_starved(self, available: int) -> tuple["Runnable", int] | None:
@@ -97,7 +148,7 @@ class Runnable(LayerSettings):
         raise layer_error(layer, context.paths.get(layer) or context.path, x, cause)
 
 
-def _is_numpy(value: Any) -> bool:
+def _is_numpy(value: object) -> bool:
     return isinstance(value, np.ndarray) and is_array(value)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -65,6 +66,9 @@ class Scope:
         Args:
             purpose: what needs it, such as "Dropout". `fit` names this in its warning about a loss
                 that leaves out `training=True`.
+
+        Returns:
+            Whether the model was called in training mode.
         """
         if not self.shapes_only:
             note_mode(purpose, self.training)
@@ -90,7 +94,17 @@ class Scope:
     def state(
         self, name: str, shape: Sequence[int], init: Initializer, dtype: DTypeLike = jnp.float32
     ) -> jax.Array:
-        """The current value of the state `name` of this layer. Arguments are as for `weight`."""
+        """The current value of the state `name` of this layer.
+
+        Args:
+            name: the last part of its path.
+            shape: for one member.
+            init: as for `weight`.
+            dtype: in which it is stored.
+
+        Returns:
+            An array of that shape, with any change that `set_state` has made in this call.
+        """
         return self._array("state", name, shape, init, dtype)
 
     def set_state(self, name: str, value: ArrayLike) -> None:
@@ -184,7 +198,15 @@ class Scope:
         return y
 
     def run_shared(self, layer: LayerSettings, x: PyTree = ()) -> PyTree:
-        """As `run`, but in `run_member` all members get one copy of `layer` and of its draws."""
+        """As `run`, but in `run_member` all members get one copy of `layer` and of its draws.
+
+        Args:
+            layer: whose arrays go under `shared` in the innermost layer of many members.
+            x: its packed input.
+
+        Returns:
+            Its packed output.
+        """
         context = self._context_to_run(layer)
         if not context.levels:
             return context.enter(layer, context.paths.place(layer, join(self.path, "layer")), x)
@@ -221,7 +243,7 @@ class Scope:
                 f"jax.nn.initializers.zeros, not {describe(init)}."
             )
         sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
-        stored = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+        stored = cast(np.dtype, jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True))
         stack, mesh = context.stack(collection), context.levels[0].mesh if context.levels else None
         request = Request(collection, join(self.path, name), sizes, stored, init, stack, mesh)
         if (array := context.grant(request)) is not None:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
 from abreast.trees import named_globals, static_key
@@ -23,7 +23,7 @@ class _Key:
 
     __slots__ = ("hash", "parts")
 
-    def __init__(self, *parts: Any) -> None:
+    def __init__(self, *parts: Hashable) -> None:
         self.parts, self.hash = parts, hash(parts)
 
     def __hash__(self) -> int:
@@ -50,7 +50,7 @@ def _is_library(module: str) -> bool:
     return module.startswith(("abreast.nn", "abreast.models")) or module == "dataclasses"
 
 
-def check_name(argument: str, name: Any) -> None:
+def check_name(argument: str, name: object) -> None:
     if not isinstance(name, str) or not name or "/" in name:
         raise ValueError(f"`{argument}` must be a string with no '/' in it, not {name!r}.")
 
@@ -72,7 +72,7 @@ class LayerSettings(metaclass=_Freezing):
     if TYPE_CHECKING:  # set on freezing; annotations would make them fields
 
         @property
-        def _fields(self) -> dict[str, Any]: ...
+        def _fields(self) -> dict[str, object]: ...
         @property
         def _site(self) -> tuple[str, int]: ...
         @property
@@ -82,13 +82,13 @@ class LayerSettings(metaclass=_Freezing):
         generate = "__init__" not in vars(cls) and bool(inspect.get_annotations(cls))
         dataclasses.dataclass(cls, init=generate, eq=False, repr=False)
 
-    def __getstate__(self) -> tuple[dict[str, Any], tuple[str, int]]:
+    def __getstate__(self) -> tuple[dict[str, object], tuple[str, int]]:
         return self._fields, self._site
 
-    def __setstate__(self, state: tuple[dict[str, Any], tuple[str, int]]) -> None:
+    def __setstate__(self, state: tuple[dict[str, object], tuple[str, int]]) -> None:
         vars(self).update(state[0], _fields=state[0], _site=state[1], _serial=next_serial())
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if "_fields" in vars(self):
             raise dataclasses.FrozenInstanceError(
                 f"A layer cannot change, so {type(self).__name__}.{name} cannot be set. Keep what "
@@ -145,7 +145,7 @@ class LayerSettings(metaclass=_Freezing):
         """Its settings with a blank for each layer in them, closures included, and those layers."""
         held: list[LayerSettings] = []
 
-        def blank_layers(value: Any) -> Hashable:
+        def blank_layers(value: object) -> Hashable:
             if isinstance(value, LayerSettings):
                 held.append(value)
                 return "layer"
@@ -192,20 +192,20 @@ _HOLDERS = LayerSettings, tuple, list, dict
 _PLAIN = frozenset({type(None), bool, int, str})
 
 
-def _setting_key(value: Any, special: Any = None) -> Hashable:
+def _setting_key(value: object, special: Callable[[object], Hashable] | None = None) -> Hashable:
     key = static_key(value, special)
     return _Key(key) if callable(value) else key
 
 
 @functools.lru_cache(maxsize=1024)
-def _default_functions(cls: Any) -> dict[int, Hashable]:
+def _default_functions(cls: type["LayerSettings"]) -> dict[int, Hashable]:
     """The keys of default initializers, which a deep model would otherwise work out many times."""
     defaults = (field.default for field in dataclasses.fields(cls))
     is_ours = _is_library(cls.__module__)
     return {id(f): _setting_key(f) for f in defaults if is_ours and callable(f)}
 
 
-def _layers_in(path: str, value: Any) -> Iterator[tuple[str, LayerSettings]]:
+def _layers_in(path: str, value: object) -> Iterator[tuple[str, LayerSettings]]:
     if isinstance(value, LayerSettings):
         yield path, value
     elif isinstance(value, tuple | list | dict):

@@ -3,9 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import jax
+from jax.core import ShapedArray
 
 from abreast.nn.core._context import Context, LayerTrace, ShapeTrace
 from abreast.nn.core._frames import DeclaringFrame, Request
@@ -20,8 +20,16 @@ from abreast.trees import PyTree, flatten, static_key
 shapes_only = jax.make_user_context(False)
 
 
-def fast_eval_shape(fn: Callable[..., PyTree], /, *args: Any, **kwargs: Any) -> PyTree:
+def fast_eval_shape(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> PyTree:
     """What `jax.eval_shape` returns, skipping all that layers know without tracing.
+
+    Args:
+        fn: a function that may initialize or call layers.
+        *args: for `fn`: arrays or `jax.ShapeDtypeStruct`s, in any pytrees.
+        **kwargs: likewise.
+
+    Returns:
+        The result of `fn`, with a `jax.ShapeDtypeStruct` in place of each array.
 
     >>> from abreast import nn
     >>> fast_eval_shape(nn.Dense(3).init, jax.numpy.ones(5)).weights["w"].shape
@@ -29,7 +37,7 @@ def fast_eval_shape(fn: Callable[..., PyTree], /, *args: Any, **kwargs: Any) -> 
     """
     layouts = []
 
-    def distinct_results(args: Any, kwargs: Any) -> dict[int, Any]:
+    def distinct_results(args: PyTree, kwargs: PyTree) -> dict[int, jax.Array]:
         # JAX's cost is by the result, and equal weights are one placeholder.
         leaves, treedef = jax.tree.flatten(fn(*args, **kwargs))
         first: dict[int, int] = {}
@@ -42,12 +50,18 @@ def fast_eval_shape(fn: Callable[..., PyTree], /, *args: Any, **kwargs: Any) -> 
     return jax.tree.unflatten(treedef, [shapes[i] for i in places])
 
 
-def in_fast_eval_shape() -> bool:
-    return bool(shapes_only.value)
+def eval_shape(scope: Scope, fun: ScopeFunction, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+    """`jax.eval_shape` of `fun(scope, ...)`. It creates no weight, and leaves state and keys be.
 
+    Args:
+        scope: the current scope.
+        fun: takes a scope first.
+        *args: for `fun`: arrays or `jax.ShapeDtypeStruct`s, in any pytrees.
+        **kwargs: likewise.
 
-def eval_shape(scope: Scope, fun: Callable[..., PyTree], /, *args: Any, **kwargs: Any) -> PyTree:
-    """`jax.eval_shape` of `fun(scope, ...)`. It creates no weight, and leaves state and keys be."""
+    Returns:
+        The result of `fun`, with a `jax.ShapeDtypeStruct` in place of each array.
+    """
     context = context_of(scope)
     return requests_and_shapes(context, lambda scope, a, k: fun(scope, *a, **k), args, kwargs)[1]
 
@@ -56,14 +70,12 @@ def requests_and_shapes(
     context: Context, fun: ScopeFunction, *args: PyTree
 ) -> tuple[list[Request], PyTree]:
     """What `fun(scope, *args)` asks for and gives, found without a change to `context`."""
-    shapes = ShapeTrace(blank=context.shapes and context.shapes.blank)
+    shapes = ShapeTrace(blank=context.shapes.blank if context.shapes else None)
     frame = DeclaringFrame({}, {}, None, declared=context.frame.declarations(context.path))
     levels = tuple(level._replace(outer_paths=level.outer_paths.copy()) for level in context.levels)
     paths = context.paths.copy()
-    fork = Fork(
-        dataclasses.replace(context, shapes=shapes, frame=frame, paths=paths, levels=levels)
-    )
-    given = Traceable({}, {}, None, context.indices)
+    apart = dataclasses.replace(context, shapes=shapes, frame=frame, paths=paths, levels=levels)
+    fork, given = Fork(apart), Traceable({}, {}, None, context.indices)
     result = jax.eval_shape(lambda args: fork.run(lambda s: fun(s, *args), given)[0], args)
     return shapes.requests, result
 
@@ -114,10 +126,9 @@ def _replay(traced: LayerTrace, context: Context, shapes: ShapeTrace, x: PyTree)
         mesh = context.levels[0].mesh if context.levels else request.mesh
         context.grant(request._replace(path=path, stack=stack + request.stack, mesh=mesh))
     # Any array of the right type will do, and an input costs no operation.
+    spare: dict[ShapedArray, jax.Array]
     spare = {jax.typeof(v): v for v in jax.tree.leaves(x) if isinstance(v, jax.core.Tracer)}
-    return traced.structure.build(
-        [
-            spare[t] if t in spare else shapes.placeholder(t.shape, t.dtype, t.weak_type)
-            for t in traced.types
-        ]
-    )
+    for aval in traced.types:
+        if aval not in spare:
+            spare[aval] = shapes.placeholder(aval.shape, aval.dtype, aval.weak_type)
+    return traced.structure.build([spare[aval] for aval in traced.types])
