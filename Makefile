@@ -1,13 +1,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint bench clean
+PYTEST = $(VENV)/bin/python -m pytest -q -n 2
+NUMERICAL_CORE = tests/programs/passes tests/mapping/test_*.py tests/nn/layers \
+	tests/training/test_fit.py tests/release/test_seeded.py
+
+.PHONY: demo test test-quick test-optimized coverage lint bench clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python -m abreast.demo
 
 test: $(VENV)/ready
-	$(VENV)/bin/python -m pytest -q -n 2 $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-quick: $(VENV)/ready
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow" $(ARGS)
+
+test-optimized: $(VENV)/ready
+	ABREAST_TEST_OPTIMIZED=1 $(PYTEST) $(NUMERICAL_CORE) $(ARGS)
+
+coverage: $(VENV)/ready
+	$(PYTEST) --cov=abreast --cov-report=term-missing:skip-covered --cov-report=html $(ARGS)
 
 lint: $(VENV)/ready
 	$(VENV)/bin/ruff check .

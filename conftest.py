@@ -7,9 +7,10 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would round to 10 bits
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_disable_most_optimizations", True)  # the tests spend their time compiling
-if jax.__version_info__ < (0, 11):  # its older code generator nearly halves that time
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+if not os.environ.get("ABREAST_TEST_OPTIMIZED"):  # the tests spend their time compiling
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):  # its older code generator nearly halves that time
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 settings.register_profile(
     "quick",

@@ -70,3 +70,10 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def scratch(fn, *args):
+    """The bytes that the compiler reserves, with none left for its library calls to allocate."""
+    lowered = jax.jit(fn).lower(*args)
+    analysis = lowered.compile({"xla_cpu_experimental_ynn_fusion_type": ""}).memory_analysis()
+    return analysis.temp_size_in_bytes

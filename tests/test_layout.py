@@ -88,3 +88,8 @@ def test_the_architecture_names_only_files_that_exist():
     named = set(re.findall(r"`((?:\w+/)*_\w+\.py|(?:\w+/)+)`", ARCHITECTURE))
     paths = [file.relative_to(ROOT).as_posix() for file in (*FILES, *ROOT.glob("tests/**/*.py"))]
     assert [name for name in named if not any(f"/{name}" in f"/{path}" for path in paths)] == []
+
+
+def test_no_test_imports_a_benchmark():
+    imported = {parts[0] for file in ROOT.glob("tests/**/*.py") for parts in imported_names(file)}
+    assert "benchmarks" not in imported

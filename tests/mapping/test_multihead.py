@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import abreast as ab
-from benchmarks.timing import scratch
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, normal, scratch
 
 BOTH, BATCH, HEAD, NEITHER = (True, True), (True, False), (False, True), (False, False)
 

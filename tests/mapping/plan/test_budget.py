@@ -9,8 +9,7 @@ import pytest
 
 import abreast as ab
 from abreast.support import parse_bytes
-from benchmarks.timing import scratch
-from tests.helpers import assert_close, compilations, equations, keys, loop, normal
+from tests.helpers import assert_close, compilations, equations, keys, loop, normal, scratch
 
 
 def shapes(*shape):

@@ -3,11 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.extend.backend import get_backend
 from jax.sharding import AxisType, Mesh
 
 import abreast as ab
 from abreast import nn
-from benchmarks.long_runs import has_collective, training_programs
 from tests.helpers import assert_close, keys, normal
 from tests.training.problems import DATA, fit, network, noisy_loss
 
@@ -96,9 +96,23 @@ def test_fit_equals_one_device(shape, kind):
     assert_close((ours.members, ours.history), (theirs.members, theirs.history), 1e-4)
 
 
-def test_only_splitting_examples_needs_collectives():
-    assert not has_collective(training_programs(mesh(4)))
-    assert has_collective(training_programs(mesh(2, 2)))
+@pytest.mark.parametrize(("shape", "needs_them"), [((4,), False), ((2, 2), True)])
+def test_only_splitting_examples_needs_collectives(shape, needs_them):
+    ab.clear_caches()
+    backend, texts = get_backend(), []
+    older = backend.live_executables()
+
+    def read_programs(epoch):
+        for executable in backend.live_executables():
+            if executable not in older:
+                texts.extend(module.to_string() for module in executable.hlo_modules())
+
+    members, devices = [network(i) for i in range(4)], mesh(*shape)
+    settings = {"epochs": 1, "batch_size": 8, "mesh": devices, "callback": read_programs}
+    fit(members, noisy_loss, optax.adam(0.1), DATA, **settings)
+    steps = "".join(text for text in texts if " dot(" in text)
+    collectives = "all-reduce", "all-gather", "all-to-all", "collective-", "reduce-scatter"
+    assert steps and any(name in steps for name in collectives) == needs_them
 
 
 @MESHES

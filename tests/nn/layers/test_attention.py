@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 import abreast as ab
 from abreast import nn
 from abreast.nn.layers._attend import Attend, attend_fused
-from benchmarks.timing import scratch
-from tests.helpers import assert_close, compilations, normal
+from tests.helpers import assert_close, compilations, normal, scratch
 
 
 def one_head(q, k, v, allowed):

@@ -7,8 +7,7 @@ import pytest
 
 import abreast as ab
 from abreast import nn
-from benchmarks.timing import scratch
-from tests.helpers import assert_close, equations, normal
+from tests.helpers import assert_close, equations, normal, scratch
 from tests.nn.custom_layers import Counter, Noise, Scale
 
 X = normal(0, 5, 4)
