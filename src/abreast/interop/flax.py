@@ -3,16 +3,21 @@
 import dataclasses
 import itertools
 import operator
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import Self
 
 import jax
 from jax.tree_util import GetAttrKey, SequenceKey
 
 from abreast.support import needs_extra
-from abreast.trees import COLLECTIONS, LeafKey, NodeRules, Opened, register_node
+from abreast.trees import LeafKey, NodeRules, Opened, PyTree, register_node, rules_for
 
 with needs_extra("flax", "Working with Flax"):
     from flax import core, nnx
+    from flax.typing import Key
+
+_Path = tuple[Key, ...]
+_Static = tuple[nnx.GraphDef[object], tuple[_Path, ...], tuple[LeafKey, ...]]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -20,41 +25,37 @@ with needs_extra("flax", "Working with Flax"):
 class _Graph(Opened):
     """An NNX module with each variable once. Its own flattening would repeat a tied one."""
 
-    graph: Any
-    paths: tuple[Any, ...]
+    graph: nnx.GraphDef[object]
+    paths: tuple[_Path, ...]
     keys: tuple[LeafKey, ...]
-    variables: tuple[Any, ...]
+    variables: tuple[PyTree, ...]
 
     @classmethod
-    def of(cls, module: Any) -> "_Graph":
+    def of(cls, module: object) -> Self:
         graph, state = nnx.split(module)
         flat = dict(nnx.to_flat_state(state))
-        keys = (
-            LeafKey(
-                "".join(f".{part}" if isinstance(part, str) else f"[{part}]" for part in path),
-                is_state=not isinstance(variable, nnx.Param),
-            )
-            for path, variable in flat.items()
-        )
+        keys = []
+        for path, variable in flat.items():
+            text = "".join(f".{part}" if isinstance(part, str) else f"[{part}]" for part in path)
+            keys.append(LeafKey(text, is_state=not isinstance(variable, nnx.Param)))
         return cls(graph, tuple(flat), tuple(keys), tuple(flat.values()))
 
-    def close(self) -> Any:
+    def close(self) -> PyTree:
         state = nnx.from_flat_state(dict(zip(self.paths, self.variables, strict=True)))
         return nnx.merge(self.graph, state)
 
-    def nested(self) -> Any:
+    def nested(self) -> PyTree:
         return _nested(list(zip(self.paths, self.variables, strict=True)))
 
     def mutable_parts(self) -> list[object]:
         return [variable for variable in self.variables if isinstance(variable, nnx.Variable)]
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[LeafKey, PyTree]], _Static]:
         return zip(self.keys, self.variables, strict=True), (self.graph, self.paths, self.keys)
 
     @classmethod
-    def tree_unflatten(cls, static: Any, variables: Any) -> "_Graph":
-        graph, paths, keys = static
-        return cls(graph, paths, keys, tuple(variables))
+    def tree_unflatten(cls, static: _Static, variables: Iterable[PyTree]) -> Self:
+        return cls(*static, tuple(variables))
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -62,21 +63,19 @@ class _Graph(Opened):
 class _Branch:
     """The variables under one submodule, keyed as the module itself keys them."""
 
-    names: tuple[str | int, ...]
-    children: tuple[Any, ...]
+    names: _Path
+    children: tuple[PyTree, ...]
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
-        keys = (
-            GetAttrKey(name) if isinstance(name, str) else SequenceKey(name) for name in self.names
-        )
+    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[Hashable, PyTree]], _Path]:
+        keys = (GetAttrKey(n) if isinstance(n, str) else SequenceKey(n) for n in self.names)
         return zip(keys, self.children, strict=True), self.names
 
     @classmethod
-    def tree_unflatten(cls, names: Any, children: Any) -> "_Branch":
+    def tree_unflatten(cls, names: _Path, children: Iterable[PyTree]) -> Self:
         return cls(names, tuple(children))
 
 
-def _nested(variables: list[tuple[Any, Any]]) -> Any:
+def _nested(variables: list[tuple[_Path, PyTree]]) -> PyTree:
     """From pairs of a path and a variable, in which paths with one beginning are together."""
     if variables and not variables[0][0]:
         return variables[0][1]
@@ -89,4 +88,4 @@ def _nested(variables: list[tuple[Any, Any]]) -> Any:
 
 register_node(nnx.Pytree, NodeRules(open=_Graph.of))
 register_node(_Graph, NodeRules(is_state=operator.attrgetter("is_state")))
-register_node(core.FrozenDict, COLLECTIONS)
+register_node(core.FrozenDict, rules_for(dict))

@@ -8,14 +8,14 @@ import secrets
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from abreast.trees import is_key, to_host
+from abreast.trees import ArrayOrShape, is_key, to_host
 
 FORMAT = 1
 FilePath = str | os.PathLike[str]
@@ -35,7 +35,9 @@ def resolve(path: FilePath) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def write(path: FilePath, arrays: Mapping[str, Any], contents: dict[str, Any]) -> None:
+def write(
+    path: FilePath, arrays: Mapping[str, ArrayOrShape], contents: Mapping[str, object]
+) -> None:
     target = resolve(path)
     if target.is_dir():
         raise IsADirectoryError(f"{target} is a folder; give the name of a file.")
@@ -63,11 +65,11 @@ def write(path: FilePath, arrays: Mapping[str, Any], contents: dict[str, Any]) -
         partial.unlink(missing_ok=True)
 
 
-def _encode(name: str, array: Any) -> tuple[np.ndarray, dict[str, Any]]:
+def _encode(name: str, array: ArrayOrShape) -> tuple[np.ndarray, dict[str, object]]:
     if isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
         raise TypeError(f"{name} has a shape but no value. Save real arrays, outside jit.")
-    entry: dict[str, Any] = {"shape": list(array.shape), "dtype": str(array.dtype)}
-    if is_key(array):
+    entry: dict[str, object] = {"shape": list(array.shape), "dtype": str(array.dtype)}
+    if isinstance(array, jax.Array) and is_key(array):
         entry["key"] = str(jax.random.key_impl(array))
     tensor = np.asarray(to_host(array), order="C")
     if tensor.dtype.name not in _NATIVE:
@@ -99,17 +101,18 @@ class Reader:
         if missing:
             raise ValueError(f"{path} is damaged: it lacks {min(missing)}, which its index lists.")
 
-    def read(self, name: str, row: int | None = None) -> Any:
+    def read(self, name: str, row: int | None = None) -> jax.Array | np.ndarray:
+        """The array `name`, or only one of its rows."""
         entry = self.index["arrays"][name]
         if row is None or 0 in entry["shape"]:
             tensor = self._handle.get_tensor(name)[... if row is None else row]
         else:
             tensor = self._handle.get_slice(name)[row : row + 1][0, ...]
         if "key" in entry:
-            return jax.random.wrap_key_data(tensor, impl=entry["key"])
-        if entry["dtype"] in _NATIVE:
-            return tensor
-        return tensor.view(jnp.dtype(entry["dtype"]))[..., 0]
+            return cast(jax.Array, jax.random.wrap_key_data(tensor, impl=entry["key"]))
+        if entry["dtype"] not in _NATIVE:
+            tensor = tensor.view(jnp.dtype(entry["dtype"]))[..., 0]
+        return cast(np.ndarray, tensor)
 
 
 @contextlib.contextmanager
@@ -120,8 +123,7 @@ def reading(path: FilePath) -> Iterator[Reader]:
     try:
         handle = safetensors.safe_open(source, "numpy")
     except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"{source} is truncated, or is not a safetensors file ({error})."
-        ) from error
+        message = f"{source} is truncated, or is not a safetensors file ({error})."
+        raise ValueError(message) from error
     with handle:
         yield Reader(source, handle)

@@ -3,8 +3,8 @@
 import collections
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TypedDict, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,11 @@ import numpy as np
 
 from abreast.storage._file import FilePath, Reader, reading, write
 from abreast.trees import (
+    ArrayOrShape,
+    ArrayValue,
     BaseMembers,
     Kind,
+    PathPredicate,
     PyTree,
     Structure,
     as_weak,
@@ -22,7 +25,7 @@ from abreast.trees import (
     is_array,
     is_key,
     kinds_of,
-    rules_for,
+    rules_of,
     signature,
     take_rows,
 )
@@ -30,15 +33,34 @@ from abreast.trees import (
 _SCALARS = (bool, int, float, str)
 
 
+class _SavedKind(TypedDict):
+    """What the index says about one kind of a `Members`."""
+
+    members: Sequence[int]
+    arrays: dict[str, str]  # from a path inside the member to the name of its tensor
+    shared: list[str]
+    scalars: dict[str, object]
+
+
 def save(path: FilePath, value: PyTree) -> None:
     """Writes a pytree, a `Model` or a `Members` to one safetensors file.
 
     The file holds the arrays, and the leaves that are Python numbers or strings; all else comes
     from `like` on loading. Saving is atomic: after a crash, any old file is still whole.
+
+    Args:
+        path: a local file, which is replaced if it exists. Missing folders are created.
+        value: what to save. Its arrays need values, so call this outside `jit`.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(f"{folder}/run.safetensors", {"w": np.ones(2), "step": 7})
+    ...     load(f"{folder}/run.safetensors", like={"w": np.zeros(2), "step": 0})
+    {'step': 7, 'w': array([1., 1.])}
     """
     structure, leaves = _flatten(value)
-    arrays: dict[str, Any] = {}
-    members: dict[str, list[dict[str, Any]]] = {}
+    arrays: dict[str, ArrayOrShape] = {}
+    members: dict[str, list[_SavedKind]] = {}
     for name, leaf in zip(_unique(structure.paths), leaves, strict=True):
         if isinstance(leaf, BaseMembers):
             members[name] = [_store(name, k, kind, arrays) for k, kind in enumerate(kinds_of(leaf))]
@@ -46,8 +68,7 @@ def save(path: FilePath, value: PyTree) -> None:
             arrays[name or "value"] = leaf
     if not arrays and any(type(leaf) not in _SCALARS for leaf in structure.statics):
         raise TypeError(f"`value` is a {type(value).__name__} with no array in it to save.")
-    cls: type = type(value)
-    notes = rules_for(cls).notes(value)
+    notes = rules_of(value).notes(value)
     write(path, arrays, {"members": members, "scalars": _scalars(structure), "notes": notes})
 
 
@@ -59,12 +80,16 @@ def load(path: FilePath, like: PyTree, member: int | None = None) -> PyTree:
         like: a value of the same structure; its arrays may be `jax.ShapeDtypeStruct`s.
         member: of a saved `Members`, the one member to read. `like` is then such a member, or
             the whole `Members`.
+
+    Returns:
+        A value like `like`, or like its one member, with the file's arrays, numbers and strings.
+        An array is NumPy's where `like` has a NumPy array, and otherwise JAX's.
     """
     with reading(path) as file:
         return read_tree(file, like) if member is None else _read_member(file, like, member)
 
 
-def read_tree(file: Reader, like: PyTree, wanted: Callable[[str], bool] = lambda _: True) -> PyTree:
+def read_tree(file: Reader, like: PyTree, wanted: PathPredicate = lambda _: True) -> PyTree:
     """Leaves whose paths are not `wanted` keep the values of `like`."""
     structure, leaves = _flatten(like)
     names, saved = _unique(structure.paths), file.index["members"]
@@ -75,7 +100,7 @@ def read_tree(file: Reader, like: PyTree, wanted: Callable[[str], bool] = lambda
     in_members = {n for kinds in saved.values() for kind in kinds for n in kind["arrays"].values()}
     held = [*(name for name in file.index["arrays"] if name not in in_members), *saved]
 
-    def read(name: str, leaf: Any) -> Any:
+    def read(name: str, leaf: BaseMembers | ArrayOrShape) -> BaseMembers | ArrayValue:
         if isinstance(leaf, BaseMembers):
             return _read_members(file, name, leaf)
         stored = name or "value"
@@ -86,8 +111,8 @@ def read_tree(file: Reader, like: PyTree, wanted: Callable[[str], bool] = lambda
     return _with_scalars(structure, file.index["scalars"]).build(loaded)
 
 
-def _flatten(value: PyTree) -> tuple[Structure, list[Any]]:
-    def is_members(node: Any) -> bool:
+def _flatten(value: PyTree) -> tuple[Structure, list[BaseMembers | ArrayOrShape]]:
+    def is_members(node: object) -> bool:
         return isinstance(node, BaseMembers)
 
     return flatten(value, lambda leaf: is_array(leaf) or is_members(leaf), is_members)
@@ -103,12 +128,12 @@ def _unique(paths: Iterable[str]) -> list[str]:
     return names
 
 
-def _scalars(structure: Structure) -> dict[str, Any]:
+def _scalars(structure: Structure) -> dict[str, object]:
     paths = _unique(map(jax.tree_util.keystr, structure.key_paths))
     return {p: x for p, x in zip(paths, structure.statics, strict=True) if type(x) in _SCALARS}
 
 
-def _with_scalars(structure: Structure, scalars: dict[str, Any]) -> Structure:
+def _with_scalars(structure: Structure, scalars: dict[str, object]) -> Structure:
     paths = _unique(map(jax.tree_util.keystr, structure.key_paths))
     statics = (
         scalars.get(path, old) if type(old) in _SCALARS else old
@@ -117,21 +142,23 @@ def _with_scalars(structure: Structure, scalars: dict[str, Any]) -> Structure:
     return dataclasses.replace(structure, statics=tuple(statics))
 
 
-def _store(prefix: str, number: int, kind: Kind, arrays: dict[str, Any]) -> dict[str, Any]:
+def _store(prefix: str, number: int, kind: Kind, arrays: dict[str, ArrayOrShape]) -> _SavedKind:
     """Adds the kind's arrays to `arrays`, and returns its entry in the index."""
     names, shared = {}, []
     paths = _unique(kind.structure.paths)
     for path, array, is_shared in zip(paths, kind.arrays, kind.shared, strict=True):
         if array is not None:
-            names[path] = f"{prefix}<{'shared' if is_shared else f'kind {number}'}>{path}"
+            owner = "shared" if is_shared else f"kind {number}"
+            names[path] = f"{prefix}<{owner}>{path}"
             arrays[names[path]] = array
-            shared += [path] * is_shared
+            if is_shared:
+                shared.append(path)
     scalars = _scalars(kind.structure)
     return {"members": kind.members, "arrays": names, "shared": shared, "scalars": scalars}
 
 
 def _read_members(file: Reader, name: str, like: BaseMembers) -> BaseMembers:
-    saved = file.index["members"].get(name, [])
+    saved: list[_SavedKind] = file.index["members"].get(name, [])
     if (count := sum(len(entry["members"]) for entry in saved)) != len(like):
         raise ValueError(
             f"{file.path} holds {count or 'no'} members at {name or 'its root'}, but `like` has "
@@ -162,37 +189,35 @@ def _read_members(file: Reader, name: str, like: BaseMembers) -> BaseMembers:
 def _read_member(file: Reader, like: PyTree, member: int) -> PyTree:
     if "" not in file.index["members"]:
         raise ValueError(f"{file.path} does not hold a Members, so leave `member` out.")
-    saved = file.index["members"][""]
+    saved: list[_SavedKind] = file.index["members"][""]
     count = sum(len(entry["members"]) for entry in saved)
-    if not -count <= operator.index(member) < count:
+    if operator.index(member) not in range(-count, count):
         raise IndexError(f"`member` is {member}, but {file.path} holds {count} members.")
     member %= count
     entry = next(entry for entry in saved if member in entry["members"])
     structure, arrays = flatten(like[member] if isinstance(like, BaseMembers) else like)
     paths, row = _unique(structure.paths), entry["members"].index(member)
-    loaded = [
-        _read_array(
-            file,
-            entry["arrays"].get(path),
-            f"{path} of member {member}",
-            array,
-            None if path in entry["shared"] else row,
-        )
-        for path, array in zip(paths, arrays, strict=True)
-    ]
+    loaded = []
+    for path, array in zip(paths, arrays, strict=True):
+        stored, rows = entry["arrays"].get(path), None if path in entry["shared"] else row
+        loaded.append(_read_array(file, stored, f"{path} of member {member}", array, rows))
     _check_all_read(file, entry["arrays"], paths)
     return _with_scalars(structure, entry["scalars"]).build(loaded)
 
 
 def _read_array(
-    file: Reader, name: str | None, label: str, like: Any, rows: int | Sequence[int] | None = None
-) -> Any:
+    file: Reader,
+    name: str | None,
+    label: str,
+    like: ArrayOrShape,
+    rows: int | list[int] | None = None,
+) -> ArrayValue:
     """`like` is stacked if `rows` is a list, and is one row if `rows` is a number."""
-    wanted = tuple(like.shape[isinstance(rows, list) :])
+    wanted = like.shape[1:] if isinstance(rows, list) else like.shape
     if name is None:
         raise ValueError(f"{file.path} has nothing at {label}, where shape {wanted} is needed.")
     entry = file.index["arrays"][name]
-    found = tuple(entry["shape"][rows is not None :])
+    found = tuple(entry["shape"] if rows is None else entry["shape"][1:])
     same_type = entry["dtype"] == str(like.dtype)
     if not same_type and "key" not in entry and not is_key(like):
         same_type = jax.dtypes.canonicalize_dtype(jnp.dtype(entry["dtype"])) == signature(like)[1]
@@ -208,12 +233,12 @@ def _read_array(
         return np.array(array, like.dtype)
     array = as_weak(jnp.asarray(array)) if signature(like)[2] else array
     is_placed = isinstance(like, jax.Array) and like.committed and like.shape == array.shape
-    return jax.device_put(array, like.sharding if is_placed else None)
+    return cast(jax.Array, jax.device_put(array, like.sharding if is_placed else None))
 
 
 def _check_all_read(file: Reader, held: Iterable[str], read: Iterable[str]) -> None:
     if extra := sorted(set(held) - set(read)):
-        more = f" and {len(extra) - 1} more" if extra[1:] else ""
+        more = f" and {len(extra) - 1} more" if len(extra) > 1 else ""
         raise ValueError(
             f"{file.path} holds {extra[0]}{more}, for which there is no place. Load it into a "
             "value built as the saved one was."

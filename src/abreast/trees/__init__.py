@@ -1,14 +1,6 @@
 """Members as pytrees. Internal: the public names are those that `abreast` exports."""
 
-from abreast.trees._arrays import (
-    as_key,
-    as_weak,
-    interleave,
-    is_key,
-    stack_arrays,
-    take_row,
-    take_rows,
-)
+from abreast.trees._arrays import as_key, as_weak, interleave, stack_arrays, take_row, take_rows
 from abreast.trees._base_members import (
     BaseMembers,
     LeafKey,
@@ -29,33 +21,11 @@ from abreast.trees._devices import (
 )
 from abreast.trees._equality import Identity, named_globals, static_key
 from abreast.trees._from_keys import draws_as_in_a_loop
-from abreast.trees._kinds import (
-    Kind,
-    PathPredicate,
-    check_shared_equal,
-    positions_of_equals,
-    sort_into_kinds,
-)
-from abreast.trees._modules import (
-    COLLECTIONS,
-    NodeRules,
-    Opened,
-    PyTree,
-    is_module,
-    register_node,
-    rules_for,
-)
+from abreast.trees._kinds import Kind, check_shared_equal, positions_of_equals, sort_into_kinds
+from abreast.trees._leaves import describe, is_array, is_inexact, is_key, is_number, signature
+from abreast.trees._modules import NodeRules, Opened, is_module, register_node, rules_for, rules_of
 from abreast.trees._partition import combine, partition
 from abreast.trees._stacking import listed, stack, unstack
-from abreast.trees._structure import (
-    Structure,
-    describe,
-    first_difference,
-    flatten,
-    is_array,
-    is_inexact,
-    is_number,
-    node_types,
-    signature,
-)
+from abreast.trees._structure import Structure, first_difference, flatten, node_types
 from abreast.trees._training_modes import note_mode, noting_modes
+from abreast.trees._types import ArrayOrShape, ArrayValue, PathPredicate, PyTree

@@ -11,16 +11,12 @@ import numpy as np
 
 from abreast.trees._devices import checked_mesh
 from abreast.trees._from_keys import create_kind
-from abreast.trees._kinds import (
-    Kind,
-    PathPredicate,
-    check_shared_equal,
-    merge_kinds,
-    sort_into_kinds,
-)
-from abreast.trees._modules import NodeRules, PyTree, register_node
+from abreast.trees._kinds import Kind, check_shared_equal, merge_kinds, sort_into_kinds
+from abreast.trees._leaves import describe
+from abreast.trees._modules import NodeRules, register_node
 from abreast.trees._stacking import listed
-from abreast.trees._structure import Structure, describe, flatten
+from abreast.trees._structure import Structure, flatten
+from abreast.trees._types import PathPredicate, PyTree
 
 M = TypeVar("M", bound="BaseMembers")
 
@@ -64,11 +60,9 @@ class _Layout:
     @functools.cached_property
     def places(self) -> list[tuple[int, int]]:
         """The kind and row of each member."""
-        found = {
-            member: (k, row)
-            for k, kind in enumerate(self.kinds)
-            for row, member in enumerate(kind.members)
-        }
+        found: dict[int, tuple[int, int]] = {}
+        for k, kind in enumerate(self.kinds):
+            found |= {member: (k, row) for row, member in enumerate(kind.members)}
         return [found[member] for member in range(len(found))]
 
 
@@ -76,7 +70,7 @@ class BaseMembers:
     """All of `ab.Members` but the call, which needs the maps that are built on this."""
 
     _layout: _Layout
-    _leaves: tuple[Any, ...]
+    _leaves: tuple[jax.Array, ...]
 
     def __init__(self, items: Iterable[PyTree], shared: PathPredicate | None = None) -> None:
         check_predicate("shared", shared)
@@ -87,7 +81,7 @@ class BaseMembers:
     def create(
         cls,
         make: Callable[[jax.Array], PyTree],
-        keys: Any,
+        keys: jax.Array | np.ndarray | Sequence[jax.Array],
         shared: PathPredicate | None = None,
         *,
         mesh: jax.sharding.Mesh | None = None,
@@ -99,6 +93,9 @@ class BaseMembers:
             keys: shape `(members,)`, as from `jax.random.split`.
             shared: as for the constructor. Shared leaves must not depend on the key.
             mesh: creates each member on its own device, if the first axis divides the members.
+
+        Returns:
+            A `Members` of one kind, whose member `i` is `make(keys[i])`.
 
         >>> from abreast import Members
         >>> keys = jax.random.split(jax.random.key(0), 8)
@@ -113,42 +110,59 @@ class BaseMembers:
 
     def __iter__(self) -> Iterator[PyTree]:
         kinds = kinds_of(self)
-        return (kinds[kind].member(row) for kind, row in self._layout.places)
+        return (kinds[k].member(row) for k, row in self._layout.places)
 
     @overload
     def __getitem__(self, index: int) -> PyTree: ...
     @overload
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray | jax.Array) -> Self: ...
     def __getitem__(self, index: Any) -> PyTree:
-        """One member for an integer; a `Members` for a slice, a list of integers or a mask."""
+        """One member for an integer; a `Members` for a slice, a list of integers or a mask.
+
+        Args:
+            index: known in Python, so not traced. Negative integers count from the end, and a
+                mask has shape `(members,)`. It must select at least one member.
+
+        Returns:
+            The member, without a member axis; or the chosen members, in the order of `index`.
+        """
         kinds, places = kinds_of(self), self._layout.places
         if isinstance(index, slice):
             chosen = list(range(len(self))[index])
         elif np.ndim(index) == 0:
-            kind, row = places[self._position(index)]
-            return kinds[kind].member(row)
+            k, row = places[self._position(index)]
+            return kinds[k].member(row)
         else:
             chosen = self._positions(index)
         if not chosen:
             raise ValueError(f"`index` {index} selects none of the {len(self)} members.")
-        picks: list[dict[int, int]] = [{} for _ in kinds]
+        picks: list[dict[int, int]] = [{} for _ in kinds]  # from new position to old row
         for new, old in enumerate(chosen):
-            picks[places[old][0]][new] = places[old][1]
+            k, row = places[old]
+            picks[k][new] = row
         pairs = zip(kinds, picks, strict=True)
         selected = (kind.select(list(pick.values()), pick) for kind, pick in pairs if pick)
         return from_kinds(type(self), selected)
 
     def replace(self, index: int, item: PyTree) -> Self:
-        """A copy with `item`, which may be of any kind, in place of member `index`."""
+        """A copy with `item`, which may be of any kind, in place of member `index`.
+
+        Args:
+            index: the member's position. A negative one counts from the end.
+            item: the new member. Any array that it has at a shared path must equal the shared one.
+
+        Returns:
+            A `Members` of the same length. This one is unchanged.
+
+        >>> from abreast import Members
+        >>> Members([np.ones(2), np.ones(2)]).replace(1, np.zeros(3))
+        Members(2 of 2 kinds)
+        """
         position, kinds = self._position(index), kinds_of(self)
-        stored = {
-            path: array
-            for kind in kinds
-            for path, array, shared in zip(
-                kind.structure.paths, kind.arrays, kind.shared, strict=True
-            )
-            if shared
-        }
+        stored: dict[str, jax.Array] = {}
+        for kind in kinds:
+            paths = kind.structure.paths
+            stored |= {paths[i]: x for i, x in enumerate(kind.arrays) if kind.shared[i]}
         (new,) = sort_into_kinds([flatten(item)], stored.__contains__)
         for path, array in zip(new.structure.paths, new.arrays, strict=True):
             if path in stored:
@@ -160,7 +174,7 @@ class BaseMembers:
 
     def __repr__(self) -> str:
         count = len(self._layout.kinds)
-        return f"Members({len(self)} of {count} kind{'s' * (count > 1)})"
+        return f"Members({len(self)} of {count} {'kinds' if count > 1 else 'kind'})"
 
     def tree_flatten(self) -> tuple[tuple[jax.Array, ...], _Layout]:
         return self._leaves, self._layout
@@ -174,7 +188,7 @@ class BaseMembers:
         members._layout, members._leaves = layout, tuple(leaves)
         return members
 
-    def _position(self, index: Any) -> int:
+    def _position(self, index: object) -> int:
         if isinstance(index, jax.core.Tracer):
             raise TypeError(
                 "`index` is traced, but a member is picked in Python. To choose members inside "
@@ -183,11 +197,11 @@ class BaseMembers:
         if isinstance(index, bool) or not hasattr(index, "__index__"):
             raise TypeError(f"`index` must be an integer, not {describe(index)}.")
         position = operator.index(index)
-        if not -len(self) <= position < len(self):
+        if position not in range(-len(self), len(self)):
             raise IndexError(f"`index` {position} is out of range for {len(self)} members.")
         return position % len(self)
 
-    def _positions(self, indices: Any) -> list[int]:
+    def _positions(self, indices: Sequence[int] | np.ndarray | jax.Array) -> list[int]:
         if not isinstance(indices, jax.core.Tracer):
             indices = np.asarray(indices)
             if indices.dtype == bool:
@@ -230,7 +244,7 @@ def with_arrays(members: M, arrays_by_kind: Sequence[Sequence[Any]]) -> M:
     return members.tree_unflatten(members._layout, leaves)
 
 
-def check_predicate(argument: str, predicate: Any) -> None:
+def check_predicate(argument: str, predicate: object) -> None:
     if predicate is not None and not callable(predicate):
         raise TypeError(
             f"`{argument}` must be a function of a leaf's path, such as "
@@ -238,20 +252,17 @@ def check_predicate(argument: str, predicate: Any) -> None:
         )
 
 
-def _lay_out(kinds: Sequence[Kind]) -> tuple[_Layout, tuple[Any, ...]]:
+def _lay_out(kinds: Sequence[Kind]) -> tuple[_Layout, tuple[jax.Array, ...]]:
     layouts, leaves = [], []
     keys: list[LeafKey] = []
     shared_leaves: dict[str, int] = {}
     for kind in kinds:
-        places = []
-        structure = kind.structure
-        for path, is_state, array, shared in zip(
-            structure.paths, structure.is_state, kind.arrays, kind.shared, strict=True
-        ):
+        structure, places = kind.structure, []
+        for i, (path, shared) in enumerate(zip(structure.paths, kind.shared, strict=True)):
             places.append(shared_leaves.setdefault(path, len(keys)) if shared else len(keys))
             if places[-1] == len(keys):
-                keys.append(LeafKey(path, is_state))
-                leaves.append(array)
+                keys.append(LeafKey(path, structure.is_state[i]))
+                leaves.append(kind.arrays[i])
         layouts.append(_KindLayout(structure, kind.members, kind.shared, tuple(places)))
     return _Layout(tuple(layouts), tuple(keys)), tuple(leaves)
 

@@ -8,8 +8,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+
+from abreast.trees._leaves import unwrapped
+from abreast.trees._types import ArrayValue
 
 _LARGEST_DIGESTED_ARRAY = 1 << 20
 
@@ -45,7 +47,9 @@ class _Unhashable(Identity):
 
 
 def static_key(
-    value: Any, special: Callable[[Any], Hashable] | None = None, _enclosing: tuple[int, ...] = ()
+    value: object,
+    special: Callable[[object], Hashable] | None = None,
+    _enclosing: tuple[int, ...] = (),
 ) -> Hashable:
     """A hashable key that is equal for values of the same type and content.
 
@@ -69,20 +73,20 @@ def static_key(
         return cls, *map(key, value.items())
     if isinstance(value, set | frozenset):
         return cls, frozenset(map(key, value))
-    if isinstance(value, jax.Array | np.ndarray | np.generic):
+    if isinstance(value, ArrayValue):
         return _array_key(value)
-    if cls is types.FunctionType:
+    if type(value) is types.FunctionType:
         closed_over = [_cell_contents(cell) for cell in value.__closure__ or ()]
         parts = value.__defaults__, value.__kwdefaults__, closed_over, value.__dict__
         return _code_key(value.__code__), Identity(value.__globals__), key(parts)
-    if cls is types.MethodType:
+    if type(value) is types.MethodType:
         return cls, key(value.__func__), key(value.__self__)
     if isinstance(value, functools.partial):
         return cls, key(value.func), key(value.args), key(value.keywords)
     if isinstance(value, jax.tree_util.PyTreeDef):
         return cls, key(value.node_data()), *map(key, value.children())
     if hasattr(cls, "__dataclass_params__") and cls.__dataclass_params__.eq:
-        return cls, *(key(getattr(value, f.name, None)) for f in dataclasses.fields(value))
+        return cls, *(key(getattr(value, f.name, None)) for f in dataclasses.fields(cls))
     try:
         hash(value)
     except TypeError:
@@ -90,27 +94,20 @@ def static_key(
     return cls, value
 
 
-def _array_key(array: Any) -> Hashable:
+def _array_key(array: ArrayValue) -> Hashable:
     if isinstance(array, jax.Array):
         unreadable = isinstance(array, jax.core.Tracer) or not array.is_fully_addressable
         if unreadable or array.size > _LARGEST_DIGESTED_ARRAY:
             return Identity(array)
     elif array.dtype == object:
         return Identity(array)
-    is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
     with jax.core.eval_context():
-        content = np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
-    weak = getattr(array, "weak_type", False)
-    return (
-        isinstance(array, jax.Array),
-        array.dtype,
-        array.shape,
-        weak,
-        hashlib.blake2b(content).digest(),
-    )
+        digest = hashlib.blake2b(np.asarray(unwrapped(array)).tobytes()).digest()
+    is_weak = getattr(array, "weak_type", False)
+    return isinstance(array, jax.Array), array.dtype, array.shape, is_weak, digest
 
 
-def _cell_contents(cell: types.CellType) -> Any:
+def _cell_contents(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:  # not assigned yet, so its value is unknown
@@ -127,7 +124,7 @@ def _code_key(code: types.CodeType) -> Hashable:
     return code.co_code, constants, code.co_names, code.co_varnames, code.co_exceptiontable, arity
 
 
-def named_globals(function: types.FunctionType) -> list[Any]:
+def named_globals(function: types.FunctionType) -> list[object]:
     """The values of the globals that a function, or one nested in it, may read."""
 
     def names(code: types.CodeType) -> list[str]:

@@ -6,30 +6,32 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
-from abreast.trees._arrays import is_key, repeat_rows
+from abreast.trees._arrays import repeat_rows
 from abreast.trees._devices import member_sharding
-from abreast.trees._kinds import Kind, PathPredicate
-from abreast.trees._modules import PyTree
-from abreast.trees._structure import Structure, describe, flatten, is_array
+from abreast.trees._kinds import Kind
+from abreast.trees._leaves import describe, is_array, is_key
+from abreast.trees._structure import Structure, flatten
+from abreast.trees._types import PathPredicate, PyTree
 
 
-def draws_as_in_a_loop(key_dtype: Any) -> bool:
+def draws_as_in_a_loop(key_dtype: object) -> bool:
     """Whether `jax.vmap` over such keys draws what a loop over them draws."""
     return "rbg" not in str(key_dtype)
 
 
 def create_kind(
-    make: Callable[[Any], PyTree], keys: Any, shared: PathPredicate | None, mesh: Any
+    make: Callable[..., PyTree], given_keys: object, shared: PathPredicate | None, mesh: Mesh | None
 ) -> Kind:
-    keys = _checked_keys(keys)
+    keys = _checked_keys(given_keys)
     if mesh is not None:
         keys = jax.device_put(keys, member_sharding(mesh, len(keys)))
     structures: list[Structure] = []
     traced_shared: list[str] = []
     constants: dict[int, jax.Array] = {}  # such as biases; vmap would compile a broadcast for each
 
-    def make_arrays(key: jax.Array) -> tuple[dict[int, Any], dict[int, Any]]:
+    def make_arrays(key: jax.Array) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
         structure, arrays = flatten(make(key))
         own, common = dict(enumerate(arrays)), {}
         for i, path in enumerate(structure.paths):
@@ -57,20 +59,17 @@ def create_kind(
     own |= {i: repeat_rows(array, len(keys)) for i, array in constants.items()}
     if mesh is not None:  # what does not depend on the key has not followed it to the devices
         own = jax.device_put(own, member_sharding(mesh, len(keys)))
-    arrays = {**own, **common}
-    return Kind(
-        structures[0],
-        tuple(range(len(keys))),
-        tuple(jnp.asarray(arrays[i]) for i in range(len(arrays))),
-        tuple(i in common for i in range(len(arrays))),
-    )
+    by_slot = own | common
+    arrays = tuple(jnp.asarray(by_slot[i]) for i in range(len(by_slot)))
+    is_shared = tuple(i in common for i in range(len(by_slot)))
+    return Kind(structures[0], tuple(range(len(keys))), arrays, is_shared)
 
 
 def _checked_keys(keys: Any) -> jax.Array:
     if isinstance(keys, list | tuple) and keys and all(map(is_array, keys)):
         keys = jnp.stack(keys)
-    is_raw = is_array(keys) and keys.dtype == np.uint32
-    if not is_array(keys) or keys.ndim < 1 + is_raw or not len(keys):
+    least_rank = 2 if is_array(keys) and keys.dtype == np.uint32 else 1  # a raw key has an axis
+    if not is_array(keys) or keys.ndim < least_rank or not len(keys):
         raise ValueError(
             f"`keys` must hold one key for each member, and at least one, but is {describe(keys)}. "
             "Make them with jax.random.split(key, members)."

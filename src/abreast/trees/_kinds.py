@@ -7,11 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from abreast.trees._arrays import interleave, is_key, stack_arrays, take_row, take_rows
-from abreast.trees._modules import PyTree
-from abreast.trees._structure import Structure, signature
-
-PathPredicate = Callable[[str], bool]
+from abreast.trees._arrays import interleave, stack_arrays, take_row, take_rows
+from abreast.trees._leaves import signature, unwrapped
+from abreast.trees._structure import Structure
+from abreast.trees._types import ArrayValue, PathPredicate, PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Kind:
         pairs = zip(self.arrays, self.shared, strict=True)
         return tuple(array is not None and not shared for array, shared in pairs)
 
-    def map_stacked(self, change: Callable[[Any], Any]) -> tuple[Any, ...]:
+    def map_stacked(self, change: Callable[[jax.Array], object]) -> tuple[Any, ...]:
         pairs = zip(self.arrays, self.stacked, strict=True)
         return tuple(change(array) if stacked else array for array, stacked in pairs)
 
@@ -50,14 +49,14 @@ class Kind:
 
     def identity(self) -> Hashable:
         """Equal for kinds that can be stored as one."""
-        rows = self.map_stacked(lambda array: (array.shape[1:], *signature(array)[1:]))
-        pairs = zip(rows, self.stacked, strict=True)
-        return self.structure, self.shared, tuple(row if flag else None for row, flag in pairs)
+        pairs = zip(self.arrays, self.stacked, strict=True)
+        rows = tuple((x.shape[1:], *signature(x)[1:]) if stacked else None for x, stacked in pairs)
+        return self.structure, self.shared, rows
 
 
-def positions_of_equals(keys: Iterable[Hashable]) -> list[tuple[int, ...]]:
+def positions_of_equals(keys: Iterable[object]) -> list[tuple[int, ...]]:
     """The positions of each distinct key, in order of first appearance."""
-    groups: dict[Hashable, list[int]] = {}
+    groups: dict[object, list[int]] = {}
     for position, key in enumerate(keys):
         groups.setdefault(key, []).append(position)
     return list(map(tuple, groups.values()))
@@ -72,7 +71,7 @@ def sort_into_kinds(
         for structure, leaves in flat_members
     )
     kinds = []
-    stored: dict[str, tuple[int, Any]] = {}
+    stored: dict[str, tuple[int, ArrayValue]] = {}
     for members in positions_of_equals(keys):
         structure = flat_members[members[0]][0]
         flags = tuple(shared is not None and bool(shared(path)) for path in structure.paths)
@@ -88,7 +87,7 @@ def sort_into_kinds(
     return kinds
 
 
-def check_shared_equal(path: str, one: Any, other: Any, who: str) -> None:
+def check_shared_equal(path: str, one: ArrayValue, other: ArrayValue, who: str) -> None:
     if one is not other and not _equal_arrays(one, other):
         raise ValueError(
             f"`shared` selects {path}, but {who} differ there (traced arrays count as equal only "
@@ -96,28 +95,25 @@ def check_shared_equal(path: str, one: Any, other: Any, who: str) -> None:
         )
 
 
-def _equal_arrays(one: Any, other: Any) -> bool:
+def _equal_arrays(one: ArrayValue, other: ArrayValue) -> bool:
     is_traced = any(isinstance(array, jax.core.Tracer) for array in (one, other))
     if is_traced or signature(one)[:2] != signature(other)[:2]:
         return False
     with jax.core.eval_context():
-        one, other = (jax.random.key_data(x) if is_key(x) else x for x in (one, other))
-        return bool(jnp.array_equal(one, other, equal_nan=True))
+        return bool(jnp.array_equal(unwrapped(one), unwrapped(other), equal_nan=True))
 
 
 def merge_kinds(kinds: Iterable[Kind]) -> list[Kind]:
     """Joins kinds that are alike, and puts kinds and their rows in member order."""
-    groups: dict[Hashable, list[Kind]] = {}
-    for kind in kinds:
-        if kind.members:
-            groups.setdefault(kind.identity(), []).append(kind)
-
+    kinds = [kind for kind in kinds if kind.members]
     merged = []
-    for alike in groups.values():
+    for group in positions_of_equals(kind.identity() for kind in kinds):
+        alike = [kinds[i] for i in group]
         first, positions = alike[0], [kind.members for kind in alike]
+        columns = zip(*(kind.arrays for kind in alike), strict=True)
         arrays = tuple(
             interleave(column, positions) if stacked else column[0]
-            for stacked, *column in zip(first.stacked, *(k.arrays for k in alike), strict=True)
+            for column, stacked in zip(columns, first.stacked, strict=True)
         )
         members = tuple(sorted(member for kind in alike for member in kind.members))
         merged.append(Kind(first.structure, members, arrays, first.shared))

@@ -4,11 +4,10 @@ import dataclasses
 import functools
 import importlib
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import jax
 
-PyTree = Any
+from abreast.trees._types import PyTree
 
 # Loaded when a type from the framework is first seen, so that importing abreast imports none.
 _ADAPTERS = {"equinox": "abreast.interop.equinox", "flax": "abreast.interop.flax"}
@@ -17,7 +16,7 @@ _ADAPTERS = {"equinox": "abreast.interop.equinox", "flax": "abreast.interop.flax
 class Opened:
     """Base of the pytrees that stand in for modules whose own flattening would lose something."""
 
-    def close(self) -> Any:
+    def close(self) -> PyTree:
         """The module again."""
         raise NotImplementedError
 
@@ -43,16 +42,15 @@ class NodeRules:
 
     is_module: bool = True
     is_state: Callable[[Hashable], bool] = lambda key: False
-    open: Callable[[Any], Opened] | None = None
-    notes: Callable[[Any], Any] = lambda node: None
+    open: Callable[[PyTree], Opened] | None = None
+    notes: Callable[[PyTree], object] = lambda node: None
 
 
 _PLAIN = NodeRules(is_module=False)
 # Linen's variables are plain dicts, in which this collection is the state.
-COLLECTIONS = NodeRules(
-    is_module=False, is_state=lambda key: key == jax.tree_util.DictKey("batch_stats")
-)
-_rules: dict[type, NodeRules] = {dict: COLLECTIONS}
+_BATCH_STATS = jax.tree_util.DictKey("batch_stats")
+_COLLECTIONS = NodeRules(is_module=False, is_state=lambda key: key == _BATCH_STATS)
+_rules: dict[type, NodeRules] = {dict: _COLLECTIONS}
 
 
 def register_node(cls: type, rules: NodeRules) -> None:
@@ -69,12 +67,12 @@ def rules_for(cls: type) -> NodeRules:
     return next((_rules[base] for base in cls.__mro__ if base in _rules), _PLAIN)
 
 
-def is_module(value: Any) -> bool:
+def rules_of(node: object) -> NodeRules:
+    cls: type = type(node)
+    return rules_for(cls)
+
+
+def is_module(value: object) -> bool:
     """Whether `value` is a framework's module, or any other callable pytree node."""
     cls: type = type(value)
     return rules_for(cls).is_module or (callable(value) and jax.tree_util.is_tree_node(cls))
-
-
-def opener(value: Any) -> Callable[[Any], Opened] | None:
-    cls: type = type(value)
-    return rules_for(cls).open

@@ -1,28 +1,29 @@
 """Converting between a list of like pytrees and one pytree with a member axis."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from abreast.trees._arrays import stack_arrays, take_row
-from abreast.trees._modules import PyTree
-from abreast.trees._structure import (
-    describe,
-    first_difference,
-    flatten,
-    is_array,
-    is_number,
-    signature,
-)
+from abreast.trees._leaves import describe, is_array, is_number, signature
+from abreast.trees._structure import first_difference, flatten
+from abreast.trees._types import PyTree
 
-_USE_MEMBERS = "Use ab.Members for members that differ in more than the values of their arrays."
+T = TypeVar("T")
 
 
 def stack(trees: Iterable[PyTree]) -> PyTree:
     """Stacks like pytrees into one, with the members on axis 0 of every array.
 
     Arrays and Python numbers stack. Any other leaf must be equal in all trees, and stays once.
+
+    Args:
+        trees: at least one pytree or module, all with the same structure, shapes and dtypes.
+
+    Returns:
+        One such tree, in which an array of shape `(...)` has become `(members, ...)`, and a
+        number `(members,)`.
 
     >>> stack([{"w": 1.0, "act": "relu"}, {"w": 2.0, "act": "relu"}])["w"].tolist()
     [1.0, 2.0]
@@ -44,6 +45,12 @@ def stack(trees: Iterable[PyTree]) -> PyTree:
 def unstack(tree: PyTree) -> list[PyTree]:
     """Splits every array of `tree` along axis 0, into a list of pytrees.
 
+    Args:
+        tree: a pytree or module with at least one array. Each has shape `(members, ...)`.
+
+    Returns:
+        One tree for each member, with arrays of shape `(...)`. All get the other leaves unchanged.
+
     >>> [member["w"].item() for member in unstack(stack([{"w": 1}, {"w": 2}]))]
     [1, 2]
     """
@@ -60,7 +67,7 @@ def unstack(tree: PyTree) -> list[PyTree]:
     return [structure.build([take_row(array, i) for array in arrays]) for i in range(size)]
 
 
-def listed(argument: str, items: Iterable[Any]) -> list[Any]:
+def listed(argument: str, items: Iterable[T]) -> list[T]:
     """`items` as a list of at least one member."""
     if isinstance(items, dict | str) or not isinstance(items, Iterable):
         raise TypeError(
@@ -76,5 +83,6 @@ def listed(argument: str, items: Iterable[Any]) -> list[Any]:
 def _mismatch(member: int, path: str, found: str, expected: str) -> str:
     return (
         f"Cannot stack `trees`: at {path}, member {member} has {found} where member 0 has "
-        f"{expected}. {_USE_MEMBERS}"
+        f"{expected}. Use ab.Members for members that differ in more than the values of their "
+        "arrays."
     )

@@ -6,52 +6,23 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
+from jax.tree_util import PyTreeDef, keystr
 
 from abreast.trees._equality import static_key
-from abreast.trees._modules import Opened, PyTree, opener, rules_for
+from abreast.trees._leaves import describe, is_array
+from abreast.trees._modules import Opened, rules_for, rules_of
+from abreast.trees._types import PyTree
 
 KeyPath = tuple[Hashable, ...]
-Signature = tuple[tuple[int, ...], Any, bool]
-
-
-def is_array(value: Any) -> bool:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind not in "OUSMm"
-    return isinstance(value, jax.Array | jax.ShapeDtypeStruct)
-
-
-def is_number(value: Any) -> bool:
-    return type(value) in (bool, int, float, complex)
-
-
-def is_inexact(value: Any) -> bool:
-    """Whether `value` is an array of a type that has gradients."""
-    return is_array(value) and jnp.issubdtype(value.dtype, np.inexact)
-
-
-def signature(array: Any) -> Signature:
-    """Shape, dtype and weakness: all that a trace can see of an array."""
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
-    return array.shape, dtype, getattr(array, "weak_type", False)
-
-
-def describe(value: Any) -> str:
-    """A short account of a leaf, for error messages."""
-    if is_array(value) or isinstance(value, np.ndarray):
-        return f"{value.dtype}{list(value.shape)}"
-    text = repr(value)
-    return text if len(text) <= 60 else f"a {type(value).__name__}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Structure:
     """A tree with its arrays taken out. Equal structures behave alike given equal arrays."""
 
-    treedef: Any
+    treedef: PyTreeDef
     key_paths: tuple[KeyPath, ...]
-    statics: tuple[Any, ...]  # one for each leaf; None where an array goes
+    statics: tuple[object, ...]  # one for each leaf; None where an array goes
     slots: tuple[int, ...]  # which leaves are arrays
     needs_closing: bool
 
@@ -72,32 +43,27 @@ class Structure:
     @functools.cached_property
     def paths(self) -> tuple[str, ...]:
         """The path of each array."""
-        return tuple(jax.tree_util.keystr(self.key_paths[slot]) for slot in self.slots)
+        return tuple(keystr(self.key_paths[slot]) for slot in self.slots)
 
     @functools.cached_property
     def is_state(self) -> tuple[bool, ...]:
         """For each array, whether a module above it declares it to be state."""
         ancestors = list(node_types(self.treedef))
-        return tuple(
-            any(
-                rules_for(cls).is_state(key)
-                for cls, key in zip(ancestors[slot], self.key_paths[slot], strict=True)
-            )
-            for slot in self.slots
-        )
+        routes = (zip(ancestors[slot], self.key_paths[slot], strict=True) for slot in self.slots)
+        return tuple(any(rules_for(cls).is_state(key) for cls, key in route) for route in routes)
 
-    def leaves(self, arrays: Sequence[Any]) -> list[Any]:
+    def leaves(self, arrays: Sequence[object]) -> list[object]:
         leaves = list(self.statics)
         for slot, array in zip(self.slots, arrays, strict=True):
             leaves[slot] = array
         return leaves
 
-    def build(self, arrays: Sequence[Any]) -> PyTree:
+    def build(self, arrays: Sequence[object]) -> PyTree:
         """The original tree, with `arrays` in place of its own."""
         tree = self.treedef.unflatten(self.leaves(arrays))
         return close_modules(tree) if self.needs_closing else tree
 
-    def arrays_only(self, arrays: Sequence[Any]) -> PyTree:
+    def arrays_only(self, arrays: Sequence[object]) -> PyTree:
         """A tree that optax can work on: None stands for every static leaf."""
         by_slot = dict(zip(self.slots, arrays, strict=True))
         return self.treedef.unflatten([by_slot.get(i) for i in range(len(self.statics))])
@@ -105,22 +71,19 @@ class Structure:
 
 def flatten(
     tree: PyTree,
-    is_dynamic: Callable[[Any], bool] = is_array,
-    is_leaf: Callable[[Any], bool] | None = None,
+    is_dynamic: Callable[[object], bool] = is_array,
+    is_leaf: Callable[[PyTree], bool] = lambda node: False,
 ) -> tuple[Structure, list[Any]]:
     """The structure of `tree` and its arrays, or the leaves that `is_dynamic` picks."""
 
-    def stops_at(node: Any) -> bool:
-        return is_leaf is not None and is_leaf(node)
+    def must_open(node: PyTree) -> bool:
+        return rules_of(node).open is not None and not is_leaf(node)
 
-    def must_open(node: Any) -> bool:
-        return opener(node) is not None and not stops_at(node)
-
-    pairs, treedef = jax.tree.flatten_with_path(tree, lambda n: stops_at(n) or must_open(n))
+    pairs, treedef = jax.tree.flatten_with_path(tree, lambda node: is_leaf(node) or must_open(node))
     needs_closing = any(must_open(leaf) for _, leaf in pairs)
     if needs_closing:
         opened = jax.tree.unflatten(treedef, _open_all(pairs, must_open))
-        pairs, treedef = jax.tree.flatten_with_path(opened, stops_at)
+        pairs, treedef = jax.tree.flatten_with_path(opened, is_leaf)
     dynamic = {i: leaf for i, (_, leaf) in enumerate(pairs) if is_dynamic(leaf)}
     statics = tuple(None if i in dynamic else leaf for i, (_, leaf) in enumerate(pairs))
     key_paths = tuple(path for path, _ in pairs)
@@ -128,31 +91,30 @@ def flatten(
     return structure, list(dynamic.values())
 
 
-def _open_all(pairs: Sequence[tuple[KeyPath, Any]], must_open: Callable[[Any], bool]) -> list[Any]:
-    leaves = []
+def _open_all(
+    pairs: Sequence[tuple[KeyPath, PyTree]], must_open: Callable[[PyTree], bool]
+) -> Iterator[PyTree]:
     holders: dict[int, str] = {}
     for key_path, leaf in pairs:
-        if must_open(leaf) and (open_module := opener(leaf)):
-            leaf, path = open_module(leaf), jax.tree_util.keystr(key_path)
+        if must_open(leaf) and (open_module := rules_of(leaf).open):
+            leaf, path = open_module(leaf), keystr(key_path)
             for part in leaf.mutable_parts():
                 if holders.setdefault(id(part), path) != path:
                     raise ValueError(
                         f"The modules at {holders[id(part)]} and {path} share a variable, and a "
                         "plain container cannot keep that tie. Put both inside one module."
                     )
-        leaves.append(leaf)
-    return leaves
+        yield leaf
 
 
 def close_modules(tree: PyTree) -> PyTree:
-    return jax.tree.map(
-        lambda node: node.close() if isinstance(node, Opened) else node,
-        tree,
-        is_leaf=lambda node: isinstance(node, Opened),
-    )
+    def is_opened(node: PyTree) -> bool:
+        return isinstance(node, Opened)
+
+    return jax.tree.map(lambda x: x.close() if is_opened(x) else x, tree, is_leaf=is_opened)
 
 
-def node_types(treedef: Any, above: tuple[type, ...] = ()) -> Iterator[tuple[type, ...]]:
+def node_types(treedef: PyTreeDef, above: tuple[type, ...] = ()) -> Iterator[tuple[type, ...]]:
     """For each leaf, the types of the nodes from the root down to it."""
     node = treedef.node_data()
     if node is None:
@@ -165,35 +127,33 @@ def node_types(treedef: Any, above: tuple[type, ...] = ()) -> Iterator[tuple[typ
 def first_difference(one: Structure, other: Structure) -> tuple[str, str, str]:
     """A path at which two unequal structures differ, and what each has there."""
 
-    def contents(structure: Structure) -> dict[str, tuple[Hashable, str]]:
-        return {
-            jax.tree_util.keystr(path): (
-                static_key(value),
-                "an array" if i in structure.slots else describe(value),
-            )
-            for i, (path, value) in enumerate(
-                zip(structure.key_paths, structure.statics, strict=True)
-            )
-        }
-
-    ours, theirs = contents(one), contents(other)
-    for path in {**ours, **theirs}:
-        a, b = (side.get(path, (None, "nothing")) for side in (ours, theirs))
-        if a[0] != b[0]:
-            return path or "the root", a[1], b[1]
+    ours, theirs = dict(_contents(one)), dict(_contents(other))
+    for path in ours | theirs:
+        our_key, our_text = ours.get(path, (None, "nothing"))
+        their_key, their_text = theirs.get(path, (None, "nothing"))
+        if our_key != their_key:
+            return path or "the root", our_text, their_text
     return _first_unequal_node(one.treedef, other.treedef, one.key_paths)
 
 
+def _contents(structure: Structure) -> Iterator[tuple[str, tuple[Hashable, str]]]:
+    """Each leaf's path, with a key to compare the leaf by and a text to show for it."""
+    for i, value in enumerate(structure.statics):
+        text = "an array" if i in structure.slots else describe(value)
+        yield keystr(structure.key_paths[i]), (static_key(value), text)
+
+
 def _first_unequal_node(
-    one: Any, other: Any, key_paths: Sequence[KeyPath], depth: int = 0
+    one: PyTreeDef, other: PyTreeDef, key_paths: Sequence[KeyPath], depth: int = 0
 ) -> tuple[str, str, str]:
-    if static_key(one.node_data()) == static_key(other.node_data()):
+    nodes = one.node_data(), other.node_data()
+    if static_key(nodes[0]) == static_key(nodes[1]):
         start = 0
         for a, b in zip(one.children(), other.children(), strict=False):
             if static_key(a) != static_key(b) and a.num_leaves:
                 return _first_unequal_node(a, b, key_paths[start:], depth + 1)
             start += a.num_leaves
-    path = jax.tree_util.keystr(key_paths[0][:depth]) if key_paths else ""
-    first, second = (t.node_data()[0].__name__ if t.node_data() else "leaf" for t in (one, other))
+    path = keystr(key_paths[0][:depth]) if key_paths else ""
+    first, second = (node[0].__name__ if node else "leaf" for node in nodes)
     settings = " with other static fields" if first == second else ""
     return path or "the root", f"a {first}", f"a {second}{settings}"

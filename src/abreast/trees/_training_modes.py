@@ -4,9 +4,7 @@ import contextlib
 import contextvars
 from collections.abc import Iterator
 
-_noted: contextvars.ContextVar[set[tuple[str, bool]] | None] = contextvars.ContextVar(
-    "modes", default=None
-)
+_noted = contextvars.ContextVar[set[tuple[str, bool]] | None]("modes", default=None)
 
 
 def note_mode(layer: str, training: bool) -> None:
