@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from abreast import mapping
 from abreast.mapping import member_type, split_by_prefix
@@ -29,12 +29,15 @@ with needs_extra("haiku", "abreast.interop.haiku"):
 
 __all__ = ["ensemble", "fast_eval_shape", "map", "stack_params", "unstack_params"]
 
-Params = Mapping[str, Mapping[str, Any]]
+_ByModule = dict[str, Mapping[str, jax.Array]]
+_Row = Sequence[jax.Array]  # one module's slice of each mapped array
+_Next = Callable[..., PyTree]  # the rest of a chain of Haiku's getters, setters or creators
+_Make = Callable[[], Callable[..., PyTree]]
 _MEMBERS = "members"
 
 
 def map(
-    modules: Sequence[Callable[..., PyTree]], *args: Any, in_axes: Any = 0, **kwargs: Any
+    modules: Sequence[Callable[..., PyTree]], *args: PyTree, in_axes: PyTree = 0, **kwargs: object
 ) -> PyTree:
     """Calls each module on its slice of `args`, and stacks the results on axis 0.
 
@@ -46,6 +49,15 @@ def map(
         *args: the modules' arguments.
         in_axes: as for `jax.vmap`; None gives all modules the same value.
         **kwargs: passed to every module as they are.
+
+    Returns:
+        What one module returns, with each array of shape `(len(modules), ...)`.
+
+    >>> def forward(x):
+    ...     return map([hk.Linear(4), hk.Linear(4)], x, in_axes=None)
+    >>> params = hk.transform(forward).init(jax.random.key(0), jnp.ones(3))
+    >>> list(params)
+    ['linear', 'linear_1']
     """
     modules = listed("modules", modules)
     slices = _Slices(args, in_axes, len(modules))
@@ -54,22 +66,18 @@ def map(
     if hk.running_init() or len({id(module) for module in modules}) < len(modules):
         return stack([call(slices.row(i)) for i, call in enumerate(calls)])
 
-    effects, staged, sequences = [], [], [hk.maybe_get_rng_sequence_state()]
+    effects, runs, sequence = [], [], hk.maybe_get_rng_sequence_state()
     for call in calls:
         effects.append(_StateEffects(hk.get_current_state()))
-        pure = functools.partial(_run_pure, call, effects[-1])
-        staged.append(stage(pure, sequences[-1], slices.row_types))
+        staged = stage(functools.partial(_run_pure, call, effects[-1]), sequence, slices.row_types)
+        runs.append(functools.partial(staged, sequence))
         # Each module starts from the keys that the one before it would have left.
-        sequences.append(staged[-1].part(0)(sequences[-1], slices.row_types))
+        sequence = staged.part(0)(sequence, slices.row_types)
     _check_independent(effects)
-    if (last := sequences.pop()) is not None:
-        hk.replace_rng_sequence_state(last)
+    if sequence is not None:
+        hk.replace_rng_sequence_state(sequence)
 
-    runs = [
-        functools.partial(_output_and_state, run, s)
-        for run, s in zip(staged, sequences, strict=True)
-    ]
-    y, written = mapping.map(lambda run, *row: run(list(row)), runs, *slices.mapped)
+    y, written = mapping.map(lambda run, *row: run(list(row))[1], runs, *slices.mapped)
     for member_effects, values in zip(effects, written, strict=True):
         member_effects.write(values.values)
     return y
@@ -80,27 +88,23 @@ def map(
 class _Written:
     """State that one module wrote. As a module, it may differ between members of a map."""
 
-    values: list[Any]
+    values: list[PyTree]
 
 
 register_node(_Written, NodeRules())
 
 
-def _output_and_state(run: Any, sequence: Any, row: list[Any]) -> PyTree:
-    _, y, written = run(sequence, row)
-    return y, _Written(written)
-
-
 class _Slices:
     """The arguments of a map, with those that are mapped moved to axis 0."""
 
-    def __init__(self, args: tuple[Any, ...], in_axes: Any, count: int) -> None:
+    def __init__(self, args: tuple[PyTree, ...], in_axes: PyTree, count: int) -> None:
         in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
         self._prefix, entries, self._parts = split_by_prefix("in_axes", in_axes, args)
         self._axes, self.mapped = [axis for _, axis in entries], []
         for (outer, axis), part in zip(entries, self._parts, strict=True):
             for inner, x in jax.tree.leaves_with_path(None if axis is None else part):
-                if not is_array(x) or not -x.ndim <= axis < x.ndim or x.shape[axis] != count:
+                has_axis = is_array(x) and -x.ndim <= axis < x.ndim
+                if not has_axis or x.shape[axis] != count:
                     raise ValueError(
                         f"args{jax.tree_util.keystr(outer + inner)} is {describe(x)}, but needs "
                         f"{count} slices on axis {axis}, one for each module. To give all modules "
@@ -109,10 +113,12 @@ class _Slices:
                 self.mapped.append(jnp.moveaxis(x, axis, 0))
         self.row_types = [member_type(x, 0) for x in self.mapped]
 
-    def row(self, index: int) -> list[Any]:
+    def row(self, index: int) -> _Row:
         return [x[index] for x in self.mapped]
 
-    def call(self, module: Callable[..., PyTree], kwargs: Any, row: Sequence[Any]) -> PyTree:
+    def call(
+        self, module: Callable[..., PyTree], kwargs: Mapping[str, object], row: _Row
+    ) -> PyTree:
         given = iter(row)
         parts = [
             part if axis is None else jax.tree.map(lambda _: next(given), part)
@@ -124,21 +130,21 @@ class _Slices:
 class _StateEffects:
     """Holds back a traced module's writes to Haiku's state, where they would leak its tracers."""
 
-    def __init__(self, before: Params) -> None:
+    def __init__(self, before: hk.Params) -> None:
         self._before = before
-        self.pending: dict[str, Any] = {}
+        self.pending: dict[str, PyTree] = {}
         self.read: set[str] = set()
 
-    def getter(self, next_getter: Any, value: Any, context: Any) -> Any:
+    def getter(self, next_getter: _Next, value: PyTree, context: hk.GetterContext) -> PyTree:
         self.read.add(context.full_name)
         return next_getter(self.pending.get(context.full_name, value))
 
-    def setter(self, next_setter: Any, value: Any, context: Any) -> Any:
+    def setter(self, next_setter: _Next, value: PyTree, context: hk.SetterContext) -> PyTree:
         self.pending[context.full_name] = next_setter(value)
         module, _, name = context.full_name.rpartition("/")
         return self._before.get(module, {}).get(name)
 
-    def write(self, values: Sequence[Any]) -> None:
+    def write(self, values: Sequence[PyTree]) -> None:
         for full_name, value in zip(self.pending, values, strict=True):
             module, _, name = full_name.rpartition("/")
             if module == hk.current_name():
@@ -148,12 +154,14 @@ class _StateEffects:
 
 
 class _StateWriter(hk.Module):
-    def __call__(self, name: str, value: Any) -> None:
+    def __call__(self, name: str, value: PyTree) -> None:
         hk.set_state(name, value)
 
 
-def _run_pure(call: Any, effects: _StateEffects, sequence: Any, row: list[Any]) -> Any:
-    """The key sequence afterwards, the module's output, and the state that it wrote."""
+def _run_pure(
+    call: Callable[[_Row], PyTree], effects: _StateEffects, sequence: PyTree, row: _Row
+) -> PyTree:
+    """The key sequence afterwards, and a pair of the module's output and the state it wrote."""
     outer = hk.maybe_get_rng_sequence_state()
     try:
         if sequence is not None:
@@ -161,7 +169,7 @@ def _run_pure(call: Any, effects: _StateEffects, sequence: Any, row: list[Any]) 
         getter = hk.custom_getter(effects.getter, params=False, state=True)
         with getter, hk.custom_setter(effects.setter):
             y = call(row)
-        return hk.maybe_get_rng_sequence_state(), y, list(effects.pending.values())
+        return hk.maybe_get_rng_sequence_state(), (y, _Written(list(effects.pending.values())))
     finally:
         effects.pending = dict.fromkeys(effects.pending)
         if outer is not None:
@@ -180,15 +188,15 @@ def _check_independent(effects: Sequence[_StateEffects]) -> None:
 
 
 class _Ensemble(hk.Module):
-    def __init__(self, make: Callable[[], Any], n: int, in_axes: Any, name: str) -> None:
+    def __init__(self, make: _Make, n: int, in_axes: PyTree, name: str) -> None:
         super().__init__(name=name)
         self._make, self._n, self._in_axes = make, n, in_axes
 
-    def __call__(self, *args: Any, **kwargs: Any) -> PyTree:
+    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         member = hk.transform_with_state(lambda args: self._make()(*args, **kwargs))
         axes = tuple(self._in_axes) if isinstance(self._in_axes, list) else self._in_axes
 
-        def keys() -> Any:
+        def keys() -> jax.Array | None:
             key = hk.maybe_next_rng_key()
             return key if key is None else jax.random.split(key, self._n)
 
@@ -206,7 +214,7 @@ class _Ensemble(hk.Module):
 
 
 def ensemble(
-    make: Callable[[], Callable[..., PyTree]], n: int, in_axes: Any = 0, name: str | None = None
+    make: _Make, n: int, in_axes: PyTree = 0, name: str | None = None
 ) -> Callable[..., PyTree]:
     """A module of `n` members with stacked parameters and state, which compiles as one does.
 
@@ -215,13 +223,22 @@ def ensemble(
         n: the number of members.
         in_axes: as for `jax.vmap`. Keyword arguments go to every member as they are.
         name: the module's name, by default "ensemble".
+
+    Returns:
+        A Haiku module. Each array of its output, parameters and state has shape `(n, ...)`.
+
+    >>> def forward(x):
+    ...     return ensemble(lambda: hk.Linear(4), 5, in_axes=None)(x)
+    >>> params = hk.transform(forward).init(jax.random.key(0), jnp.ones(3))
+    >>> params["ensemble/members/linear"]["w"].shape
+    (5, 3, 4)
     """
     return _Ensemble(make, checked_count("n", n), in_axes, name or "ensemble")
 
 
 def stack_params(
-    params: Params, names: Sequence[str], ensemble: str = "ensemble", member: str | None = None
-) -> dict[str, Any]:
+    params: hk.Params, names: Sequence[str], ensemble: str = "ensemble", member: str | None = None
+) -> _ByModule:
     """Parameters or state, from the layout of a loop or `map` to that of `ensemble`.
 
     Args:
@@ -229,6 +246,10 @@ def stack_params(
         names: the loop's modules in order, such as `["lstm", "lstm_1"]`.
         ensemble: the full name of the ensemble.
         member: the name of the module that `make` builds; by default, the last part of `names[0]`.
+
+    Returns:
+        A new dict, in which those modules and their submodules have become one of each, under
+        `"{ensemble}/members/{member}"`, with arrays of shape `(len(names), ...)`.
     """
     inside = [_under(params, name) for name in listed("names", names)]
     if any(inside) and not all(inside):
@@ -241,9 +262,18 @@ def stack_params(
 
 
 def unstack_params(
-    params: Params, names: Sequence[str], ensemble: str = "ensemble"
-) -> dict[str, Any]:
-    """The reverse of `stack_params`."""
+    params: hk.Params, names: Sequence[str], ensemble: str = "ensemble"
+) -> _ByModule:
+    """The reverse of `stack_params`.
+
+    Args:
+        params: parameters or state. Other modules' entries are kept as they are.
+        names: the full name to give each member's module, in order.
+        ensemble: the full name of the ensemble.
+
+    Returns:
+        A new dict, with entries under each of `names` in place of those of the ensemble.
+    """
     prefix = f"{ensemble}/{_MEMBERS}"
     inside = _under(params, prefix)
     members = unstack(inside) if inside else [{}] * len(names)
@@ -258,19 +288,27 @@ def unstack_params(
     return found
 
 
-def _under(params: Params, name: str) -> dict[str, Any]:
+def _under(params: hk.Params, name: str) -> _ByModule:
     """The entries of a module and its submodules, by what follows its name."""
     inside = (module for module in params if module == name or module.startswith(name + "/"))
     return {module[len(name) :]: params[module] for module in inside}
 
 
-def fast_eval_shape(fn: Callable[..., PyTree], /, *args: Any, **kwargs: Any) -> PyTree:
+def fast_eval_shape(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> PyTree:
     """`jax.eval_shape` without running initializers, inside or outside a transform.
 
     It leaves parameters, state and keys untouched.
+
+    Args:
+        fn: a function, which may use Haiku modules.
+        *args: its arguments, as pytrees of arrays or `jax.ShapeDtypeStruct`s.
+        **kwargs: its keyword arguments, likewise.
+
+    Returns:
+        What `fn` returns, with a `jax.ShapeDtypeStruct` for each array.
     """
 
-    def zeros(next_creator: Any, shape: Any, dtype: Any, init: Any, context: Any) -> Any:
+    def zeros(next_creator: _Next, shape: Sequence[int], dtype: DTypeLike, *_: object) -> PyTree:
         return next_creator(shape, dtype, jnp.zeros)
 
     shapes = []
