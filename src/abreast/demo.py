@@ -32,11 +32,8 @@ def load_digits() -> list[np.ndarray]:
     from sklearn import datasets, model_selection
 
     images, labels = datasets.load_digits(return_X_y=True)
-    return list(
-        model_selection.train_test_split(
-            images / 16, labels, test_size=0.25, stratify=labels, random_state=0
-        )
-    )
+    split = model_selection.train_test_split
+    return list(split(images / 16, labels, test_size=0.25, stratify=labels, random_state=0))
 
 
 def main() -> None:
@@ -48,9 +45,8 @@ def main() -> None:
 
         train_x, test_x, train_y, test_y = load_digits()
     except ModuleNotFoundError as error:
-        raise SystemExit(
-            f'The demo needs {error.name}: install the "abreast[demo]" extra.'
-        ) from None
+        message = f'The demo needs {error.name}: install the "abreast[demo]" extra.'
+        raise SystemExit(message) from None
 
     started = time.perf_counter()
     keys = jax.random.split(jax.random.key(0), len(RATES) * SEEDS)

@@ -1,12 +1,12 @@
 """Checks of plain arguments."""
 
 import operator
-from typing import Any
+from typing import SupportsIndex, cast
 
 
-def checked_count(argument: str, value: Any, least: int = 1) -> int:
+def checked_count(argument: str, value: object, least: int = 1) -> int:
     try:
-        count = operator.index(value)
+        count = operator.index(cast(SupportsIndex, value))
     except TypeError:
         count = None
     if count is None or isinstance(value, bool):

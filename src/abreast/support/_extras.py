@@ -9,7 +9,5 @@ def needs_extra(extra: str, feature: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f'{feature} needs {error.name}. Install the "abreast[{extra}]" extra.',
-            name=error.name,
-        ) from error
+        message = f'{feature} needs {error.name}. Install the "abreast[{extra}]" extra.'
+        raise ModuleNotFoundError(message, name=error.name) from error
