@@ -14,15 +14,18 @@ def batching_hazard(task: Task) -> str | None:
     views = [task.own_inputs]
     if len(task.sizes) > 1:  # what is own in the grid may be shared along one of its axes
         views += [[feed.axes[axis] is not None for feed in task.feeds] for axis in range(2)]
-    found = []
-    for own in views:
-        own_outputs(task.program, own, lambda eqn, own, _: found.append(_hazard(eqn, own)))
-    return next(filter(None, found), None)
+    return next(filter(None, (_last_hazard(task.program, own) for own in views)), None)
 
 
 def gradient_scales(program: Jaxpr) -> bool:
     """Whether reverse mode works on it and is linear in the cotangent, as fusing needs."""
     return all(_scales(eqn) for outer in program.eqns for eqn in equations_under(outer))
+
+
+def _last_hazard(program: Jaxpr, own_inputs: list[bool]) -> str | None:
+    found = []
+    own_outputs(program, own_inputs, lambda eqn, own, _: found.append(_hazard(eqn, own)))
+    return next(filter(None, reversed(found)), None)
 
 
 def _hazard(eqn: JaxprEqn, own: list[bool]) -> str | None:

@@ -33,10 +33,10 @@ class Sweep:
     def __call__(self, *inputs: jax.Array) -> list[jax.Array]:
         own = [x for x, mapped in zip(inputs, self.mapped, strict=True) if mapped]
         shared = [x for x, mapped in zip(inputs, self.mapped, strict=True) if not mapped]
+        fn = self.fn
         if self.loop.chunk < self.loop.size:
             # An input that is wide outside the loop has its gradient summed in the wide type.
-            shared = list(map(widened, shared))
-        fn = narrowing(self.fn, [x.dtype for x in inputs])
+            shared, fn = list(map(widened, shared)), narrowing(fn, [x.dtype for x in inputs])
 
         def member(own: list[jax.Array]) -> list[jax.Array]:
             sources = {True: iter(own), False: iter(shared)}
