@@ -4,12 +4,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
 from abreast.programs._dependence import only_calls, own_outputs
-from abreast.programs._jaxprs import shape_of
+from abreast.programs._jaxprs import Atom, shape_of, type_of
 
 # Operations whose results XLA folds into their consumers instead of storing them.
 _VIEWS = frozenset(
@@ -22,21 +21,21 @@ class Profile:
     """The work of one member. "Own" values differ between members; "shared" ones do not.
 
     Attributes:
-        own_flops: in products of two own operands, which batching does not merge.
-        mergeable_flops: in products of an own and a shared operand, which batching makes one.
+        flops: in products and convolutions that have an own operand.
+        mergeable_flops: the part of those with a shared operand too, which batching makes one.
         shared_flops: in products that are the same for every member.
-        convolution_flops: the part of the first two that is in convolutions.
+        convolution_flops: the part of `flops` that is in convolutions.
         value_bytes: all own intermediate values, counting loop iterations.
         step_bytes: the same, counting each loop body once.
         product_bytes: the part of `value_bytes` that products and convolutions give.
         merged_bytes: the own operands of mergeable products, which batching copies.
         widest_merged: the bytes of their largest result, which batching transposes.
-        step_flops: own and mergeable flops, counting each loop body once.
+        step_flops: `flops`, counting each loop body once.
         operations: how many own operations give those values, counting loop iterations.
         loops: how many loops it has.
     """
 
-    own_flops: int = 0
+    flops: int = 0
     mergeable_flops: int = 0
     shared_flops: int = 0
     convolution_flops: int = 0
@@ -49,15 +48,10 @@ class Profile:
     operations: int = 0
     loops: int = 0
 
-    @property
-    def flops(self) -> int:
-        return self.own_flops + self.mergeable_flops
 
-
-def size_in_bytes(aval: Any) -> int:
-    if not hasattr(aval, "dtype"):
-        return 0
-    return int(math.prod(aval.shape) * aval.dtype.itemsize)
+def size_in_bytes(atom: Atom) -> int:
+    aval = type_of(atom)  # a token has no dtype
+    return int(math.prod(aval.shape) * aval.dtype.itemsize) if hasattr(aval, "dtype") else 0
 
 
 def profile(jaxpr: Jaxpr, own_inputs: Sequence[bool]) -> Profile:
@@ -76,20 +70,19 @@ def _count(found: Profile, eqn: JaxprEqn, own: list[bool], repeats: int) -> None
         return
     if flops:
         found.step_flops += flops // repeats
-        if all(own):
-            found.own_flops += flops
-        else:
+        found.flops += flops
+        if not all(own):
             found.mergeable_flops += flops
-            found.merged_bytes += size_in_bytes(eqn.invars[own.index(True)].aval)
-            found.widest_merged = max(found.widest_merged, size_in_bytes(eqn.outvars[0].aval))
+            found.merged_bytes += size_in_bytes(eqn.invars[own.index(True)])
+            found.widest_merged = max(found.widest_merged, size_in_bytes(eqn.outvars[0]))
         if eqn.primitive is not primitives.dot_general_p:
             found.convolution_flops += flops
     if eqn.primitive.name not in _VIEWS:
-        size = sum(size_in_bytes(var.aval) for var in eqn.outvars)
+        size = sum(map(size_in_bytes, eqn.outvars))
         found.value_bytes += repeats * size
         found.step_bytes += size
         found.operations += repeats
-        found.product_bytes += repeats * size * bool(flops)
+        found.product_bytes += repeats * size if flops else 0
 
 
 def _flops(eqn: JaxprEqn) -> int:

@@ -33,10 +33,13 @@ def only_calls(eqn: JaxprEqn) -> bool:
     """Whether its results are just those of the programs in it, on its own operands."""
     if eqn.primitive in (primitives.scan_p, primitives.cond_p):
         return True
-    if len(inner := list(inner_jaxprs(eqn))) != 1:
-        return False
-    given, taken = ([getattr(v.aval, "shape", None) for v in x.invars] for x in (eqn, inner[0]))
-    return given == taken and len(inner[0].outvars) == len(eqn.outvars)
+    inner = list(inner_jaxprs(eqn))
+    return len(inner) == 1 and _interface(inner[0]) == _interface(eqn)
+
+
+def _interface(part: Jaxpr | JaxprEqn) -> tuple[list[object], int]:
+    """The shapes of its inputs, and the number of its outputs."""
+    return [getattr(atom.aval, "shape", None) for atom in part.invars], len(part.outvars)
 
 
 def _own_results(eqn: JaxprEqn, own: list[bool], visit: Visitor | None, repeats: int) -> list[bool]:

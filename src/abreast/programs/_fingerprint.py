@@ -3,20 +3,13 @@
 import inspect
 import weakref
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 from jax.extend.core import Jaxpr, Literal
 from jax.extend.linear_util import WrappedFun
 
-from abreast.programs._jax_versions import (
-    DERIVED_PARAMS,
-    constants,
-    is_jaxpr,
-    opened,
-    rules_held_by,
-    wrappers_of,
-)
+from abreast.programs import _jax_versions
+from abreast.programs._jaxprs import Atom
 from abreast.trees import Identity, is_array, is_number, named_globals, static_key
 
 _LIBRARIES = ("jax.", "numpy.")  # whose globals do not change
@@ -28,16 +21,13 @@ class Fingerprint:
     def __init__(self, jaxpr: Jaxpr) -> None:
         names = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
-        def read(atom: Any) -> Hashable:
-            return (atom.aval, _literal_key(atom.val)) if isinstance(atom, Literal) else names[atom]
+        def read(atom: Atom) -> Hashable:
+            return (atom.aval, _literal_key(atom)) if isinstance(atom, Literal) else names[atom]
 
         parts: list[Hashable] = [tuple(var.aval for var in names)]
         for eqn in jaxpr.eqns:
-            params = tuple(
-                (name, _param_key(value))
-                for name, value in eqn.params.items()
-                if name not in DERIVED_PARAMS
-            )
+            given = (name for name in eqn.params if name not in _jax_versions.DERIVED_PARAMS)
+            params = tuple((name, _param_key(eqn.params[name])) for name in given)
             parts.append((eqn.primitive, tuple(map(read, eqn.invars)), params, eqn.ctx))
             for var in eqn.outvars:
                 names[var] = len(names)
@@ -55,16 +45,16 @@ class Fingerprint:
 _inner_fingerprints: weakref.WeakKeyDictionary[Jaxpr, Fingerprint] = weakref.WeakKeyDictionary()
 
 
-def _literal_key(value: Any) -> Hashable:
-    return np.asarray(value).tobytes() if np.ndim(value) == 0 else static_key(value)
+def _literal_key(literal: Literal) -> Hashable:
+    return static_key(literal.val) if np.ndim(literal.val) else np.asarray(literal.val).tobytes()
 
 
-def _param_key(value: Any) -> Any:
-    if is_jaxpr(value):
-        body = opened(value)
+def _param_key(value: object) -> Hashable:
+    if _jax_versions.is_jaxpr(value):
+        body = _jax_versions.opened(value)
         if body not in _inner_fingerprints:
             _inner_fingerprints[body] = Fingerprint(body)
-        return _inner_fingerprints[body], tuple(map(static_key, constants(value)))
+        return _inner_fingerprints[body], tuple(map(static_key, _jax_versions.constants(value)))
     if isinstance(value, WrappedFun):
         return _rule_key(value)
     if isinstance(value, tuple | list):
@@ -80,18 +70,19 @@ def _param_key(value: Any) -> Any:
 
 def _rule_key(rule: WrappedFun) -> Hashable:
     """Identifies a custom derivative rule by the user's function, since its name proves nothing."""
-    if wrappers := wrappers_of(rule):
+    if wrappers := _jax_versions.wrappers_of(rule):
         return _with_globals(rule.f), static_key(wrappers)
-    return tuple(map(_rule_key, rules_held_by(rule.f))) or Identity(rule)
+    return tuple(map(_rule_key, _jax_versions.rules_held_by(rule.f))) or Identity(rule)
 
 
-def _with_globals(rule: Any) -> Hashable:
+def _with_globals(rule: object) -> Hashable:
     """Rules are traced late, so the globals that they and their helpers read are in no jaxpr."""
     pending, visited = [rule], set()
 
-    def note_globals(value: Any) -> None:
-        is_users = inspect.isfunction(value) and not str(value.__module__).startswith(_LIBRARIES)
-        if is_users and id(value) not in visited:
+    def note_globals(value: object) -> None:
+        if not inspect.isfunction(value) or str(value.__module__).startswith(_LIBRARIES):
+            return
+        if id(value) not in visited:
             visited.add(id(value))
             pending.extend(named_globals(value))
 

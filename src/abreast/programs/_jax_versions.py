@@ -5,6 +5,7 @@ tests/programs/test_jax_versions.py checks each assumption, so that a new JAX fa
 
 import inspect
 from collections.abc import Iterator, Sequence
+from typing import TypeGuard, cast
 
 import jax
 from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn
@@ -20,13 +21,19 @@ PLAIN_DRAW_PARAMS = ("num_streams", 1), ("out_sharding", None)
 THREAD_SETTINGS = [value for value in vars(jax).values() if isinstance(value, type(jax.enable_x64))]
 
 
-def is_jaxpr(value: object) -> bool:
+def is_jaxpr(value: object) -> TypeGuard[Jaxpr | ClosedJaxpr]:
     return isinstance(value, Jaxpr | ClosedJaxpr)
 
 
 def opened(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
     """Older versions wrap a jaxpr together with its constants; newer ones have one class."""
     return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
+
+
+def with_equations(jaxpr: Jaxpr | ClosedJaxpr, eqns: list[JaxprEqn]) -> Jaxpr | ClosedJaxpr:
+    """A copy with other equations, which is wrapped if `jaxpr` is."""
+    body = opened(jaxpr).replace(eqns=eqns)
+    return cast(Jaxpr, body if isinstance(jaxpr, Jaxpr) else jaxpr.replace(jaxpr=body))
 
 
 def constants(jaxpr: Jaxpr | ClosedJaxpr) -> Sequence[jax.Array]:

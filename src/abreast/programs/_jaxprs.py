@@ -1,12 +1,12 @@
 """Reading and editing jaxprs."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import cast
 
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 
-from abreast.programs._jax_versions import constants, is_jaxpr, opened
+from abreast.programs._jax_versions import constants, is_jaxpr, opened, with_equations
 
 Atom = Var | Literal
 
@@ -38,37 +38,29 @@ def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
                 yield opened(value)
 
 
-def rewrite(jaxpr: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:
+def rewrite(jaxpr: Jaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> Jaxpr:
     """Applies `change` to the equations at every depth. Untouched jaxprs keep their identity."""
-    done: dict[int, Any] = {}
+    done: dict[int, object] = {}
 
-    def in_value(value: Any) -> Any:
+    def in_value(value: object) -> object:
         if type(value) is tuple:
             items = tuple(map(in_value, value))
             return value if _identical(items, value) else items
-        if not is_jaxpr(value):
-            return value
-        if id(value) not in done:
-            done[id(value)] = in_jaxpr(value)
-        return done[id(value)]
-
-    def in_jaxpr(whole: Any) -> Any:
-        body = opened(whole)
-        eqns = [change(in_eqn(eqn)) for eqn in body.eqns]
-        if _identical(eqns, body.eqns):
-            return whole
-        edited = body.replace(eqns=eqns)
-        return edited if whole is body else whole.replace(jaxpr=edited)
+        if is_jaxpr(value) and id(value) not in done:
+            old = opened(value).eqns
+            new = [change(in_eqn(eqn)) for eqn in old]
+            done[id(value)] = value if _identical(new, old) else with_equations(value, new)
+        return done.get(id(value), value)
 
     def in_eqn(eqn: JaxprEqn) -> JaxprEqn:
         params = {name: in_value(value) for name, value in eqn.params.items()}
-        unchanged = _identical(list(params.values()), list(eqn.params.values()))
+        unchanged = _identical(params.values(), eqn.params.values())
         return eqn if unchanged else eqn.replace(params=params)
 
-    return in_jaxpr(jaxpr)
+    return cast(Jaxpr, in_value(jaxpr))
 
 
-def _identical(new: Sequence[Any], old: Sequence[Any]) -> bool:
+def _identical(new: Iterable[object], old: Iterable[object]) -> bool:
     return all(a is b for a, b in zip(new, old, strict=True))
 
 
@@ -76,10 +68,10 @@ def inline_jits(jaxpr: Jaxpr) -> Jaxpr:
     """Replaces calls of jitted functions, outside loops and branches, with their equations."""
     eqns: list[JaxprEqn] = []
 
-    def copy(body: Jaxpr, operands: Sequence[Any]) -> list[Any]:
+    def copy(body: Jaxpr, operands: Sequence[Atom]) -> Sequence[Atom]:
         renamed = dict(zip(body.invars, operands, strict=True))
 
-        def read(atoms: Sequence[Any]) -> list[Any]:
+        def read(atoms: Sequence[Atom]) -> list[Atom]:
             return [atom if isinstance(atom, Literal) else renamed[atom] for atom in atoms]
 
         for eqn in body.eqns:
@@ -87,26 +79,24 @@ def inline_jits(jaxpr: Jaxpr) -> Jaxpr:
             if callee is not None and not constants(callee) and not eqn.effects:
                 results = copy(opened(callee), read(eqn.invars))
             else:
-                results = [Var(var.aval) for var in eqn.outvars]
-                eqns.append(eqn.replace(invars=read(eqn.invars), outvars=results))
+                results = fresh = [Var(var.aval) for var in eqn.outvars]
+                eqns.append(eqn.replace(invars=read(eqn.invars), outvars=fresh))
             renamed.update(zip(eqn.outvars, results, strict=True))
         return read(body.outvars)
 
     outvars = copy(jaxpr, jaxpr.invars)
-    inlined: Jaxpr = jaxpr.replace(eqns=eqns, outvars=outvars)
-    return inlined
+    return cast(Jaxpr, jaxpr.replace(eqns=eqns, outvars=outvars))
 
 
-def pruned(jaxpr: Jaxpr, outputs: Sequence[Any]) -> Jaxpr:
+def pruned(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> Jaxpr:
     """The equations that `outputs` depend on."""
     needed, kept = set(variables(outputs)), []
     for eqn in reversed(jaxpr.eqns):
         if needed.intersection(eqn.outvars):
             needed.update(variables(eqn.invars))
             kept.append(eqn)
-    part: Jaxpr = jaxpr.replace(eqns=kept[::-1], outvars=list(outputs))
-    return part
+    return cast(Jaxpr, jaxpr.replace(eqns=kept[::-1], outvars=list(outputs)))
 
 
-def variables(atoms: Sequence[Any]) -> list[Var]:
+def variables(atoms: Sequence[Atom]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]

@@ -5,7 +5,6 @@ Nothing here runs or compiles.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 
@@ -13,7 +12,7 @@ from abreast.mapping._job import Job, Task
 from abreast.mapping._options import Options
 from abreast.mapping.plan._hazards import batching_hazard, gradient_scales
 from abreast.mapping.plan._plan import Backward, Schedule
-from abreast.programs import profile, size_in_bytes
+from abreast.programs import profile, size_in_bytes, type_of
 from abreast.trees import member_devices
 
 _CACHE_BYTES = 8 << 20  # a step whose values fit in this stays in the CPU's last cache
@@ -27,7 +26,7 @@ _SMALL_WEIGHTS, _LARGE_WEIGHTS = 16 << 10, 512 << 10
 
 def plan_job(job: Job, options: Options, backend: str) -> tuple[Schedule, ...]:
     """For each task, the schedule that was asked for, or else the fastest."""
-    planners = [_Planner(task, options, backend) for task in one_devices_share(job).tasks]
+    planners = _planners(job, options, backend)
     if job.axis_name is not None:
         return (planners[0].for_collectives(job),)
     return tuple(planner.fastest() for planner in planners)
@@ -41,10 +40,8 @@ def plan_within(
         return tuple(fastest)
     total = max(1, sum(schedule.bytes for schedule in fastest))
     return tuple(
-        _Planner(task, options, backend).within(
-            schedule, size * max(1, schedule.bytes) / total, limit, len(job.tasks) == 1
-        )
-        for task, schedule in zip(one_devices_share(job).tasks, fastest, strict=True)
+        planner.within(schedule, size * max(1, schedule.bytes) / total, limit, len(job.tasks) == 1)
+        for planner, schedule in zip(_planners(job, options, backend), fastest, strict=True)
     )
 
 
@@ -54,10 +51,12 @@ class _Planner:
         self.work = profile(task.program, task.own_inputs)
         self.hazard = batching_hazard(task)
         pairs = list(zip(task.program.invars, task.own_inputs, strict=True))
-        self.own_bytes = sum(size_in_bytes(var.aval) for var, own in pairs if own)
-        self.shared_bytes = sum(size_in_bytes(var.aval) for var, own in pairs if not own)
+        self.own_bytes = sum(size_in_bytes(var) for var, own in pairs if own)
+        self.shared_bytes = sum(size_in_bytes(var) for var, own in pairs if not own)
         # Only a derivative taken from outside keeps the values of every iteration of a loop.
         self.value_bytes = self.work.value_bytes if options.differentiable else self.work.step_bytes
+        self.bytes_in_a_step = self.value_bytes + 2 * self.own_bytes  # its inputs and gradient too
+        self.is_recurrent = self.work.loops > 0 and options.differentiable  # not an epoch's loop
 
     def for_collectives(self, job: Job) -> Schedule:
         members, chunk, strategy = self.task.members, self.options.chunk, self.options.strategy
@@ -95,7 +94,7 @@ class _Planner:
         is_certain = fastest.backward != "fused" or self._always_fuses()
         if is_certain and size > 0 and fastest.bytes <= size:
             return dataclasses.replace(fastest, reason=f"{fastest.reason}; it fits {limit}")
-        most = int(size // max(1, self._bytes_in_a_step()))
+        most = int(size // max(1, self.bytes_in_a_step))
         most = min(most, fastest.chunk, max(1, self.task.members // 2))
         reason = f"the largest even step that fits {limit}"
         if self.backend == "cpu" and self.options.strategy == "auto" and self._cached() < most:
@@ -104,24 +103,20 @@ class _Planner:
         return schedule if is_alone else dataclasses.replace(schedule, backward="recomputed")
 
     def _fastest_on_cpu(self) -> Schedule:
-        members = self.task.members
-        fused = self.options.differentiable and self._has_one_gradient()
+        members, is_differentiable = self.task.members, self.options.differentiable
+        fused = is_differentiable and self._has_one_gradient()
         backward: Backward = "fused" if fused else "stored"
         if self.work.convolution_flops >= LARGE_CONVOLUTIONS:
             return self.schedule(1, "convolutions run fastest one member at a time", backward)
-        if self._is_recurrent and self.own_bytes > max(self.work.step_bytes, _SMALL_WEIGHTS):
+        if self.is_recurrent and self.own_bytes > max(self.work.step_bytes, _SMALL_WEIGHTS):
             return self.schedule(1, "one member's weights stay in the cache for its loop", backward)
         steps = members / max(1, self._cached())
         is_small = members * self._resident_bytes() <= max(_ONE_STEP_BYTES, 2 * self._room())
         if is_small and (self._transposes_in_the_cache or not fused):
             return self.schedule(members, "all members are small enough for one step")
-        if self.options.differentiable and not fused and steps < _MANY_STEPS:
+        if is_differentiable and not fused and steps < _MANY_STEPS:
             return self.schedule(members, "a loop would only add copies")
-        if (
-            self.work.loops
-            and not self.options.differentiable
-            and self.work.step_flops > _LARGE_STEP
-        ):
+        if self.work.loops and not is_differentiable and self.work.step_flops > _LARGE_STEP:
             return self.schedule(1, "one member stays in the cache for its whole loop")
         dominance = 1 if self.own_bytes > _LARGE_WEIGHTS else 4
         if self.own_bytes > max(dominance * self.value_bytes, _LARGE_WEIGHTS // 4):
@@ -133,8 +128,8 @@ class _Planner:
 
     def _fused_in_the_cache(self) -> Schedule:
         # Three products for each one forwards repay a wider step.
-        is_wide = self.options.memory is None and not self._is_recurrent
-        chunk = self._even_chunk((1 + is_wide) * self._cached())
+        is_wide = self.options.memory is None and not self.is_recurrent
+        chunk = self._even_chunk(self._cached() * (2 if is_wide else 1))
         schedule = self.schedule(chunk, "each step takes its gradient in the cache", "fused")
         return self._with_forward(schedule, self.own_bytes, self._even_chunk(self._cached()))
 
@@ -149,17 +144,13 @@ class _Planner:
         return dataclasses.replace(schedule, forward_chunk=self.task.members, reason=reason)
 
     @property
-    def _is_recurrent(self) -> bool:
-        return bool(self.work.loops) and self.options.differentiable  # not the loop of an epoch
-
-    @property
     def _transposes_in_the_cache(self) -> bool:
         return self.task.members * self.work.widest_merged < _CACHE_BYTES
 
     def _room(self) -> int:
         # A recurrence needs width for its small steps; shared weights are read again at each step.
         reread = self.shared_bytes if self.work.mergeable_flops else 0
-        return max(_CACHE_BYTES * (4 if self._is_recurrent else 1), 4 * reread)
+        return max(_CACHE_BYTES * (4 if self.is_recurrent else 1), 4 * reread)
 
     def _resident_bytes(self) -> int:
         """What one member keeps in memory once XLA has fused its elementwise operations."""
@@ -172,14 +163,14 @@ class _Planner:
         return self._room() // max(1, self._resident_bytes())
 
     def _has_one_gradient(self) -> bool:
-        outputs: list[Any] = [var.aval for var in self.task.program.outvars]
+        outputs = list(map(type_of, self.task.program.outvars))
         is_scalar = len(outputs) == 1 and not outputs[0].shape and outputs[0].dtype in _FULL_FLOATS
         is_one_axis = self.task.reductions in ((("stack",),), (("sum",),))
         return is_scalar and is_one_axis and gradient_scales(self.task.program)
 
     def _always_fuses(self) -> bool:
-        inputs: Any = zip(self.task.program.invars, self.task.own_inputs, strict=True)
-        shared = [jnp.issubdtype(var.aval.dtype, jnp.inexact) for var, own in inputs if not own]
+        inputs = zip(map(type_of, self.task.program.invars), self.task.own_inputs, strict=True)
+        shared = [jnp.issubdtype(aval.dtype, jnp.inexact) for aval, own in inputs if not own]
         return self.task.reductions == (("sum",),) or not any(shared)
 
     def _even_chunk(self, most: int) -> int:
@@ -188,9 +179,6 @@ class _Planner:
         if len(self.task.sizes) > 1 and most >= inner:
             return inner * _divisor(self.task.sizes[0], most // inner, self.options.memory)
         return _divisor(inner, most, self.options.memory)
-
-    def _bytes_in_a_step(self) -> int:
-        return self.value_bytes + 2 * self.own_bytes  # its slice of the inputs, and the gradient
 
     def schedule(self, chunk: int, reason: str, backward: Backward = "stored") -> Schedule:
         """A schedule with at most `chunk` members in a step."""
@@ -202,9 +190,9 @@ class _Planner:
         schedule = Schedule(self.task.sizes, tuple(reversed(chunks)), unrolled, reason=reason)
         if chunk >= members:  # a single step would recompute all that it stores
             return dataclasses.replace(schedule, bytes=members * self.value_bytes)
-        stored = members - schedule.chunk if backward == "stored" else 0
-        size = schedule.chunk * self._bytes_in_a_step()
-        size += stored * self.value_bytes * self.options.differentiable
+        size = schedule.chunk * self.bytes_in_a_step
+        if backward == "stored" and self.options.differentiable:
+            size += (members - schedule.chunk) * self.value_bytes
         return dataclasses.replace(schedule, backward=backward, bytes=size)
 
 
@@ -214,10 +202,11 @@ def _divisor(count: int, most: int, budget: int | None) -> int:
     return found if found * (2 if budget is None else 8) > most else most
 
 
-def one_devices_share(job: Job) -> Job:
-    """The job as the planner should see it."""
+def _planners(job: Job, options: Options, backend: str) -> list[_Planner]:
+    """For each task, a planner of one device's share of it."""
     devices = member_devices(job.mesh)
-    shares = (
-        dataclasses.replace(t, sizes=(-(-t.sizes[0] // devices), *t.sizes[1:])) for t in job.tasks
-    )
-    return job if devices == 1 else job._replace(tasks=tuple(shares))
+    planners = []
+    for task in job.tasks:
+        sizes = (task.sizes[0] + devices - 1) // devices, *task.sizes[1:]
+        planners.append(_Planner(dataclasses.replace(task, sizes=sizes), options, backend))
+    return planners

@@ -20,7 +20,7 @@ from abreast.support import wide_dtype
 _MOST_SLICES = 64  # more cost too much to compile
 _FEWEST_KERNEL_FEATURES = 8  # with fewer, the tuned kernel spends its time gathering inputs
 _SMALL_PATCH_ELEMENTS = 16_384  # below this, a loop over groups is mostly overhead
-_CACHED_PATCH_ELEMENTS = 1 << 18  # more than this are cut into blocks of examples
+_CACHED_PATCH_ELEMENTS = 1 << 18  # more than this are cut into batches of examples
 # Older versions run a weight gradient, where the kernel is as large as the input, at half speed.
 _HAS_SLOW_LARGE_KERNELS = not HAS_PRODUCT_LIBRARY
 _LARGE_KERNEL_TERMS = 2048  # in each output; fewer do not repay a longer compile
@@ -71,10 +71,15 @@ class _Window:
     padding: tuple[tuple[int, int], ...]
     input_dilation: Shape
     kernel_dilation: Shape
-    precision: Any
-    dtype: Any
+    precision: lax.PrecisionLike
+    dtype: np.dtype
     strip_axis: int
     gradient_strip_axis: int
+
+    @property
+    def numerics(self) -> dict[str, Any]:
+        """The keywords that make a product as exact as this convolution."""
+        return {"precision": self.precision, "preferred_element_type": self.dtype}
 
     @property
     def can_slice(self) -> bool:
@@ -83,7 +88,7 @@ class _Window:
     @property
     def has_few_outputs(self) -> bool:
         return len(self.taps) == 2 and all(
-            1 < 2 * (positions - 1) <= min(taps, 12)
+            positions > 1 and 2 * (positions - 1) <= min(taps, 12)
             for positions, taps in zip(self.positions, self.taps, strict=True)
         )
 
@@ -109,21 +114,20 @@ class _Window:
         prefers_product |= few_features and is_dense and math.prod(self.taps) <= _MOST_SLICES
         if not (self.can_slice and prefers_product):
             return self.by_kernel(x, kernel)
-        each = math.prod(self.positions) * terms
-        if len(x) * each <= _CACHED_PATCH_ELEMENTS or math.prod(self.taps) == 1:
+        per_example = math.prod(self.positions) * terms
+        if len(x) * per_example <= _CACHED_PATCH_ELEMENTS or math.prod(self.taps) == 1:
             return self.by_product(x, kernel)
-        most = max(1, _CACHED_PATCH_ELEMENTS // each)
-        block = next(size for size in range(most, 0, -1) if len(x) % size == 0)
-        blocks = x.reshape(-1, block, *x.shape[1:])
-        ys: jax.Array = lax.map(lambda x: self.by_product(x, kernel), blocks)
+        most = max(1, _CACHED_PATCH_ELEMENTS // per_example)
+        examples = next(size for size in range(most, 0, -1) if len(x) % size == 0)
+        batches = x.reshape(-1, examples, *x.shape[1:])
+        ys: jax.Array = lax.map(lambda x: self.by_product(x, kernel), batches)
         return ys.reshape(len(x), *ys.shape[2:])
 
     def swapped(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         """Slides the input over the kernel, so that the holes of its dilation are never stored."""
         sizes, padding = x.shape[1:-1], []
-        for size, taps, positions, gap, (low, _) in zip(
-            sizes, self.taps, self.positions, self.input_dilation, self.padding, strict=True
-        ):
+        axes = zip(sizes, self.taps, self.positions, self.input_dilation, self.padding, strict=True)
+        for size, taps, positions, gap, (low, _) in axes:
             padding.append((positions - 1 - low, (size - 1) * gap + 1 + low - taps))
         window = dataclasses.replace(
             self,
@@ -136,25 +140,18 @@ class _Window:
         return lax.rev(y, range(1, y.ndim - 1)).swapaxes(0, -1)
 
     def by_kernel(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
-        rank, padding, input_dilation = len(self.taps), self.padding, self.input_dilation
+        rank, padding = len(self.taps), self.padding
+        dilations = self.input_dilation, self.kernel_dilation
         # XLA would swap a large kernel with its input, into a form with no tuned kernel.
         is_large = 2 * math.prod(self.taps) > math.prod(x.shape[1:-1])
         # With negative padding, the kernel of JAX 0.10 can read beyond its input.
         if is_large or any(min(edges) < 0 for edges in padding):
             x = lax.optimization_barrier(self.padded(x))
-            padding, input_dilation = ((0, 0),) * rank, (1,) * rank
+            padding, dilations = ((0, 0),) * rank, ((1,) * rank, self.kernel_dilation)
         activations = (0, rank + 1, *range(1, rank + 1))
         layout = lax.ConvDimensionNumbers(activations, (rank + 1, rank, *range(rank)), activations)
         return lax.conv_general_dilated(
-            x,
-            kernel,
-            self.strides,
-            padding,
-            input_dilation,
-            self.kernel_dilation,
-            layout,
-            precision=self.precision,
-            preferred_element_type=self.dtype,
+            x, kernel, self.strides, padding, *dilations, layout, **self.numerics
         )
 
     def by_product(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -162,17 +159,10 @@ class _Window:
         if math.prod(self.taps) <= math.prod(self.positions):
             patches = jnp.concatenate(self.seen_by_each_tap(x), axis=-1)
         else:
-            windows = _slices(
-                self.padded(x), self.positions, self.strides, self.taps, self.kernel_dilation
-            )
+            windows = self.slices(x, self.positions, self.strides, self.taps, self.kernel_dilation)
             patches = jnp.stack(windows, axis=1)
         matrix = kernel.reshape(-1, kernel.shape[-1])
-        product = jnp.matmul(
-            patches.reshape(-1, len(matrix)),
-            matrix,
-            precision=self.precision,
-            preferred_element_type=self.dtype,
-        )
+        product = jnp.matmul(patches.reshape(-1, len(matrix)), matrix, **self.numerics)
         return product.reshape(len(x), *self.positions, -1)
 
     def by_strips(self, x: jax.Array, kernel: jax.Array) -> jax.Array | None:
@@ -205,7 +195,7 @@ class _Window:
             jnp.pad(kernel, ((0, 0), (i, down - 1 - i), (0, 0), (0, 0))) for i in range(down)
         ]
         a, b = (lax.collapse(jnp.concatenate(s, -1), 0, 3) for s in (shifted_x, shifted_kernel))
-        product = jnp.matmul(a.T, b, precision=self.precision, preferred_element_type=self.dtype)
+        product = jnp.matmul(a.T, b, **self.numerics)
         return product.reshape(across, examples, down, -1).transpose(1, 2, 0, 3)
 
     def depthwise(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -215,9 +205,19 @@ class _Window:
         return jnp.asarray(sum(terms[1:], start=terms[0])).astype(self.dtype)
 
     def seen_by_each_tap(self, x: jax.Array) -> list[jax.Array]:
-        return _slices(
-            self.padded(x), self.taps, self.kernel_dilation, self.positions, self.strides
-        )
+        return self.slices(x, self.taps, self.kernel_dilation, self.positions, self.strides)
+
+    def slices(
+        self, x: jax.Array, counts: Shape, steps: Shape, lengths: Shape, gaps: Shape
+    ) -> list[jax.Array]:
+        """`counts` views of padded space, `steps` apart, each of `lengths` points `gaps` apart."""
+        x, views = self.padded(x), []
+        for index in itertools.product(*map(range, counts)):
+            start = np.multiply(index, steps, dtype=int, casting="unsafe")
+            limit = start + (np.array(lengths, int) - 1) * np.array(gaps, int) + 1
+            corners = (0, *start.tolist(), 0), (len(x), *limit.tolist(), x.shape[-1])
+            views.append(lax.slice(x, *corners, (1, *gaps, 1)))
+        return views
 
     def padded(self, x: jax.Array) -> jax.Array:
         edges = [(*pad, d - 1) for pad, d in zip(self.padding, self.input_dilation, strict=True)]
@@ -235,22 +235,6 @@ def _suits_strips(images: Shape, taps: Shape, positions: Shape, outputs: int) ->
         and outputs in _STRIP_FEATURES
         and examples * math.prod(space) * max(taps) * max(features, outputs) in _STRIP_ELEMENTS
     )
-
-
-def _slices(
-    x: jax.Array, counts: Shape, steps: Shape, lengths: Shape, gaps: Shape
-) -> list[jax.Array]:
-    """`counts` views of the space axes, `steps` apart, each of `lengths` points `gaps` apart."""
-    views = []
-    for index in itertools.product(*map(range, counts)):
-        start = np.multiply(index, steps, dtype=int, casting="unsafe")
-        limit = start + (np.array(lengths, int) - 1) * np.array(gaps, int) + 1
-        views.append(
-            lax.slice(
-                x, (0, *start.tolist(), 0), (len(x), *limit.tolist(), x.shape[-1]), (1, *gaps, 1)
-            )
-        )
-    return views
 
 
 def _grouped(

@@ -42,12 +42,8 @@ class Strips:
         low, high = (taps[other] - 1 - edge for edge in self.padding[other])
         of_x = _strips(x, axis, taps[axis], self.padding[axis])
         of_cotangent = _strips(cotangent, other, taps[other], (low, high))
-        product = lax.dot_general(
-            lax.collapse(of_x, 0, 3),
-            lax.collapse(of_cotangent, 0, 3),
-            (((0,), (0,)), ((), ())),
-            self.precision,
-        )
+        matrices = lax.collapse(of_x, 0, 3), lax.collapse(of_cotangent, 0, 3)
+        product = lax.dot_general(*matrices, (((0,), (0,)), ((), ())), self.precision)
         gradient = lax.rev(product.reshape(taps[axis], x.shape[-1], taps[other], -1), [2])
         return gradient.transpose((2, 0, 1, 3) if axis else (0, 2, 1, 3))
 
@@ -63,13 +59,9 @@ def _strips(x: jax.Array, axis: int, taps: int, edges: Edges) -> jax.Array:
         # A strip is contiguous in its line, so this is a plain copy, unlike a concatenation.
         place = np.indices(positions, np.int32)
         starts = np.stack([place[1 - axis], place[axis] * features], axis=-1)
-        strips = lax.gather(
-            lax.collapse(lines, 2, 4),
-            starts,
-            lax.GatherDimensionNumbers((0, 3), (1,), (1, 2)),
-            (examples, 1, taps * features),
-            mode="promise_in_bounds",
-        )
+        axes = lax.GatherDimensionNumbers((0, 3), (1,), (1, 2))
+        flat, sizes = lax.collapse(lines, 2, 4), (examples, 1, taps * features)
+        strips = lax.gather(flat, starts, axes, sizes, mode="promise_in_bounds")
         return lax.collapse(strips, 0, 3)
 
     return unfused(gather, lines).reshape(examples, *positions, -1)

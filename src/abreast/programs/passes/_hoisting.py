@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var, no_effects, primitives
 
-from abreast.programs._costs import Profile, profile
+from abreast.programs._costs import profile
 from abreast.programs._jaxprs import contains, inline_jits, variables
 
 
@@ -27,7 +27,7 @@ def hoist_shared_work(jaxpr: Jaxpr, own_inputs: Sequence[bool]) -> tuple[Jaxpr, 
     needed: set[Var] = set()
     moved: set[int] = set()
     for eqn in reversed(movable):
-        if needed.intersection(eqn.outvars) or _alone(jaxpr, eqn).shared_flops:
+        if needed.intersection(eqn.outvars) or _has_products(jaxpr, eqn):
             needed.update(variables(eqn.invars))
             moved.add(id(eqn))
 
@@ -39,5 +39,5 @@ def hoist_shared_work(jaxpr: Jaxpr, own_inputs: Sequence[bool]) -> tuple[Jaxpr, 
     return once, jaxpr.replace(invars=[*jaxpr.invars, *handed_on], eqns=late)
 
 
-def _alone(jaxpr: Jaxpr, eqn: JaxprEqn) -> Profile:
-    return profile(jaxpr.replace(invars=[], eqns=[eqn], outvars=[]), [])
+def _has_products(jaxpr: Jaxpr, eqn: JaxprEqn) -> bool:
+    return bool(profile(jaxpr.replace(invars=[], eqns=[eqn], outvars=[]), []).shared_flops)

@@ -1,13 +1,14 @@
 """Drawing small random arrays of any shape without compiling for each shape.
 
 Most initializers take one random word for each element, and do the same arithmetic on each. So
-NumPy makes the words, and one program turns a block of them into values, whatever their shape.
+NumPy makes the words, and one program turns a batch of them into values, whatever their shape.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
 import numpy as np
@@ -19,8 +20,9 @@ from abreast.programs._jaxprs import Atom, inline_jits, pruned, shape_of, type_o
 from abreast.programs._tracing import stage, trace
 from abreast.programs.passes import _threefry
 from abreast.programs.passes._random_bits import is_plain_threefry
+from abreast.trees import to_host
 
-_BLOCK = 1 << 15
+_BATCH = 1 << 15  # the words that the one program takes at a time
 _ELEMENTWISE = {
     *("add", "div", "erf", "erf_inv", "max", "min", "mul", "neg", "nextafter", "sqrt", "sub"),
     *("bitcast_convert_type", "convert_element_type", "or", "shift_right_logical", "stop_gradient"),
@@ -46,25 +48,25 @@ class Sampler:
         users = [eqn for eqn in jaxpr.eqns if jaxpr.invars[0] in variables(eqn.invars)]
         if closed_over or len(users) != 1 or not _draws_words(users[0]):
             return None
-        (words,), rest = users[0].outvars, [eqn for eqn in jaxpr.eqns if eqn is not users[0]]
-        random = {words}
+        (words,) = users[0].outvars
+        random, rest = {words}, [eqn for eqn in jaxpr.eqns if eqn is not users[0]]
         for eqn in rest:
-            is_random = bool(random.intersection(variables(eqn.invars)))
+            is_random = not random.isdisjoint(variables(eqn.invars))
             if not _is_elementwise(eqn, shape_of(words) if is_random else None):
                 return None
             random.update(eqn.outvars if is_random else ())
-        is_drawn = bool(random.intersection(variables(jaxpr.outvars)))
+        is_drawn = not random.isdisjoint(variables(jaxpr.outvars))
         return cls(words, jaxpr.replace(eqns=rest)) if is_drawn else None
 
     def __call__(self, keys: np.ndarray) -> np.ndarray:
         """One array for each key, given as data of shape `(..., 2)`."""
         shape = shape_of(self.words)
         words = _threefry.words_on_host(keys.reshape(-1, 2), math.prod(shape)).ravel()
-        blocks = np.pad(words, (0, -len(words) % _BLOCK)).reshape(-1, _BLOCK)
+        batches = np.pad(words, (0, -len(words) % _BATCH)).reshape(-1, _BATCH)
         scale = self._scale_literals()
         numbers = [np.asarray(literal.val, type_of(literal).dtype) for literal in scale]
-        run = compiled(stage(functools.partial(self._on_block, scale), blocks[0], numbers).program)
-        values = np.concatenate([np.asarray(run(block, *numbers)[0]) for block in blocks])
+        run = compiled(stage(functools.partial(self._on_batch, scale), batches[0], numbers).program)
+        values = np.concatenate([np.asarray(run(batch, *numbers)[0]) for batch in batches])
         return values[: len(words)].reshape((*keys.shape[:-1], *shape))
 
     def _scale_literals(self) -> list[Literal]:
@@ -76,7 +78,7 @@ class Sampler:
         atoms = [*last.invars[1:], *(atom for eqn in eqns for atom in eqn.invars)]
         return [atom for atom in atoms if isinstance(atom, Literal)]
 
-    def _on_block(
+    def _on_batch(
         self, scale: Sequence[Literal], words: jax.Array, numbers: Sequence[jax.Array]
     ) -> jax.Array:
         values = {id(self.words): words} | dict(zip(map(id, scale), numbers, strict=True))
@@ -118,13 +120,20 @@ def _is_elementwise(eqn: JaxprEqn, random_shape: tuple[int, ...] | None) -> bool
     return len(shape) == max(map(len, operands)) and random_shape in (None, shape)
 
 
+def fold_in_each(key: jax.Array, count: int) -> jax.Array:
+    """`fold_in(key, i)` for each `i` below `count`. For JAX's default keys, nothing compiles."""
+    numbers = np.arange(count, dtype=np.uint32)
+    if key.dtype != jax.random.key_dtype(_threefry.IMPL):
+        return cast(jax.Array, jax.lax.map(functools.partial(jax.random.fold_in, key), numbers))
+    return _threefry.as_keys(jax.device_put(_threefry.fold_in_on_host(to_host(key), numbers)))
+
+
 def run_on_host_keys(on_host: OnHost, of_key: OfKeys, key: jax.Array) -> list[jax.Array]:
     """`of_key(key)`, which closes over no tracer, by way of `on_host` if that can serve.
 
     `on_host` gets the data of all the keys that `vmap`s have put together, and may decline.
     """
-    arrays: list[jax.Array] = _of_keys_p.bind(key, on_host=on_host, of_keys=of_key)
-    return arrays
+    return list(_of_keys_p.bind(key, on_host=on_host, of_keys=of_key))
 
 
 def _run(keys: jax.Array, *, on_host: OnHost, of_keys: OfKeys) -> list[jax.Array]:

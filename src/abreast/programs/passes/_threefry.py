@@ -3,7 +3,7 @@
 Each function takes the data of keys, of shape `(..., 2)`, and gives exactly what JAX gives.
 """
 
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,14 @@ from jax import lax
 
 Words = TypeVar("Words", jax.Array, np.ndarray)
 
+IMPL = "threefry2x32"
 _CACHED_WORDS = 1 << 15
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
+
+
+def as_keys(data: jax.Array) -> jax.Array:
+    return cast(jax.Array, jax.random.wrap_key_data(data, impl=IMPL))
 
 
 def fold_in(key: jax.Array, number: jax.Array) -> jax.Array:

@@ -25,8 +25,7 @@ _FEWEST_EXAMPLES = 32  # with fewer, the product costs no more than its transpos
 
 
 def with_fast_weight_gradients(jaxpr: Jaxpr) -> Jaxpr:
-    rewritten: Jaxpr = rewrite(jaxpr, _in_fast_form)
-    return rewritten
+    return rewrite(jaxpr, _in_fast_form)
 
 
 def _in_fast_form(eqn: JaxprEqn) -> JaxprEqn:
@@ -58,7 +57,8 @@ def _is_over_examples(eqn: JaxprEqn) -> bool:
     leading = tuple(range(lhs.ndim - 1))
     return (
         eqn.params["dimension_numbers"] == ((leading, leading), ((), ()))
-        and lhs.ndim == rhs.ndim >= 2
+        and lhs.ndim == rhs.ndim
+        and lhs.ndim >= 2
         and lhs.dtype == rhs.dtype == np.float32
         and all(isinstance(size, int) for size in (*lhs.shape, *rhs.shape))  # not symbolic
         and not any((*lhs.sharding.spec, *rhs.sharding.spec))  # a split axis cannot be merged

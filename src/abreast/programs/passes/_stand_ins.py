@@ -1,0 +1,38 @@
+"""Primitives that mean exactly one of JAX's, and differ only in how the CPU runs them."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+from jax.extend.core import Jaxpr, Primitive
+from jax.interpreters import batching, mlir
+
+from abreast.programs._tracing import evaluate, trace
+
+Pass = Callable[[Jaxpr], Jaxpr]
+
+
+def run_after(rewrite: Pass, fn: Callable[..., object], *arrays: object) -> list[jax.Array]:
+    """The arrays that `fn(*arrays)` returns, computed by its rewritten program."""
+    jaxpr, closed_over = trace(fn, [jax.typeof(array) for array in arrays])
+    return evaluate(rewrite(jaxpr), *arrays, *closed_over)
+
+
+def stand_in(
+    name: str, standard: Primitive, on_cpu: Callable[..., jax.Array], swap_in: Pass
+) -> Primitive:
+    """Takes its types and batching from `standard`. `swap_in` puts it into a batched program."""
+    fast = Primitive(f"abreast_{name}")
+    fast.multiple_results = standard.multiple_results
+
+    def batch(arrays: Sequence[jax.Array], axes: Sequence[int | None], **params: object) -> object:
+        batched = jax.vmap(functools.partial(standard.bind, **params), tuple(axes))
+        (output,) = run_after(swap_in, batched, *arrays)
+        return ([output], [0]) if fast.multiple_results else (output, 0)
+
+    fast.def_impl(standard.bind)
+    fast.def_effectful_abstract_eval(standard.abstract_eval)
+    batching.primitive_batchers[fast] = batch
+    mlir.register_lowering(fast, mlir.lower_fun(standard.bind, standard.multiple_results))
+    mlir.register_lowering(fast, mlir.lower_fun(on_cpu, multiple_results=False), "cpu")
+    return fast
