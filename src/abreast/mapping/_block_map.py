@@ -22,6 +22,7 @@ class BlockMap:
 
     Args:
         staged: the function.
+        options: how its map runs.
         blocks: how its members are cut.
         own: how many of the first arrays have a row for each member.
         donated: how many of the first arrays a call uses up.
@@ -50,12 +51,9 @@ class BlockMap:
         job, self._types = build_job([work])
         # To find the source of a NaN, JAX runs a call again on the same arrays.
         is_debugged = jax.debug_nans.value or jax.debug_infs.value
-        compilation = Compilation(
-            backend,
-            0 if is_debugged else donated,
-            None if options.mesh is None else member_sharding(options.mesh, size),
-            _cpu_options(blocks, shares_cores) if backend == "cpu" else (),
-        )
+        sharding = None if options.mesh is None else member_sharding(options.mesh, size)
+        flags = _cpu_options(blocks, shares_cores) if backend == "cpu" else ()
+        compilation = Compilation(backend, 0 if is_debugged else donated, sharding, flags)
         chunked = dataclasses.replace(options, chunk=blocks.chunk or options.chunk)
         self.plan, self._run = prepare(job, chunked, compilation)
         if self.plan.bytes > scratch_budget(options, backend):  # the planner takes smaller steps

@@ -15,10 +15,8 @@ from abreast.mapping.run import run_job, tracing_for
 from abreast.programs import cached
 from abreast.trees import BaseMembers, PyTree, member_devices
 
-
-class Prepared(NamedTuple):
-    plan: Plan
-    run: jax.stages.Wrapped
+# A plan, and the jitted function from a job's sources to its results.
+Prepared = tuple[Plan, jax.stages.Wrapped]
 
 
 class Compilation(NamedTuple):
@@ -52,10 +50,10 @@ def run_map(
     return build(execute(job, sources, options))
 
 
-def execute(job: Job, sources: Sequence[Any], options: Options) -> list[Any]:
-    prepared = prepare(job, options)
-    record(prepared.plan)
-    return list(prepared.run(*sources))
+def execute(job: Job, sources: Sequence[jax.Array], options: Options) -> list[jax.Array]:
+    plan, run = prepare(job, options)
+    record(plan)
+    return list(run(*sources))
 
 
 def prepare(job: Job, options: Options, compilation: Compilation = Compilation()) -> Prepared:
@@ -67,17 +65,11 @@ def _prepare(job: Job, options: Options, backend: str, compilation: Compilation)
     job = job._replace(mesh=options.mesh if is_spread else None)
     schedules = hold_to_budget(job, plan_job(job, options, backend), options, backend, run_job)
 
-    def abreast_map(*sources: Any) -> list[Any]:
+    def abreast_map(*sources: jax.Array) -> list[jax.Array]:
         return run_job(job, schedules, backend, *sources)
 
     plan = dataclasses.replace(summarize(schedules), members=sum(t.members for t in job.tasks))
-    placing: dict[str, Any] = {}
+    settings: dict[str, Any] = {"compiler_options": dict(compilation.options) or None}
     if compilation.sharding is not None:
-        placing["out_shardings"] = compilation.sharding
-    run = jax.jit(
-        abreast_map,
-        donate_argnums=tuple(range(compilation.donated)),
-        compiler_options=dict(compilation.options) or None,
-        **placing,
-    )
-    return Prepared(plan, run)
+        settings["out_shardings"] = compilation.sharding
+    return plan, jax.jit(abreast_map, donate_argnums=tuple(range(compilation.donated)), **settings)

@@ -3,12 +3,11 @@
 import contextvars
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
 from abreast.mapping.plan import Plan, Plans
-from abreast.trees import flatten
+from abreast.trees import PyTree, flatten
 
 _recording: contextvars.ContextVar[Plans | None] = contextvars.ContextVar("plans", default=None)
 # Part of the key of JAX's tracing caches, which would otherwise skip a jitted function's body.
@@ -16,11 +15,17 @@ _explanation = jax.make_user_context(0)
 _explanations = itertools.count(1)
 
 
-def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Plans:
+def explain(fn: Callable[..., object], *args: PyTree, **kwargs: PyTree) -> Plans:
     """Traces `fn(*args, **kwargs)` without running it, and returns the `Plan` of each map in it.
 
-    Arrays may be given as `jax.ShapeDtypeStruct`. An inner map comes before the map around it.
-    The list prints as a table.
+    Args:
+        fn: any function that JAX can trace.
+        *args: its arguments. Arrays may be given as `jax.ShapeDtypeStruct`; all that is not an
+            array is passed as it is.
+        **kwargs: its keyword arguments, likewise.
+
+    Returns:
+        A list that prints as a table. An inner map comes before the map around it.
 
     >>> import abreast as ab
     >>> (plan,) = explain(ab.vmap(jax.numpy.sin, chunk=4), jax.numpy.ones(10))
@@ -29,7 +34,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Plans:
     """
     structure, arrays = flatten((args, kwargs))
 
-    def call(*arrays: Any) -> None:
+    def call(*arrays: jax.Array) -> None:
         traced_args, traced_kwargs = structure.build(arrays)
         fn(*traced_args, **traced_kwargs)
 

@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import math
 from collections.abc import Hashable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+from jax.core import ShapedArray
 from jax.extend.core import Jaxpr
 from jax.sharding import Mesh
 
@@ -30,10 +31,6 @@ class Feed(NamedTuple):
     axes: tuple[int | None, ...]
     rows: tuple[int, ...] | None = None
 
-    @property
-    def is_mapped(self) -> bool:
-        return any(axis is not None for axis in self.axes)
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Task:
@@ -50,7 +47,7 @@ class Task:
 
     @property
     def own_inputs(self) -> list[bool]:
-        return [feed.is_mapped for feed in self.feeds]
+        return [any(axis is not None for axis in feed.axes) for feed in self.feeds]
 
     @functools.cached_property
     def _key(self) -> Hashable:
@@ -81,6 +78,6 @@ class Job(NamedTuple):
 
     tasks: tuple[Task, ...]
     results: tuple[Result, ...]
-    source_types: tuple[Any, ...]
+    source_types: tuple[ShapedArray, ...]
     axis_name: Hashable | None = None
     mesh: Mesh | None = None

@@ -1,31 +1,22 @@
 """`map` and `vmap`."""
 
-import builtins
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
 
 import jax
 
 from abreast.mapping._engine import run_map
 from abreast.mapping._members import Members
 from abreast.mapping._options import Strategy, checked_options
-from abreast.mapping.describe import (
-    Argument,
-    axis_argument,
-    common_size,
-    sequence_argument,
-    split_by_prefix,
-    unmapped_argument,
-)
+from abreast.mapping.describe import axis_argument, common_size, sequence_argument, split_by_prefix
 from abreast.support import checked_count
 from abreast.trees import PyTree, describe
 
 
 def map(
     fn: Callable[..., PyTree],
-    *sequences: Any,
-    out_axes: Any = 0,
+    *sequences: Iterable[PyTree],
+    out_axes: PyTree = 0,
     chunk: int | None = None,
     memory: int | float | str | None = None,
     strategy: Strategy = "auto",
@@ -46,7 +37,8 @@ def map(
         mesh: its first axis spreads the members over devices; `chunk` and `memory` hold on each.
 
     Returns:
-        The results of `fn`, stacked. A returned module comes back as `Members`.
+        The results of `fn`, stacked: by default, shape `(...)` becomes `(members, ...)`. A module
+        that is returned under an axis of 0 comes back as `Members`.
 
     >>> map(lambda p, x: p["a"] * x, [{"a": 3}, {"a": 4}], [2, 10]).tolist()
     [6, 40]
@@ -56,14 +48,15 @@ def map(
     if not sequences:
         raise TypeError("ab.map needs at least one sequence of members after `fn`.")
     arguments = [sequence_argument(f"sequences[{i}]", s) for i, s in enumerate(sequences)]
-    size, out_axes = common_size(arguments, None), _checked_out(out_axes)
+    size = common_size(arguments, None)
+    _check_entries("out_axes", out_axes, "sum", "mean")
     return run_map(lambda values: fn(*values), arguments, size, out_axes, options, Members)
 
 
 def vmap(
     fn: Callable[..., PyTree],
-    in_axes: Any = 0,
-    out_axes: Any = 0,
+    in_axes: PyTree = 0,
+    out_axes: PyTree = 0,
     axis_name: Hashable | None = None,
     axis_size: int | None = None,
     *,
@@ -87,18 +80,21 @@ def vmap(
         strategy: as for `map`.
         mesh: as for `map`.
 
+    Returns:
+        A function that takes the arguments of all members, and returns what `map` would.
+
     >>> vmap(jax.numpy.dot, (0, None), "sum", chunk=2)(jax.numpy.eye(3), jax.numpy.ones(3)).item()
     3.0
     """
     options = checked_options(chunk, memory, strategy, mesh)
     _check_callable(fn)
-    out_axes = _checked_out(out_axes)
+    _check_entries("out_axes", out_axes, "sum", "mean")
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-    _check_entries("in_axes", in_axes, ())
+    _check_entries("in_axes", in_axes)
     size = None if axis_size is None else checked_count("axis_size", axis_size, least=0)
 
     @functools.wraps(fn, updated=())
-    def mapped(*args: Any, **kwargs: Any) -> PyTree:
+    def mapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
         if isinstance(in_axes, tuple) and len(in_axes) != len(args):
             raise ValueError(
                 f"`in_axes` has {len(in_axes)} entries, but the call has {len(args)} positional "
@@ -107,12 +103,12 @@ def vmap(
         axes = in_axes if isinstance(in_axes, tuple) else (in_axes,) * len(args)
         prefix, entries, subtrees = split_by_prefix("in_axes", tuple(axes), args)
         arguments = [
-            _argument(f"args{jax.tree_util.keystr(path)}", subtree, axis)
+            axis_argument(f"args{jax.tree_util.keystr(path)}", subtree, axis)
             for (path, axis), subtree in zip(entries, subtrees, strict=True)
         ]
-        arguments += [_argument(name, value, 0) for name, value in kwargs.items()]
+        arguments += [axis_argument(name, value, 0) for name, value in kwargs.items()]
 
-        def call(values: list[Any]) -> PyTree:
+        def call(values: list[PyTree]) -> PyTree:
             named = dict(zip(kwargs, values[len(entries) :], strict=True))
             return fn(*prefix.unflatten(values[: len(entries)]), **named)
 
@@ -124,22 +120,13 @@ def vmap(
     return mapped
 
 
-def _argument(name: str, value: Any, axis: int | None) -> Argument:
-    return unmapped_argument(name, value) if axis is None else axis_argument(name, value, axis)
-
-
-def _check_callable(fn: Any) -> None:
+def _check_callable(fn: object) -> None:
     if not callable(fn):
         raise TypeError(f"`fn` must be the function of one member, but is {describe(fn)}.")
 
 
-def _checked_out(out_axes: Any) -> Any:
-    _check_entries("out_axes", out_axes, ("sum", "mean"))
-    return out_axes
-
-
-def _check_entries(argument: str, axes: Any, words: tuple[str, ...]) -> None:
+def _check_entries(argument: str, axes: PyTree, *words: str) -> None:
     for entry in jax.tree.leaves(axes):
         if type(entry) is not int and not (isinstance(entry, str) and entry in words):
-            allowed = ", ".join(["an integer", *builtins.map(repr, words)])
+            allowed = ", ".join(["an integer", *(repr(word) for word in words)])
             raise TypeError(f"Each entry of `{argument}` must be {allowed} or None, not {entry!r}.")

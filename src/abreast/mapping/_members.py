@@ -29,12 +29,20 @@ class Members(BaseMembers):
     """
 
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        """Calls every member on the same arguments, and stacks the results on axis 0."""
-        arguments = [
-            sequence_argument("members", self),
-            unmapped_argument("args", args),
-            unmapped_argument("kwargs", kwargs),
-        ]
+        """Calls every member on the same arguments, and stacks the results on axis 0.
+
+        Args:
+            *args: passed whole to every member.
+            **kwargs: likewise.
+
+        Returns:
+            As for `map`: where one member gives shape `(...)`, this has `(members, ...)`.
+
+        >>> Members([jax.nn.relu, abs])(jax.numpy.array([-1, 2])).tolist()
+        [[0, 2], [1, 2]]
+        """
+        shared = unmapped_argument("args", args), unmapped_argument("kwargs", kwargs)
+        arguments = [sequence_argument("members", self), *shared]
         return run_map(_call_member, arguments, len(self), 0, Options(), Members)
 
 

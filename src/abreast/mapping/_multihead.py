@@ -1,60 +1,47 @@
 """`chunked_multihead_map`: a function of one example and one head, over all pairs."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Jaxpr
 
 from abreast.mapping._engine import execute
 from abreast.mapping._job import Reduction
 from abreast.mapping._options import checked_options
-from abreast.mapping.describe import (
-    Input,
-    Work,
-    build_job,
-    check_no_change_is_lost,
-    member_type,
-    snapshot,
-    split_by_prefix,
-)
-from abreast.programs import evaluate, pull_back, trace
+from abreast.mapping.describe import Input, Snapshot, Work, build_job, member_type, split_by_prefix
+from abreast.programs import FlatFunction, evaluate, pull_back, trace, type_of
 from abreast.support import checked_count
-from abreast.trees import (
-    PyTree,
-    Structure,
-    describe,
-    flatten,
-    is_inexact,
-    is_module,
-    is_number,
-    signature,
-)
+from abreast.trees import PyTree, Structure, describe, flatten, is_inexact, is_module, is_number
 
 
 class _Leaf(NamedTuple):
+    """An array among the arguments or the results, and its two flags."""
+
     name: str
-    array: Any
     has_batch: bool
     has_head: bool
 
     @property
     def axes(self) -> tuple[int | None, int | None]:
-        return 0 if self.has_batch else None, int(self.has_batch) if self.has_head else None
+        head_axis = 1 if self.has_batch else 0
+        return 0 if self.has_batch else None, head_axis if self.has_head else None
 
     @property
-    def reductions(self) -> tuple[Reduction, Reduction]:
-        return "stack" if self.has_batch else "sum", "stack" if self.has_head else "sum"
+    def reductions(self) -> tuple[Reduction, ...]:
+        return tuple("sum" if axis is None else "stack" for axis in self.axes)
 
 
 def chunked_multihead_map(
     fun: Callable[..., PyTree],
-    in_has_batch_dim: Any,
-    in_has_head_dim: Any,
-    out_has_batch_dim: Any,
-    out_has_head_dim: Any,
+    in_has_batch_dim: PyTree,
+    in_has_head_dim: PyTree,
+    out_has_batch_dim: PyTree,
+    out_has_head_dim: PyTree,
     num_parallel_heads: int | None = None,
     use_python_loop: bool = False,
     grad: PyTree | None = None,
@@ -79,6 +66,10 @@ def chunked_multihead_map(
             one pass, with None for an input that has no gradient.
         memory: a budget for scratch, as for `map`.
 
+    Returns:
+        A function of all examples and heads. Where `fun` gives shape `(...)`, it gives
+        `(examples, heads, ...)`, less the axis that a result's flags leave out.
+
     >>> x, w = jnp.ones((2, 5)), jnp.ones((3, 5))  # 2 examples, 3 heads
     >>> chunked_multihead_map(jnp.dot, (True, False), (False, True), True, False)(x, w).tolist()
     [15.0, 15.0]
@@ -86,47 +77,46 @@ def chunked_multihead_map(
     check_multihead_limits(num_parallel_heads, memory)
     strategy = "loop" if use_python_loop else "auto"
     options = checked_options(num_parallel_heads, memory, strategy, differentiable=grad is None)
+    in_flags = [tuple(f) if type(f) is list else f for f in (in_has_batch_dim, in_has_head_dim)]
+    out_flags = [out_has_batch_dim, out_has_head_dim]
 
     @functools.wraps(fun, updated=())
-    def mapped(*args: Any) -> PyTree:
-        in_flags = (tuple(f) if type(f) is list else f for f in (in_has_batch_dim, in_has_head_dim))
-        structure, inputs = _flagged("in", "args", args, *in_flags)
-        sizes = _common_size(inputs, 0, "batch"), _common_size(inputs, 1, "head")
-        found: list[Any] = []
+    def mapped(*args: PyTree) -> PyTree:
+        structure, arrays, given = _flagged("in", "args", args, in_flags)
+        inputs = [Input(array, leaf.axes) for array, leaf in zip(arrays, given, strict=True)]
+        sizes = _common_size(given, arrays, "batch"), _common_size(given, arrays, "head")
+        found = []
 
-        def one_pair(*arrays: Any) -> list[Any]:
-            given = structure.build(arrays)
-            before = snapshot(given)
-            result = fun(*given)
-            check_no_change_is_lost("args", before, given, result)
+        def one_pair(*arrays: jax.Array) -> list[jax.Array]:
+            values = structure.build(arrays)
+            snapshot = Snapshot("args", values)
+            result = fun(*values)
+            snapshot.check_no_change_is_lost(result)
             result = jax.tree.map(lambda y: jnp.asarray(y) if is_number(y) else y, result)
-            shape, leaves = _flagged("out", "result", result, out_has_batch_dim, out_has_head_dim)
-            types = [jax.ShapeDtypeStruct(*signature(leaf.array)[:2]) for leaf in leaves]
-            found.extend((shape, [y._replace(array=t) for y, t in zip(leaves, types, strict=True)]))
-            return [leaf.array for leaf in leaves]
+            tree, ys, leaves = _flagged("out", "result", result, out_flags)
+            found.append((tree, leaves))
+            return ys
 
-        program, closed_over = trace(one_pair, [member_type(x.array, *x.axes) for x in inputs])
-        result_structure, outputs = found
-        _check_axes(inputs, outputs)
-        feeds = [*inputs, *(_Leaf("", array, False, False) for array in closed_over)]
-        moved = [i for i, leaf in enumerate(inputs) if is_inexact(leaf.array) and grad is not None]
+        program, inputs = _traced(one_pair, inputs)
+        result_structure, returned = found[0]
+        _check_axes(given, returned)
+        moved = [i for i, array in enumerate(arrays) if is_inexact(array) and grad is not None]
         if grad is not None:
-            cotangents = _cotangents(grad, result_structure, outputs, sizes)
-            program, feeds = _with_gradients(program, feeds, moved, cotangents)
+            cotangents = _cotangents(grad, result_structure, returned, program, sizes)
+            program, inputs = _with_gradients(program, inputs, moved, cotangents)
 
-        reductions = tuple(leaf.reductions for leaf in [*outputs, *(inputs[i] for i in moved)])
-        work = Work(program, sizes, [Input(x.array, x.axes) for x in feeds], reductions)
-        arrays = execute(*build_job([work]), options)
-        result = result_structure.build(arrays[: len(outputs)])
+        reductions = [leaf.reductions for leaf in [*returned, *(given[i] for i in moved)]]
+        outputs = execute(*build_job([Work(program, sizes, inputs, reductions)]), options)
+        result = result_structure.build(outputs[: len(returned)])
         if grad is None:
             return result
-        gradients = dict(zip(moved, arrays[len(outputs) :], strict=True))
-        return result, structure.arrays_only([gradients.get(i) for i in range(len(inputs))])
+        gradients = dict(zip(moved, outputs[len(returned) :], strict=True))
+        return result, structure.arrays_only([gradients.get(i) for i in range(len(arrays))])
 
     return mapped
 
 
-def check_multihead_limits(num_parallel_heads: Any, memory: Any) -> None:
+def check_multihead_limits(num_parallel_heads: object, memory: object) -> None:
     if num_parallel_heads is not None:
         checked_count("num_parallel_heads", num_parallel_heads)
         if memory is not None:
@@ -134,24 +124,29 @@ def check_multihead_limits(num_parallel_heads: Any, memory: Any) -> None:
     checked_options(None, memory, "auto")
 
 
-def _flagged(side: str, name: str, tree: PyTree, *prefixes: Any) -> tuple[Structure, list[_Leaf]]:
+def _traced(fn: FlatFunction, inputs: list[Input]) -> tuple[Jaxpr, list[Input]]:
+    """One pair's program, and its inputs, which end with the arrays that `fn` closed over."""
+    program, closed_over = trace(fn, [member_type(item.array, *item.axes) for item in inputs])
+    return program, [*inputs, *(Input(array, (None, None)) for array in closed_over)]
+
+
+def _flagged(
+    side: str, name: str, tree: PyTree, prefixes: Sequence[PyTree]
+) -> tuple[Structure, list[jax.Array], list[_Leaf]]:
     structure, arrays = flatten(tree)
-    batch, head = (
-        _flag_of_each_array(f"{side}_has_{axis}_dim", name, prefix, tree)
-        for axis, prefix in zip(("batch", "head"), prefixes, strict=True)
-    )
-    names = [name + path for path in structure.paths]
-    leaves = [_Leaf(*parts) for parts in zip(names, arrays, batch, head, strict=True)]
-    for leaf in leaves:
-        if side == "in" and leaf.array.ndim < leaf.has_batch + leaf.has_head:
+    batch = _flag_of_each_array(f"{side}_has_batch_dim", name, prefixes[0], tree)
+    head = _flag_of_each_array(f"{side}_has_head_dim", name, prefixes[1], tree)
+    leaves = list(map(_Leaf, [name + path for path in structure.paths], batch, head))
+    for leaf, array in zip(leaves, arrays, strict=True):
+        if side == "in" and array.ndim < leaf.has_batch + leaf.has_head:
             raise ValueError(
-                f"{leaf.name} is {describe(leaf.array)}, which has too few axes for its flags "
+                f"{leaf.name} is {describe(array)}, which has too few axes for its flags "
                 f"(batch {leaf.has_batch}, head {leaf.has_head}). Set a flag to False."
             )
-    return structure, leaves
+    return structure, arrays, leaves
 
 
-def _flag_of_each_array(argument: str, name: str, prefix: Any, tree: PyTree) -> list[bool]:
+def _flag_of_each_array(argument: str, name: str, prefix: PyTree, tree: PyTree) -> list[bool]:
     _, entries, subtrees = split_by_prefix(argument, prefix, tree)
     flags = []
     for (keys, flag), subtree in zip(entries, subtrees, strict=True):
@@ -167,8 +162,10 @@ def _flag_of_each_array(argument: str, name: str, prefix: Any, tree: PyTree) -> 
     return flags
 
 
-def _common_size(inputs: Sequence[_Leaf], which: int, word: str) -> int:
-    sizes = [(x.name, x.array.shape[axis]) for x in inputs if (axis := x.axes[which]) is not None]
+def _common_size(leaves: Sequence[_Leaf], arrays: Sequence[jax.Array], word: str) -> int:
+    axes = [leaf.axes[0 if word == "batch" else 1] for leaf in leaves]
+    triples = zip(leaves, arrays, axes, strict=True)
+    sizes = [(leaf.name, array.shape[axis]) for leaf, array, axis in triples if axis is not None]
     if not sizes and word == "head":
         raise ValueError(
             "No argument has a head axis, so the number of heads is unknown. Set "
@@ -198,8 +195,8 @@ def _check_axes(inputs: Sequence[_Leaf], outputs: Sequence[_Leaf]) -> None:
 
 
 def _cotangents(
-    grad: PyTree, structure: Structure, outputs: Sequence[_Leaf], sizes: tuple[int, int]
-) -> dict[int, _Leaf]:
+    grad: PyTree, structure: Structure, outputs: list[_Leaf], program: Jaxpr, sizes: tuple[int, int]
+) -> dict[int, Input]:
     """The cotangent of each floating output, which has the axes of that output."""
     try:
         given = structure.treedef.flatten_up_to(grad)
@@ -210,29 +207,28 @@ def _cotangents(
         ) from None
     cotangents = {}
     for i, (slot, leaf) in enumerate(zip(structure.slots, outputs, strict=True)):
-        if not is_inexact(leaf.array) or given[slot] is None:
+        aval = type_of(program.outvars[i])
+        if not jnp.issubdtype(aval.dtype, np.inexact) or given[slot] is None:
             continue
-        shape = (*sizes[: leaf.has_batch], *sizes[1:][: leaf.has_head], *leaf.array.shape)
+        shape = (*itertools.compress(sizes, [leaf.has_batch, leaf.has_head]), *aval.shape)
         if np.shape(given[slot]) != shape:
             raise ValueError(
                 f"`grad` has shape {np.shape(given[slot])} for {leaf.name}, which has shape "
                 f"{shape}. Give a cotangent of that shape."
             )
-        cotangents[i] = leaf._replace(array=jnp.asarray(given[slot], leaf.array.dtype))
+        cotangents[i] = Input(jnp.asarray(given[slot], aval.dtype), leaf.axes)
     return cotangents
 
 
 def _with_gradients(
-    program: Any, feeds: list[_Leaf], moved: Sequence[int], cotangents: dict[int, _Leaf]
-) -> tuple[Any, list[_Leaf]]:
+    program: Jaxpr, inputs: list[Input], moved: Sequence[int], cotangents: dict[int, Input]
+) -> tuple[Jaxpr, list[Input]]:
     """A program that also pulls one pair's cotangents back to the inputs in `moved`."""
 
     def with_gradients(*arrays: jax.Array) -> list[jax.Array]:
-        given = dict(zip(cotangents, arrays[len(feeds) :], strict=True))
+        given = dict(zip(cotangents, arrays[len(inputs) :], strict=True))
         run = functools.partial(evaluate, program)
-        outputs, gradients = pull_back(run, arrays[: len(feeds)], moved, given)
+        outputs, gradients = pull_back(run, arrays[: len(inputs)], moved, given)
         return outputs + gradients
 
-    inputs = [*feeds, *cotangents.values()]
-    whole, closed_over = trace(with_gradients, [member_type(x.array, *x.axes) for x in inputs])
-    return whole, [*inputs, *(_Leaf("", array, False, False) for array in closed_over)]
+    return _traced(with_gradients, [*inputs, *cotangents.values()])

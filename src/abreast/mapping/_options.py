@@ -1,7 +1,7 @@
 """The keyword arguments that say how a map runs."""
 
 import dataclasses
-from typing import Any, Literal, get_args
+from typing import Literal, cast, get_args
 
 from jax.sharding import Mesh
 
@@ -23,7 +23,7 @@ class Options:
 
 
 def checked_options(
-    chunk: Any, memory: Any, strategy: Any, mesh: Any = None, differentiable: bool = True
+    chunk: object, memory: object, strategy: str, mesh: object = None, differentiable: bool = True
 ) -> Options:
     if strategy not in get_args(Strategy):
         choices = ", ".join(map(repr, get_args(Strategy)))
@@ -32,4 +32,4 @@ def checked_options(
         raise ValueError("Give `chunk` or `memory`, not both: a budget decides the chunk.")
     chunk = None if chunk is None else checked_count("chunk", chunk)
     memory = None if memory is None else parse_bytes("memory", memory)
-    return Options(chunk, memory, strategy, checked_mesh(mesh), differentiable)
+    return Options(chunk, memory, cast(Strategy, strategy), checked_mesh(mesh), differentiable)

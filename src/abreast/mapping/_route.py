@@ -1,18 +1,19 @@
 """`route`: each example goes to its own expert, and pays for that one only.
 
-Examples are sorted by expert and cut into blocks that belong to one expert each. The number of
-blocks has a static bound, whatever the skew, so the engine can loop over them. A block runs at the
-smallest of a few static sizes that holds it.
+Examples are sorted by expert and cut into batches that belong to one expert each. The number of
+batches has a static bound, whatever the skew, so the engine can loop over them. A batch runs at
+the smallest of a few static sizes that holds it.
 """
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from abreast.mapping._maps import vmap
 from abreast.mapping._members import Members
@@ -20,20 +21,20 @@ from abreast.programs import cached
 from abreast.trees import Kind, PyTree, describe, is_array, is_inexact, is_key, kinds_of, listed
 
 # As multiples of an expert's mean load: a cold expert, an even share with its noise, and hot ones.
-_BLOCK_SIZES = (0.1875, 1.0625, 1.25, 2, 4)
+_BATCH_SIZES = (0.1875, 1.0625, 1.25, 2, 4)
 
 
-class _Blocks(NamedTuple):
-    expert: Any  # (blocks,)
-    filled: Any  # (blocks,): how many rows are real; the rest repeat the last of those
-    examples: Any  # (blocks, largest size)
+class _Batches(NamedTuple):
+    expert: jax.Array  # (batches,)
+    filled: jax.Array  # (batches,): how many rows are real; the rest repeat the last of those
+    examples: jax.Array  # (batches, largest size)
 
 
 def route(
-    experts: Members,
-    index: Any,
+    experts: Members | Iterable[PyTree],
+    index: ArrayLike,
     x: PyTree,
-    weights: Any = None,
+    weights: ArrayLike | None = None,
     *,
     fn: Callable[[PyTree, PyTree], PyTree] | None = None,
 ) -> PyTree:
@@ -47,6 +48,9 @@ def route(
         weights: the shape of `index`. The result is the sum over k, weighted as given.
         fn: `fn(expert, x_i)` handles one example, with no batch axis. By default, `expert(x_i)`.
 
+    Returns:
+        What `fn` returns, with the examples on axis 0: shape `(...)` becomes `(examples, ...)`.
+
     >>> experts = Members([{"a": jnp.array(2)}, {"a": jnp.array(10)}])
     >>> route(experts, jnp.array([1, 0, 1]), jnp.arange(3), fn=lambda e, x: e["a"] + x).tolist()
     [10, 3, 12]
@@ -56,15 +60,15 @@ def route(
     x = _checked_examples(x, len(index))
     apply = fn or (lambda expert, example: expert(example))
     choices = index.reshape(-1)
-    per_example = math.prod(index.shape[1:])
+    per_example, mean_load = math.prod(index.shape[1:]), choices.size / len(experts)
+    sizes = sorted({min(choices.size, math.ceil(mean_load * size)) for size in _BATCH_SIZES})
 
     result = None
     for kind in kinds_of(experts):
         if choices.size:
-            sizes = _block_sizes(choices.size, len(experts))
-            blocks, places = cached(_sorter, sizes[-1])(choices, np.array(kind.members))
-            blocks = blocks._replace(examples=blocks.examples // per_example)
-            outputs = _run_blocks(apply, kind, blocks, sizes, x)
+            batches, places = cached(_sorter, sizes[-1])(choices, np.array(kind.members))
+            batches = batches._replace(examples=batches.examples // per_example)
+            outputs = _run_batches(apply, kind, batches, sizes, x)
         else:
             empty = jax.tree.map(lambda a: a[:0], x)
             outputs, places = vmap(apply, (None, 0))(kind.member(0), empty), choices
@@ -76,16 +80,14 @@ def route(
     return jax.tree.map(functools.partial(_weighted_sum, jnp.asarray(weights)), result)
 
 
-def _block_sizes(choices: int, experts: int) -> list[int]:
-    return sorted({min(choices, math.ceil(choices / experts * size)) for size in _BLOCK_SIZES})
+def _sorter(size: int) -> Callable[[jax.Array, np.ndarray], tuple[_Batches, jax.Array]]:
+    return jax.jit(functools.partial(_sort_into_batches, size=size))
 
 
-def _sorter(size: int) -> Callable[[jax.Array, np.ndarray], tuple[_Blocks, jax.Array]]:
-    return jax.jit(functools.partial(_sort_into_blocks, size=size))
-
-
-def _sort_into_blocks(choices: Any, experts: Any, size: int) -> tuple[_Blocks, Any]:
-    """The blocks of `experts`, and each choice's row among them, or -1 if it chose another."""
+def _sort_into_batches(
+    choices: jax.Array, experts: jax.Array, size: int
+) -> tuple[_Batches, jax.Array]:
+    """The batches of `experts`, and each choice's row among them, or -1 if it chose another."""
     count = len(experts)
     local = jnp.searchsorted(experts, choices, method="scan_unrolled")
     is_ours = experts[jnp.minimum(local, count - 1)] == choices
@@ -93,27 +95,27 @@ def _sort_into_blocks(choices: Any, experts: Any, size: int) -> tuple[_Blocks, A
     order = jnp.argsort(local)
     load = jnp.bincount(local, length=count)
     first_row = jnp.cumsum(load) - load
-    block_count = (load + size - 1) // size
-    first_block = jnp.cumsum(block_count) - block_count
+    batch_count = (load + size - 1) // size
+    first_batch = jnp.cumsum(batch_count) - batch_count
 
-    block = jnp.arange(min(len(choices), (len(choices) + count * (size - 1)) // size))
-    expert = jnp.searchsorted(first_block, block, side="right", method="scan_unrolled") - 1
-    offset = (block - first_block[expert]) * size
+    batch = jnp.arange(min(len(choices), (len(choices) + count * (size - 1)) // size))
+    expert = jnp.searchsorted(first_batch, batch, side="right", method="scan_unrolled") - 1
+    offset = (batch - first_batch[expert]) * size
     # Padding with zeros could give NaN gradients; an example that the expert sees anyway cannot.
     rank = jnp.minimum(offset[:, None] + jnp.arange(size), load[expert, None] - 1)
     examples = order[first_row[expert, None] + rank]
-    blocks = _Blocks(expert, jnp.clip(load[expert] - offset, 0, size), examples)
+    batches = _Batches(expert, jnp.clip(load[expert] - offset, 0, size), examples)
 
     row = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
-    return blocks, jnp.where(is_ours, (first_block * size - first_row)[local] + row, -1)
+    return batches, jnp.where(is_ours, (first_batch * size - first_row)[local] + row, -1)
 
 
-def _run_blocks(
-    apply: Callable[..., PyTree], kind: Kind, blocks: _Blocks, sizes: list[int], x: PyTree
+def _run_batches(
+    apply: Callable[..., PyTree], kind: Kind, batches: _Batches, sizes: list[int], x: PyTree
 ) -> PyTree:
-    """The outputs of all blocks, one after another on axis 0."""
+    """The outputs of all batches, one after another on axis 0."""
 
-    def run_rows(size: int, arrays: tuple[Any, ...], examples: PyTree) -> PyTree:
+    def run_rows(size: int, arrays: tuple[jax.Array, ...], examples: PyTree) -> PyTree:
         examples = jax.tree.map(lambda a: a[:size], examples)
         outputs = vmap(apply, (None, 0), strategy="vmap")(kind.structure.build(arrays), examples)
         return jax.tree.map(lambda y: _padded(y, sizes[-1]), outputs)
@@ -121,44 +123,51 @@ def _run_blocks(
     # Without its own checkpoint, each branch would fill in zeros for the others' residuals.
     branches = [jax.checkpoint(functools.partial(run_rows, s), prevent_cse=False) for s in sizes]
 
-    def skip(*operands: Any) -> PyTree:
+    def skip(*operands: PyTree) -> PyTree:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(branches[0], *operands))
 
-    def run_block(block: _Blocks) -> PyTree:
-        arrays = kind.map_stacked(lambda array: array[block.expert])
-        examples = jax.tree.map(lambda a: a[block.examples], x)
-        choice = jnp.sum(block.filled > np.array([0, *sizes[:-1]]))
+    def run_batch(batch: _Batches) -> PyTree:
+        arrays = kind.map_stacked(lambda array: array[batch.expert])
+        examples = jax.tree.map(lambda a: a[batch.examples], x)
+        choice = jnp.sum(batch.filled > np.array([0, *sizes[:-1]]))
         return jax.lax.switch(choice, [skip, *branches], arrays, examples)
 
-    outputs = vmap(run_block, strategy="scan")(blocks)
+    outputs = vmap(run_batch, strategy="scan")(batches)
     return jax.tree.map(lambda y: y.reshape(y.shape[0] * y.shape[1], *y.shape[2:]), outputs)
 
 
-def _padded(rows: Any, length: int) -> Any:
+def _padded(rows: jax.Array, length: int) -> jax.Array:
     if not is_array(rows) or is_key(rows):
         raise TypeError(f"An expert must return numeric arrays, not {describe(rows)}.")
     return jnp.pad(rows, [(0, length - len(rows))] + [(0, 0)] * (rows.ndim - 1))
 
 
-def _picked(outputs: PyTree, places: Any, others: PyTree | None) -> PyTree:
-    def pick(rows: Any, other: Any = None) -> Any:
-        if other is None:  # integers have no NaN, and get their lowest value
-            is_integer = jnp.issubdtype(rows.dtype, np.integer)
-            other = np.nan if is_inexact(rows) else is_integer and np.iinfo(rows.dtype).min
+def _picked(outputs: PyTree, places: jax.Array, others: PyTree | None) -> PyTree:
+    """Each choice's row of `outputs`, or of `others` if it chose an expert of another kind."""
+
+    def pick(rows: jax.Array, other: jax.Array | None = None) -> jax.Array:
         is_ours = (places >= 0).reshape(-1, *[1] * (rows.ndim - 1))
-        return jnp.where(is_ours, rows[jnp.maximum(places, 0)], other)
+        fallback = _missing(rows) if other is None else other
+        return jnp.where(is_ours, rows[jnp.maximum(places, 0)], fallback)
 
-    return jax.tree.map(pick, outputs, *([] if others is None else [others]))
+    return jax.tree.map(pick, outputs) if others is None else jax.tree.map(pick, outputs, others)
 
 
-def _weighted_sum(weights: Any, rows: Any) -> Any:
+def _missing(rows: jax.Array) -> float:
+    """NaN, or the lowest value of a type that has none."""
+    if jnp.issubdtype(rows.dtype, np.integer):
+        return int(np.iinfo(rows.dtype).min)
+    return np.nan if is_inexact(rows) else False
+
+
+def _weighted_sum(weights: jax.Array, rows: jax.Array) -> jax.Array:
     rows = rows.reshape(*weights.shape, *rows.shape[1:])
     weighted = rows * weights.reshape(*weights.shape, *[1] * (rows.ndim - weights.ndim))
     return weighted.sum(1) if weights.ndim == 2 else weighted
 
 
 def _check_agreement(earlier: PyTree | None, outputs: PyTree, kind: Kind) -> None:
-    def shapes(tree: PyTree) -> dict[str, Any]:
+    def shapes(tree: PyTree) -> dict[str, tuple[int, ...]]:
         pairs = jax.tree.leaves_with_path(tree)
         return {f"result{jax.tree_util.keystr(path)}": y.shape[1:] for path, y in pairs}
 
@@ -169,16 +178,17 @@ def _check_agreement(earlier: PyTree | None, outputs: PyTree, kind: Kind) -> Non
         )
 
 
-def _checked_index(index: Any, weights: Any, experts: int) -> Any:
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(index))
-    index = jnp.asarray(index) if is_traced else np.asarray(index)
+def _checked_index(given: ArrayLike, weights: ArrayLike | None, experts: int) -> jax.Array:
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given))
+    index = jnp.asarray(given) if is_traced else np.asarray(given)
     if index.dtype.kind not in "iu" or index.ndim not in (1, 2):
         raise ValueError(
             f"`index` must be integers of shape (examples,) or (examples, k), but is "
             f"{describe(index)}."
         )
-    if (index.shape[:1] if weights is None else np.shape(weights)) != index.shape:
-        found = "none were given" if weights is None else f"they have {np.shape(weights)}"
+    shape_of_weights = index.shape[:1] if weights is None else np.shape(weights)
+    if shape_of_weights != index.shape:
+        found = "none were given" if weights is None else f"they have {shape_of_weights}"
         raise ValueError(f"`weights` must have the shape of `index`, {index.shape}, but {found}.")
     if not is_traced and len(outside := np.argwhere((index < 0) | (index >= experts))):
         raise IndexError(

@@ -10,5 +10,5 @@ from abreast.mapping.describe._arguments import (
 )
 from abreast.mapping.describe._builder import Input, Work, build_job
 from abreast.mapping.describe._kinds import member_type
-from abreast.mapping.describe._lost_changes import check_no_change_is_lost, snapshot
+from abreast.mapping.describe._lost_changes import Snapshot
 from abreast.mapping.describe._results import describe_map

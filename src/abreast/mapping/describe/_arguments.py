@@ -1,18 +1,20 @@
 """The arguments of a map: which have members, and what one member sees of each."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from abreast.mapping.describe._builder import Input
+from abreast.mapping.describe._lost_changes import try_flatten
 from abreast.trees import (
     BaseMembers,
     Identity,
     Kind,
     PyTree,
+    Structure,
     describe,
     flatten,
     is_array,
@@ -28,23 +30,13 @@ class View(NamedTuple):
     """A column as like members see it: its inputs, and how one row of each makes a value."""
 
     inputs: list[Input]
-    build: Callable[[Sequence[Any]], Any]
-
-
-class Column(Protocol):
-    """A mapped value. `labels` gives the kind of each member, or is None if there is one kind."""
-
-    name: str
-    size: int
-    labels: np.ndarray | None
-
-    def view(self, members: tuple[int, ...]) -> View: ...
+    build: Callable[[Sequence[jax.Array]], PyTree]
 
 
 class ArrayColumn:
     labels: np.ndarray | None = None
 
-    def __init__(self, name: str, array: Any, axis: int) -> None:
+    def __init__(self, name: str, array: jax.Array, axis: int) -> None:
         self.name, self.array, self.axis = name, array, axis % array.ndim
         self.size: int = array.shape[axis]
 
@@ -64,16 +56,15 @@ class KindsColumn:
 
     def view(self, members: tuple[int, ...]) -> View:
         kind = self.kinds[0 if self.labels is None else self.labels[members[0]]]
-        rows = None
-        if len(members) < len(kind.members):
-            rows = tuple(np.searchsorted(kind.members, members).tolist())
+        is_whole = len(members) == len(kind.members)
+        rows = None if is_whole else tuple(np.searchsorted(kind.members, members).tolist())
         inputs = [
             Input(array, (0,), rows) if stacked else Input(array)
             for array, stacked in zip(kind.arrays, kind.stacked, strict=True)
             if array is not None
         ]
 
-        def build(row: Sequence[Any]) -> Any:
+        def build(row: Sequence[jax.Array]) -> PyTree:
             given = iter(row)
             member = kind.structure.build([a if a is None else next(given) for a in kind.arrays])
             return member.value if isinstance(member, Identity) else member
@@ -81,35 +72,36 @@ class KindsColumn:
         return View(inputs, build)
 
 
-@dataclasses.dataclass(frozen=True)
-class Argument:
+# A mapped value. Its `labels` give the kind of each member, or are None if there is one kind.
+Column = ArrayColumn | KindsColumn
+
+
+class Argument(NamedTuple):
     """Part of a call: its mapped values, and how one member's share of each makes the part."""
 
     name: str
     columns: list[Column]
-    build: Callable[[Sequence[Any]], Any]
+    build: Callable[[Sequence[PyTree]], PyTree]
 
 
-def is_sequence_of_members(value: Any) -> bool:
-    return isinstance(value, BaseMembers) or (
-        isinstance(value, np.ndarray) and value.dtype == object
-    )
+def _is_sequence_of_members(value: object) -> bool:
+    is_object_array = isinstance(value, np.ndarray) and value.dtype == object
+    return is_object_array or isinstance(value, BaseMembers)
 
 
-def unmapped_argument(name: str, value: Any) -> Argument:
+def unmapped_argument(name: str, value: PyTree) -> Argument:
     """Every member gets `value`, in fresh containers, so no trace writes into the caller's."""
-    try:
-        structure, arrays = flatten(value)
-    except (TypeError, ValueError):  # a dict whose keys do not sort, say
+    if (flat := try_flatten(value)) is None:
         return Argument(name, [], lambda _: value)
+    structure, arrays = flat
     return Argument(name, [], lambda _: structure.build(arrays))
 
 
-def sequence_argument(name: str, sequence: Any) -> Argument:
-    return Argument(name, [sequence_column(name, sequence)], lambda values: values[0])
+def sequence_argument(name: str, sequence: object) -> Argument:
+    return Argument(name, [_sequence_column(name, sequence)], lambda values: values[0])
 
 
-def sequence_column(name: str, sequence: Any) -> Column:
+def _sequence_column(name: str, sequence: Any) -> Column:
     """A list, tuple, object array, `Members` or array, with one member at each position."""
     if isinstance(sequence, BaseMembers):
         return KindsColumn(name, kinds_of(sequence))
@@ -130,7 +122,7 @@ def sequence_column(name: str, sequence: Any) -> Column:
     return KindsColumn(name, sort_into_kinds([_flatten_item(item) for item in sequence]))
 
 
-def _flatten_item(item: Any) -> tuple[Any, list[Any]]:
+def _flatten_item(item: PyTree) -> tuple[Structure, list[jax.Array]]:
     """Numbers in plain containers count as arrays. Flags, and numbers in modules, stay static."""
     if callable(item) and not jax.tree_util.is_tree_node(type(item)):
         item = Identity(item)  # functions are batched only once their traces prove them alike
@@ -138,49 +130,48 @@ def _flatten_item(item: Any) -> tuple[Any, list[Any]]:
     if not any(map(is_number, structure.statics)):
         return structure, arrays
     is_plain = map(_are_plain, node_types(structure.treedef))
-    return flatten(
-        item,
-        lambda leaf: (next(is_plain) and type(leaf) in (int, float, complex)) or is_array(leaf),
-    )
+    numbers = int, float, complex
+    return flatten(item, lambda leaf: (next(is_plain) and type(leaf) in numbers) or is_array(leaf))
 
 
 def _are_plain(containers: Sequence[type]) -> bool:
     return all(issubclass(cls, dict | list | tuple) for cls in containers)
 
 
-def axis_argument(name: str, tree: PyTree, axis: int) -> Argument:
+def axis_argument(name: str, tree: PyTree, axis: int | None) -> Argument:
     """Maps every array in `tree` over `axis`, and every `Members` member by member."""
+    if axis is None:
+        return unmapped_argument(name, tree)
 
-    def is_mapped(leaf: Any) -> bool:
-        return is_array(leaf) or is_sequence_of_members(leaf)
+    def is_mapped(leaf: object) -> bool:
+        return is_array(leaf) or _is_sequence_of_members(leaf)
 
-    structure, leaves = flatten(tree, is_mapped, is_leaf=is_sequence_of_members)
+    structure, leaves = flatten(tree, is_mapped, is_leaf=_is_sequence_of_members)
     if any(map(is_number, structure.statics)):
-        for keys, leaf, above in zip(
-            structure.key_paths, structure.statics, node_types(structure.treedef), strict=True
-        ):
+        nodes = node_types(structure.treedef)
+        for keys, leaf, above in zip(structure.key_paths, structure.statics, nodes, strict=True):
             if is_number(leaf) and _are_plain(above):
                 raise ValueError(_no_such_axis(name + jax.tree_util.keystr(keys), leaf, axis))
 
     columns: list[Column] = []
     for path, leaf in zip(structure.paths, leaves, strict=True):
-        if is_sequence_of_members(leaf):
-            if isinstance(leaf, np.ndarray) and -leaf.ndim <= axis < leaf.ndim:
+        if _is_sequence_of_members(leaf):
+            if isinstance(leaf, np.ndarray) and axis in range(-leaf.ndim, leaf.ndim):
                 leaf = np.moveaxis(leaf, axis, 0)
             elif axis != 0:
                 raise ValueError(
                     f"{name}{path} has its members on axis 0, but `in_axes` gives {axis}. "
                     "Use 0, or None to pass it whole."
                 )
-            columns.append(sequence_column(name + path, leaf))
-        elif -leaf.ndim <= axis < leaf.ndim:
+            columns.append(_sequence_column(name + path, leaf))
+        elif axis in range(-leaf.ndim, leaf.ndim):
             columns.append(ArrayColumn(name + path, leaf, axis))
         else:
             raise ValueError(_no_such_axis(name + path, leaf, axis))
     return Argument(name, columns, structure.build)
 
 
-def _no_such_axis(name: str, leaf: Any, axis: int) -> str:
+def _no_such_axis(name: str, leaf: object, axis: int) -> str:
     return (
         f"`in_axes` maps {name} over axis {axis}, but it is {describe(leaf)}, which has no such "
         "axis. Give it None in `in_axes`; or, to map over the items of a list, use ab.map."
@@ -212,9 +203,11 @@ def group_members(arguments: Sequence[Argument], size: int) -> list[tuple[int, .
     return positions_of_equals(zip(*labels, strict=True)) if labels else [tuple(range(size))]
 
 
-def split_by_prefix(argument: str, prefix: Any, tree: PyTree) -> tuple[Any, list[Any], list[Any]]:
+def split_by_prefix(
+    argument: str, prefix: PyTree, tree: PyTree
+) -> tuple[PyTreeDef, list[tuple[tuple[Hashable, ...], Any]], list[PyTree]]:
     """The structure of `prefix`, its `(path, entry)` pairs, and the subtree under each."""
-    treedef: Any
+    treedef: PyTreeDef
     entries, treedef = jax.tree.flatten_with_path(prefix, is_leaf=lambda entry: entry is None)
     try:
         return treedef, entries, treedef.flatten_up_to(tree)

@@ -8,11 +8,13 @@ import jax
 from abreast.mapping._job import Job, OutAxis, Piece, Reduction, Result
 from abreast.mapping.describe._arguments import Argument, group_members
 from abreast.mapping.describe._builder import Work, build_job
-from abreast.mapping.describe._kinds import ReturnedModule, TracedKind, merge_alike, trace_kind
+from abreast.mapping.describe._kinds import ReturnedModule, TracedKind, trace_kind
+from abreast.mapping.describe._merging import merge_alike
 from abreast.programs import own_outputs, shape_of
 from abreast.trees import BaseMembers, Kind, PyTree, first_difference, from_kinds
 
-_Builder = Callable[[Sequence[Any]], Any]
+# From the results of the job to a part of the caller's.
+_Builder = Callable[[Sequence[jax.Array]], PyTree]
 
 
 def describe_map(
@@ -30,8 +32,8 @@ def describe_map(
         modules are of `members_type`.
     """
     groups = group_members(arguments, size)
-    axis = None if axis_name is None else (axis_name, size)
-    kinds = merge_alike([trace_kind(call, arguments, g, out_axes, axis) for g in groups])
+    axis_env = None if axis_name is None else [(axis_name, size)]
+    kinds = merge_alike([trace_kind(call, arguments, g, out_axes, axis_env) for g in groups])
     assembly = _Assembly(kinds, axis_name, members_type)
     build = assembly.builder()
     works = [
@@ -45,10 +47,7 @@ class _Assembly:
     """Checks that the kinds' results fit together, and lists the arrays that the job must give."""
 
     def __init__(
-        self,
-        kinds: Sequence[TracedKind],
-        axis_name: Hashable | None,
-        members_type: type[BaseMembers],
+        self, kinds: Sequence[TracedKind], axis_name: Hashable, members_type: type[BaseMembers]
     ) -> None:
         self.kinds, self.axis_name, self.members_type = kinds, axis_name, members_type
         self.results: list[Result] = []
@@ -67,9 +66,8 @@ class _Assembly:
         for k, part in enumerate(parts):
             if part.structure != first.structure:
                 path, expected, found = first_difference(first.structure, part.structure)
-                raise self._disagreement(
-                    first.path + path.removeprefix("the root"), k, found, expected
-                )
+                path = first.path + path.removeprefix("the root")
+                raise self._disagreement(path, k, found, expected)
         leaves = [
             self._leaf(first.path + path, first.axis, values)
             for path, *values in zip(first.structure.paths, *(p.values for p in parts), strict=True)
@@ -91,7 +89,7 @@ class _Assembly:
             self._check_unmapped(path, values[0])
         elif isinstance(axis, int):
             rank = len(self._shape(0, values[0])) + 1
-            if not -rank <= axis < rank:
+            if axis not in range(-rank, rank):
                 raise ValueError(
                     f"`out_axes` puts the members of result{path} on axis {axis}, but with them "
                     f"it has {rank} axes. Give an axis from {-rank} to {rank - 1}."
@@ -108,7 +106,7 @@ class _Assembly:
     def _modules(self, modules: Sequence[ReturnedModule]) -> _Builder:
         if not self.kinds[0].members:
             raise ValueError("A map over no members cannot return modules: Members is never empty.")
-        seen: dict[str, Any] = {}
+        seen: dict[str, jax.Array] = {}
         for module in modules:
             for path, array in zip(module.structure.paths, module.shared, strict=True):
                 if array is not None and seen.setdefault(path, array) is not array:

@@ -1,5 +1,6 @@
 """Holding a plan to a budget, by the compiler's own count of its scratch."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -11,7 +12,7 @@ import jax
 from abreast.mapping._job import Job
 from abreast.mapping._options import Options
 from abreast.mapping.plan._hardware import device_memory
-from abreast.mapping.plan._plan import Schedule
+from abreast.mapping.plan._plan import Backward, Schedule
 from abreast.mapping.plan._planner import plan_within
 from abreast.programs import FlatFunction, pull_back
 from abreast.support import format_bytes
@@ -77,7 +78,7 @@ def _predicted(schedules: Sequence[Schedule]) -> int:
     return sum(schedule.bytes for schedule in schedules)
 
 
-def _layouts(schedules: Sequence[Schedule]) -> list[Any]:
+def _layouts(schedules: Sequence[Schedule]) -> list[tuple[tuple[int, ...], Backward]]:
     return [(schedule.chunks, schedule.backward) for schedule in schedules]
 
 
@@ -87,32 +88,24 @@ def _scratch(
     """Compiles the job on shapes alone, with its first reverse derivative where it has one."""
     if _needs_outer_axis(job):
         return _predicted(schedules)
-    run = functools.partial(run_job, job, schedules, backend)
-    sources = [_shape_of(aval) for aval in job.source_types]
+    run, types = functools.partial(run_job, job, schedules, backend), job.source_types
+    sources = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
     lowered = None
     if options.differentiable:
-        try:
+        # With a while loop or a callback, say, there is no reverse derivative.
+        with contextlib.suppress(ValueError, TypeError, NotImplementedError):
             lowered = _lower_with_gradient(run, sources)
-        except (ValueError, TypeError, NotImplementedError):
-            lowered = None  # a while loop or a callback, say: there is no reverse derivative
     lowered = lowered or jax.jit(run).lower(*sources)
-    compiled: Any = lowered.compile(_CPU_PROBE_OPTIONS if backend == "cpu" else None)
-    analysis = compiled.memory_analysis()
+    analysis = lowered.compile(_CPU_PROBE_OPTIONS if backend == "cpu" else None).memory_analysis()
     return _predicted(schedules) if analysis is None else int(analysis.temp_size_in_bytes)
 
 
-def _lower_with_gradient(
-    run: FlatFunction, sources: Sequence[jax.ShapeDtypeStruct]
-) -> jax.stages.Lowered:
+def _lower_with_gradient(run: FlatFunction, sources: Sequence[object]) -> jax.stages.Lowered:
     jitted = jax.jit(run)  # traced once for the cotangents' shapes and the derivative
     inexact = [i for i, x in enumerate(sources) if is_inexact(x)]
     cotangents = {i: y for i, y in enumerate(jitted.eval_shape(*sources)) if is_inexact(y)}
     both = jax.jit(lambda sources, cotangents: pull_back(jitted, sources, inexact, cotangents))
     return both.lower(sources, cotangents)
-
-
-def _shape_of(aval: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
 def _needs_outer_axis(job: Job) -> bool:

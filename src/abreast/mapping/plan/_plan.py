@@ -54,12 +54,17 @@ class Plan:
     """How one map runs. With several kinds, `strategy`, `chunk` and `reason` are the largest's.
 
     Attributes:
-        members: how many members there are.
+        members: how many members there are; for a multi-head map, (example, head) pairs.
         kinds: how many different programs they run.
         strategy: "vmap" (one step), "scan" (a loop over steps) or "loop" (steps written out).
         chunk: the members in one step.
         bytes: predicted scratch, for the call and its first reverse derivative.
         reason: why this plan won.
+
+    >>> import abreast as ab, jax.numpy as jnp
+    >>> (plan,) = ab.explain(ab.vmap(jnp.sin, chunk=4), jnp.ones(10))
+    >>> plan.members, plan.reason
+    (10, 'a chunk of 4 was given')
     """
 
     members: int

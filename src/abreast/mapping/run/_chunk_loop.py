@@ -74,15 +74,15 @@ class ChunkLoop:
         counts = [min(self.chunk, self.size - start) for start in starts]
         jitted = {n: jax.jit(self._checkpointed(functools.partial(fn, n))) for n in {*counts}}
         arrays, structure = jax.tree.flatten(rows)
-        pieces, results = [lax.split(x, counts) for x in arrays], []
+        pieces = [lax.split(x, counts) for x in arrays]
+        results: list[ChunkResult] = []
         for i, (start, count) in enumerate(zip(starts, counts, strict=True)):
             chunk = jax.tree.unflatten(structure, [piece[i] for piece in pieces])
             results.append(jitted[count](np.int32(start), chunk, carry))
             carry = results[-1].carry
-        return results[-1]._replace(
-            rows=_joined(*(result.rows for result in results)),
-            sums=functools.reduce(_added, (result.sums for result in results)),
-        )
+        joined = _joined(*(result.rows for result in results))
+        sums = functools.reduce(_added, (result.sums for result in results))
+        return results[-1]._replace(rows=joined, sums=sums)
 
     def _scanned(
         self, fn: ChunkFunction, rows: PyTree, carry: PyTree, has_totals: bool
@@ -118,12 +118,13 @@ class ChunkLoop:
             types = stage(lambda: step(starts[0], jax.tree.map(lambda x: x[0], scanned), carry))
             totals = self._first_totals(types.result, carry)
 
-        def body(totals: ChunkResult, x: tuple[jax.Array, PyTree]) -> tuple[ChunkResult, PyTree]:
-            new = step(*x, totals.carry)
+        def body(totals: ChunkResult, chunk: PyTree) -> tuple[ChunkResult, PyTree]:
+            start, given = chunk
+            new = step(start, given, totals.carry)
             stacked = () if in_place else new.rows
             if is_single:
                 stacked = jax.tree.map(lambda y: lax.squeeze(y, [0]), stacked)
-            return gathered(totals, x[0], new), stacked
+            return gathered(totals, start, new), stacked
 
         totals, stacked = lax.scan(body, totals, (starts, scanned))
         if not is_single:

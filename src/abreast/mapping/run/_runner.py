@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from abreast.mapping.run._chunk_loop import ChunkLoop
 from abreast.mapping.run._fused_gradient import with_fused_gradient
 from abreast.mapping.run._sharding import on_auto_axes, spread
 from abreast.mapping.run._sweep import Sweep
-from abreast.programs import FlatFunction, evaluate, profile
+from abreast.programs import FlatFunction, evaluate, profile, type_of
 from abreast.programs.passes import (
     hoist_shared_work,
     with_fast_convolutions,
@@ -26,9 +25,9 @@ from abreast.trees import interleave, take_rows
 
 
 def run_job(
-    job: Job, schedules: Sequence[Schedule], backend: str, *sources: Any
+    job: Job, schedules: Sequence[Schedule], backend: str, *sources: jax.Array
 ) -> list[jax.Array]:
-    def run(*sources: Any) -> list[jax.Array]:
+    def run(*sources: jax.Array) -> list[jax.Array]:
         outputs = [
             _run_task(task, schedule, job, backend, [_fed(feed, sources) for feed in task.feeds])
             for task, schedule in zip(job.tasks, schedules, strict=True)
@@ -38,7 +37,7 @@ def run_job(
     return run(*sources) if job.mesh is None else list(on_auto_axes(run, job.mesh, *sources))
 
 
-def _fed(feed: Feed, sources: Sequence[Any]) -> Any:
+def _fed(feed: Feed, sources: Sequence[jax.Array]) -> jax.Array:
     """A program's input, with the mapped axes first."""
     array, axes = sources[feed.source], [axis for axis in feed.axes if axis is not None]
     if axes != list(range(len(axes))):
@@ -78,7 +77,7 @@ def _run_task(
     return spread(sweep, wrap, task.members, job.mesh, inputs)
 
 
-def _assembled(result: Result, job: Job, outputs: Sequence[list[jax.Array]]) -> Any:
+def _assembled(result: Result, job: Job, outputs: Sequence[list[jax.Array]]) -> jax.Array:
     arrays = [outputs[piece.task][piece.output] for piece in result.pieces]
     if result.axis is None:
         return arrays[0]
@@ -91,10 +90,7 @@ def _assembled(result: Result, job: Job, outputs: Sequence[list[jax.Array]]) -> 
     if result.axis == "mean":
         count = sum(job.tasks[piece.task].members for piece in result.pieces)
         total = total / count
-    dtype = jnp.result_type(*(_output_type(job, *piece[:2]) for piece in result.pieces))
+    outvars = [job.tasks[piece.task].program.outvars[piece.output] for piece in result.pieces]
+    dtype = jnp.result_type(*map(type_of, outvars))
     was_widened = jnp.issubdtype(dtype, np.floating) and wide_dtype(dtype) != dtype
     return total.astype(dtype) if was_widened else total
-
-
-def _output_type(job: Job, task: int, output: int) -> Any:
-    return job.tasks[task].program.outvars[output].aval

@@ -3,52 +3,61 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import Mesh
 
 from abreast.mapping.run._sweep import Sweep, narrowing
+from abreast.programs import FlatFunction
 from abreast.support import widened
-from abreast.trees import member_devices, member_sharding, with_auto_axes
+from abreast.trees import PyTree, member_devices, member_sharding, with_auto_axes
 
 
-def tracing_for(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
+def tracing_for(mesh: Mesh | None) -> contextlib.AbstractContextManager[object]:
     """The mesh as a member will see it on its device, so that the types in its trace hold there."""
     if mesh is None or member_devices(mesh) == 1:
         return contextlib.nullcontext()
     on_a_device = {mesh.axis_names[0]: jax.sharding.AxisType.Manual}
-    return jax.sharding.use_abstract_mesh(
-        with_auto_axes(mesh).abstract_mesh.update_axis_types(on_a_device)
-    )
+    seen = with_auto_axes(mesh).abstract_mesh.update_axis_types(on_a_device)
+    return jax.sharding.use_abstract_mesh(seen)
 
 
 def spread(
-    sweep: Sweep, wrap: Callable[[Sweep], Any], members: int, mesh: Mesh, inputs: list[jax.Array]
+    sweep: Sweep,
+    wrap: Callable[[Sweep], FlatFunction],
+    members: int,
+    mesh: Mesh,
+    inputs: list[jax.Array],
 ) -> list[jax.Array]:
     """Runs `sweep`, which is sized for one device, over all members."""
     axis, padding = mesh.axis_names[0], sweep.loop.size * member_devices(mesh) - members
     member = narrowing(sweep.fn, [x.dtype for x in inputs])
 
-    def whole(array: Any) -> Any:  # where the devices do not divide it, JAX could not store parts
-        return jax.lax.with_sharding_constraint(array, member_sharding(mesh, members))
+    def whole(array: jax.Array) -> jax.Array:
+        """Where the devices do not divide it, JAX could not store parts."""
+        return cast(jax.Array, lax.with_sharding_constraint(array, member_sharding(mesh, members)))
 
-    def counted_if_real(is_real: Any, *arrays: Any) -> list[jax.Array]:
+    def counted_if_real(is_real: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
         pairs = zip(member(*arrays), sweep.reductions, strict=True)
         return [jnp.where(is_real, y, jnp.zeros_like(y)) if how == "sum" else y for y, how in pairs]
 
     # The last member fills the last devices, since zeros could put NaN into a gradient.
     rows = np.minimum(np.arange(members + padding), members - 1)
-    pairs = zip(inputs, sweep.mapped, strict=True)
-    inputs = [(whole(x)[rows] if padding else x) if mapped else widened(x) for x, mapped in pairs]
+
+    def filled(array: jax.Array) -> jax.Array:
+        return whole(array)[rows] if padding else array
+
+    inputs = [filled(x) if own else widened(x) for x, own in zip(inputs, sweep.mapped, strict=True)]
     sweep = dataclasses.replace(sweep, fn=member)
     if padding:
-        inputs = [np.arange(members + padding) < members, *inputs]
+        inputs = [cast(jax.Array, np.arange(members + padding) < members), *inputs]
         sweep = dataclasses.replace(sweep, fn=counted_if_real, mapped=[True, *sweep.mapped])
 
-    def on_one_device(*arrays: Any) -> list[jax.Array]:
+    def on_one_device(*arrays: jax.Array) -> list[jax.Array]:
         pairs = zip(wrap(sweep)(*arrays), sweep.reductions, strict=True)
         return [y if how == "stack" else y[None] for y, how in pairs]
 
@@ -60,7 +69,7 @@ def spread(
         axis_names={axis},
         check_vma=False,  # the member was traced outside, without such types
     )(*inputs)
-    finish: dict[str, Callable[[Any], Any]] = {
+    finish: dict[str, Callable[[jax.Array], jax.Array]] = {
         "stack": lambda y: whole(y[:members]) if padding else y,
         "sum": lambda y: y.sum(0),
         "same": lambda y: y[0],
@@ -68,7 +77,7 @@ def spread(
     return [finish[how](y) for y, how in zip(outputs, sweep.reductions, strict=True)]
 
 
-def on_auto_axes(fn: Callable[..., Any], mesh: Mesh, *args: Any) -> Any:
+def on_auto_axes(fn: Callable[..., PyTree], mesh: Mesh, *args: PyTree) -> PyTree:
     """Calls `fn` where the compiler places the arrays, even if their types name Explicit axes."""
     meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args)]
     if not any(m.explicit_axes for m in (*meshes, jax.sharding.get_abstract_mesh())):
