@@ -1,58 +1,69 @@
 """JAX's control flow for functions of a scope. Each takes its namesake's arguments."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
-from abreast.nn.core import Scope, lift
+from abreast.nn.core import Arrays, Lifted, Scope, ScopeFunction, lift
 from abreast.programs import stage
 from abreast.trees import PyTree
 
-Function = Callable[..., PyTree]
+_Loop = tuple[jax.Array | np.int32, Arrays, PyTree]  # the step's number, the state, the carry
 
 
 def cond(
-    scope: Scope, pred: Any, true_fun: Function, false_fun: Function, *operands: PyTree
+    scope: Scope,
+    pred: ArrayLike,
+    true_fun: ScopeFunction,
+    false_fun: ScopeFunction,
+    *operands: PyTree,
 ) -> PyTree:
     """`lax.cond`. Both branches get their weights; only the one taken changes state."""
-    return _branch(
-        scope, (true_fun, false_fun), operands, lambda fs: lax.cond(pred, *fs, *operands)
-    )
+    branches = true_fun, false_fun
+    return _branch(scope, branches, operands, lambda runs: lax.cond(pred, *runs, *operands))
 
 
-def switch(scope: Scope, index: Any, branches: Sequence[Function], *operands: PyTree) -> PyTree:
+def switch(
+    scope: Scope, index: ArrayLike, branches: Sequence[ScopeFunction], *operands: PyTree
+) -> PyTree:
     """`lax.switch`. All branches get their weights; only the one taken changes state."""
-    return _branch(scope, branches, operands, lambda fs: lax.switch(index, fs, *operands))
+    return _branch(scope, branches, operands, lambda runs: lax.switch(index, runs, *operands))
 
 
 def _branch(
-    scope: Scope, branches: Sequence[Function], operands: PyTree, choose: Callable[..., PyTree]
+    scope: Scope, branches: Sequence[ScopeFunction], operands: PyTree, choose: Callable[..., PyTree]
 ) -> PyTree:
     # Traced here, in order, since the names of inline layers must not depend on JAX's order.
     lifted = [lift(scope, branch) for branch in branches]
     staged = [stage(branch.here, *operands) for branch in lifted]
     old = {path: branch.state[path] for branch in lifted for path in branch.changed}
 
-    def with_all_state(run: Function) -> Function:
-        def call(*operands: PyTree) -> PyTree:
-            result, changed = run(*operands)
-            return result, {**old, **changed}
+    def with_all_state(run: Callable[..., PyTree], *operands: PyTree) -> tuple[PyTree, Arrays]:
+        result, changed = run(*operands)
+        return result, {**old, **changed}
 
-        return call
-
-    result, state = choose(list(map(with_all_state, staged)))
+    result, state = choose([functools.partial(with_all_state, run) for run in staged])
     for branch in lifted:
         branch.commit(state)
     return result
 
 
+def _advance(lifted: Lifted, split_rng: bool, loop: _Loop, *x: PyTree) -> _Loop:
+    """The loop one step on, with the result of `lifted` in place of the carry."""
+    index, state, carry = loop
+    key = lifted.step_key(index) if split_rng else lifted.key
+    result, changed = lifted(lifted.weights, state, key, carry, *x)
+    return index + 1, {**state, **changed}, result
+
+
 def scan(
     scope: Scope,
-    f: Function,
+    f: ScopeFunction,
     init: PyTree,
     xs: PyTree = None,
     length: int | None = None,
@@ -64,13 +75,11 @@ def scan(
     """`lax.scan` of `f(scope, carry, x)`. Each step draws afresh, unless `split_rng` is False."""
     lifted = lift(scope, f)
 
-    def step(loop: Any, x: PyTree) -> tuple[Any, PyTree]:
-        index, state, carry = loop
-        key = lifted.step_key(index) if split_rng else lifted.key
-        (carry, y), changed = lifted(lifted.weights, state, key, carry, x)
-        return (index + 1, {**state, **changed}, carry), y
+    def step(loop: _Loop, x: PyTree) -> tuple[_Loop, PyTree]:
+        index, state, (carry, y) = _advance(lifted, split_rng, loop, x)
+        return (index, state, carry), y
 
-    start = np.int32(0), lifted.state, init
+    start: _Loop = np.int32(0), lifted.state, init
     (_, state, carry), ys = lax.scan(step, start, xs, length, reverse, unroll)
     lifted.commit(state)
     return carry, ys
@@ -78,9 +87,9 @@ def scan(
 
 def fori_loop(
     scope: Scope,
-    lower: Any,
-    upper: Any,
-    body_fun: Function,
+    lower: ArrayLike,
+    upper: ArrayLike,
+    body_fun: ScopeFunction,
     init_val: PyTree,
     *,
     unroll: int | bool | None = None,
@@ -89,7 +98,7 @@ def fori_loop(
     """`lax.fori_loop` of `body_fun(scope, i, value)`."""
     lifted = lift(scope, body_fun)
 
-    def step(index: Any, loop: Any) -> Any:
+    def step(index: jax.Array, loop: tuple[Arrays, PyTree]) -> tuple[Arrays, PyTree]:
         state, value = loop
         key = lifted.step_key(index - lower) if split_rng else lifted.key
         value, changed = lifted(lifted.weights, state, key, index, value)
@@ -103,8 +112,8 @@ def fori_loop(
 
 def while_loop(
     scope: Scope,
-    cond_fun: Function,
-    body_fun: Function,
+    cond_fun: ScopeFunction,
+    body_fun: ScopeFunction,
     init_val: PyTree,
     *,
     split_rng: bool = True,
@@ -113,25 +122,16 @@ def while_loop(
     body = lift(scope, body_fun)
     test = lift(scope, cond_fun, read_only="in the condition of nn.while_loop")
     stage(test.here, init_val)  # so that its inline layers come first, whatever JAX's order
-
-    def run(lifted: Any, loop: Any) -> Any:
-        index, state, value = loop
-        key = lifted.step_key(index) if split_rng else lifted.key
-        return lifted(lifted.weights, state, key, value)
-
-    def step(loop: Any) -> Any:
-        value, changed = run(body, loop)
-        return loop[0] + 1, {**loop[1], **changed}, value
-
-    start = np.int32(0), body.state, init_val
+    run_test, run_body = (functools.partial(_advance, f, split_rng) for f in (test, body))
+    start: _Loop = np.int32(0), body.state, init_val
     with jax.disable_jit(False):
-        _, state, value = lax.while_loop(lambda loop: run(test, loop)[0], step, start)
+        _, state, value = lax.while_loop(lambda loop: run_test(loop)[-1], run_body, start)
     body.commit(state)
     return value
 
 
 def associative_scan(
-    scope: Scope, fn: Function, elems: PyTree, reverse: bool = False, axis: int = 0
+    scope: Scope, fn: ScopeFunction, elems: PyTree, reverse: bool = False, axis: int = 0
 ) -> PyTree:
     """`lax.associative_scan` of `fn(scope, a, b)`. State is read-only."""
     lifted = lift(scope, fn, read_only="inside nn.associative_scan")
