@@ -4,8 +4,8 @@ A layer takes its `n_in` inputs from the top, and puts its outputs there.
 """
 
 import copy
-from collections.abc import Iterator, Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,22 +14,23 @@ from abreast.nn.combinators._stack import Concatenate
 from abreast.nn.core import Layer, Scope, checked_layer, pack, unpack
 from abreast.trees import PyTree
 
-Stack = tuple[Any, ...]
+Stack = tuple[PyTree, ...]
+LayerLike = Layer | Sequence["LayerLike"] | None  # what `as_layer` takes
 
 
-def run_on_stack(scope: Scope, layer: Layer, stack: Sequence[Any]) -> Stack:
+def run_on_stack(scope: Scope, layer: Layer, stack: Stack) -> Stack:
     """The outputs of `layer` for the top of `stack`."""
     return unpack(scope.run(layer, pack(stack[: layer.n_in])), layer.n_out)
 
 
-def as_layer(argument: str, item: Any) -> Layer:
+def as_layer(argument: str, item: object) -> Layer:
     """None passes one item through, and a list is a `Serial`."""
     if item is None or isinstance(item, list | tuple):
         return Serial(item or ())
     return checked_layer(argument, item)
 
 
-def _flattened(items: Any) -> Iterator[Layer]:
+def _flattened(items: Sequence[object]) -> Iterator[Layer]:
     for item in items:
         if isinstance(item, list | tuple):
             yield from _flattened(item)
@@ -37,24 +38,26 @@ def _flattened(items: Any) -> Iterator[Layer]:
             yield checked_layer("layers", item)
 
 
-def _stack_effect(layers: Sequence[Layer], set_aside: Sequence[int]) -> tuple[int, int]:
-    """How deep layers in series reach into the stack, and how many items they leave."""
-    deepest = taken = 0
-    for layer, aside in zip(layers, set_aside, strict=True):
-        taken += layer.n_in
-        deepest = max(deepest, taken)
-        taken -= layer.n_out - aside
-    return deepest, deepest - taken + sum(set_aside)
-
-
-class SerialWithSideOutputs(Layer):
-    """Layers in series, where the last `n_side_outputs` of each skip to the end of the result."""
+class _Listed(Layer):
+    """Layers in a row, each of which takes its inputs from some depth of the stack."""
 
     _listed_field = "layers"
 
+    def _depths(self) -> Iterable[tuple[Layer, int]]:
+        """Each layer, and how many fewer items it can reach than the whole is given."""
+        raise NotImplementedError
+
+    def _first_starved(self, available: int) -> tuple[Layer, int] | None:
+        left = ((layer, available - depth) for layer, depth in self._depths())
+        return next(((layer, count) for layer, count in left if count < layer.n_in), None)
+
+
+class SerialWithSideOutputs(_Listed):
+    """Layers in series, where the last `n_side_outputs` of each skip to the end of the result."""
+
     def __init__(
         self,
-        layers: Sequence[Any],
+        layers: Sequence[LayerLike],
         n_side_outputs: int | Sequence[int] = 1,
         name: str | None = None,
     ) -> None:
@@ -64,27 +67,29 @@ class SerialWithSideOutputs(Layer):
         self.n_side_outputs = tuple(n_side_outputs)
         most = [layer.n_out for layer in self.layers]
         counts = zip(self.n_side_outputs, most, strict=False)
-        if len(self.n_side_outputs) != len(most) or not all(0 <= n <= top for n, top in counts):
+        if len(self.n_side_outputs) != len(most) or any(n < 0 or n > top for n, top in counts):
             raise ValueError(
                 f"`n_side_outputs` is {n_side_outputs}, but needs one count for each layer, up to "
                 f"its n_out: {most}."
             )
-        self.n_in, self.n_out = _stack_effect(self.layers, self.n_side_outputs) if most else (1, 1)
+        self.n_in = max((depth + layer.n_in for layer, depth in self._depths()), default=1)
+        self.n_out = self.n_in + sum(layer.n_out - layer.n_in for layer in self.layers)
 
     def forward(self, scope: Scope, x: PyTree) -> PyTree:
-        stack, side = unpack(x, self.n_in), list[Any]()
-        for layer, aside in zip(self.layers, self.n_side_outputs, strict=True):
-            outputs = run_on_stack(scope, layer, stack)
-            stack = (*outputs[: layer.n_out - aside], *stack[layer.n_in :])
-            side.extend(outputs[layer.n_out - aside :])
-        return pack((*stack, *side))
+        return pack(self._in_series(scope, unpack(x, self.n_in)))
 
-    def _first_starved(self, available: int) -> tuple[Layer, int] | None:
+    def _in_series(self, scope: Scope, stack: Stack) -> Stack:
+        side: Stack = ()
         for layer, aside in zip(self.layers, self.n_side_outputs, strict=True):
-            if available < layer.n_in:
-                return layer, available
-            available += layer.n_out - aside - layer.n_in
-        return None
+            outputs, kept = run_on_stack(scope, layer, stack), layer.n_out - aside
+            stack, side = outputs[:kept] + stack[layer.n_in :], side + outputs[kept:]
+        return stack + side
+
+    def _depths(self) -> Iterable[tuple[Layer, int]]:
+        depth = 0
+        for layer, aside in zip(self.layers, self.n_side_outputs, strict=True):
+            yield layer, depth
+            depth += layer.n_in - layer.n_out + aside
 
 
 class Serial(SerialWithSideOutputs):
@@ -96,57 +101,45 @@ class Serial(SerialWithSideOutputs):
     (2, 1, 10)
     """
 
-    def __init__(self, *layers: Any, name: str | None = None) -> None:
+    def __init__(self, *layers: LayerLike, name: str | None = None) -> None:
         super().__init__(list(_flattened(layers)), 0, name)
 
 
-class Parallel(Layer):
-    """Layers side by side, each on the next inputs. None passes one item; a list is a `Serial`."""
+class _SideBySide(_Listed):
+    """Layers that all read the stack as it is given, and whose outputs are joined."""
 
-    _listed_field = "layers"
-
-    def __init__(self, *layers: Any, name: str | None = None) -> None:
+    def __init__(self, *layers: LayerLike, name: str | None = None) -> None:
         self.layers, self.name = tuple(as_layer("layers", layer) for layer in layers), name
-        self.n_in = sum(layer.n_in for layer in self.layers)
-        self.n_out = sum(layer.n_out for layer in self.layers)
-
-    def forward(self, scope: Scope, x: PyTree) -> PyTree:
-        stack, outputs = unpack(x, self.n_in), list[Any]()
-        for layer in self.layers:
-            outputs.extend(run_on_stack(scope, layer, stack))
-            stack = stack[layer.n_in :]
-        return pack(outputs)
-
-    def _first_starved(self, available: int) -> tuple[Layer, int] | None:
-        for layer in self.layers:
-            if available < layer.n_in:
-                return layer, available
-            available -= layer.n_in
-        return None
-
-
-class Branch(Layer):
-    """Layers side by side, all on the top inputs. None passes one item; a list is a `Serial`."""
-
-    _listed_field = "layers"
-
-    def __init__(self, *layers: Any, name: str | None = None) -> None:
-        self.layers, self.name = tuple(as_layer("layers", layer) for layer in layers), name
-        self.n_in = max((layer.n_in for layer in self.layers), default=0)
+        self.n_in = max((depth + layer.n_in for layer, depth in self._depths()), default=0)
         self.n_out = sum(layer.n_out for layer in self.layers)
 
     def forward(self, scope: Scope, x: PyTree) -> PyTree:
         stack = unpack(x, self.n_in)
-        return pack([y for layer in self.layers for y in run_on_stack(scope, layer, stack)])
+        each = (run_on_stack(scope, layer, stack[depth:]) for layer, depth in self._depths())
+        return pack([y for outputs in each for y in outputs])
 
-    def _first_starved(self, available: int) -> tuple[Layer, int] | None:
-        return next(((layer, available) for layer in self.layers if available < layer.n_in), None)
+
+class Parallel(_SideBySide):
+    """Layers side by side, each on the next inputs. None passes one item; a list is a `Serial`."""
+
+    def _depths(self) -> Iterable[tuple[Layer, int]]:
+        depths = itertools.accumulate((layer.n_in for layer in self.layers), initial=0)
+        return zip(self.layers, depths, strict=False)
+
+
+class Branch(_SideBySide):
+    """Layers side by side, all on the top inputs. None passes one item; a list is a `Serial`."""
+
+    def _depths(self) -> Iterable[tuple[Layer, int]]:
+        return ((layer, 0) for layer in self.layers)
 
 
 class Residual(Serial):
     """Layers in series, with the top input, or what `shortcut` makes of it, added to the top."""
 
-    def __init__(self, *layers: Any, shortcut: Any = None, name: str | None = None) -> None:
+    def __init__(
+        self, *layers: LayerLike, shortcut: LayerLike = None, name: str | None = None
+    ) -> None:
         super().__init__(*layers, name=name)
         self.shortcut = None if shortcut is None else as_layer("shortcut", shortcut)
         self.body_inputs = self.n_in
@@ -157,17 +150,19 @@ class Residual(Serial):
     def forward(self, scope: Scope, x: PyTree) -> PyTree:
         stack = unpack(x, self.n_in)
         (skipped,) = run_on_stack(scope, self.shortcut, stack) if self.shortcut else stack[:1]
-        stack = stack[: self.body_inputs]
-        for layer in self.layers:
-            stack = (*run_on_stack(scope, layer, stack), *stack[layer.n_in :])
-        return pack((skipped + stack[0], *stack[1:]))
+        top, *rest = self._in_series(scope, stack[: self.body_inputs])
+        return pack((skipped + top, *rest))
 
 
 class Bidirectional(Layer):
     """Runs `layer` along `axis`, and a copy with its own weights backwards, and merges the two."""
 
     def __init__(
-        self, layer: Any, axis: int = 1, merge_layer: Layer | None = None, name: str | None = None
+        self,
+        layer: LayerLike,
+        axis: int = 1,
+        merge_layer: Layer | None = None,
+        name: str | None = None,
     ) -> None:
         self.forwards = as_layer("layer", layer)
         self.backwards = copy.deepcopy(self.forwards)

@@ -1,6 +1,5 @@
 """Combinators that loop over, choose between, or wrap other layers."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,12 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from abreast.mapping import ChunkLoop, ChunkResult
-from abreast.nn.combinators._composition import as_layer, run_on_stack
+from abreast.nn.combinators._composition import LayerLike, Stack, as_layer, run_on_stack
 from abreast.nn.combinators._stack import Select
-from abreast.nn.core import Arrays, Layer, Scope, eval_shape, lift, pack, unpack
+from abreast.nn.core import Arrays, Layer, Scope, ScopeFunction, eval_shape, lift, pack, unpack
 from abreast.nn.transforms import cond, remat, scan, switch
 from abreast.support import checked_count
 from abreast.trees import PyTree
@@ -22,7 +20,7 @@ from abreast.trees import PyTree
 class Wrapper(Layer):
     """A layer around one other, with the same numbers of inputs and outputs."""
 
-    layer: Any
+    layer: Any  # given as a LayerLike, and kept as a Layer
 
     def __post_init__(self) -> None:
         self.layer = as_layer("layer", self.layer)
@@ -54,20 +52,20 @@ class Scan(Wrapper):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 <= self.n_carry <= min(self.n_in - 1, self.n_out):
+        if self.n_carry < 0 or self.n_carry > min(self.n_in - 1, self.n_out):
             raise ValueError(
                 f"`n_carry` is {self.n_carry}, but `layer` has {self.n_in} inputs and {self.n_out} "
                 "outputs. It must take and give the carries, and take one more input to scan over."
             )
 
     def forward(self, scope: Scope, x: PyTree) -> PyTree:
-        stack, scanned = unpack(x, self.n_in), self.n_in - self.n_carry
+        stack = unpack(x, self.n_in)
+        scanned, stacked = self.n_in - self.n_carry, self.n_out - self.n_carry
 
-        def step(scope: Scope, carry: Any, inputs: Any) -> Any:
-            run: Any = functools.partial(self._inner, scope)
-            run = remat(scope, self._inner, prevent_cse=False) if self.remat else run
-            outputs = unpack(run(pack(inputs + carry)), self.n_out)
-            return outputs[self.n_out - self.n_carry :], outputs[: self.n_out - self.n_carry]
+        def step(scope: Scope, carry: Stack, inputs: Stack) -> tuple[Stack, Stack]:
+            x, recomputed = pack(inputs + carry), remat(scope, self._inner, prevent_cse=False)
+            outputs = unpack(recomputed(x) if self.remat else self._inner(scope, x), self.n_out)
+            return outputs[stacked:], outputs[:stacked]
 
         xs = jax.tree.map(lambda a: jnp.moveaxis(a, self.axis, 0), stack[:scanned])
         carry, ys = scan(scope, step, stack[scanned:], xs)
@@ -101,11 +99,12 @@ class Chunk(Wrapper):
             return self._inner(scope, x)
         full, short = lift(scope, self._inner), lift(scope, self._inner)
 
-        def run_chunk(count: int, start: ArrayLike, rows: PyTree, state: Arrays) -> ChunkResult:
-            if count == self.chunk_size:
-                y, changed = full(full.weights, state, full.step_key(start // count), rows)
-            else:
-                y, changed = short(short.weights, state, short.key, rows)
+        def run_chunk(
+            count: int, start: jax.Array | np.int32, rows: PyTree, state: Arrays
+        ) -> ChunkResult:
+            lifted = full if count == self.chunk_size else short
+            key = full.step_key(start // count) if lifted is full else short.key
+            y, changed = lifted(lifted.weights, state, key, rows)
             if any(np.shape(leaf)[:1] != (count,) for leaf in jax.tree.leaves(y)):
                 raise ValueError("`layer` must give one row of each output for each example.")
             return ChunkResult(y, {**state, **changed})
@@ -122,15 +121,11 @@ class BatchLeadingAxes(Wrapper):
     n_last_axes_to_keep: int = 1
 
     def forward(self, scope: Scope, x: PyTree) -> PyTree:
-        first = jax.tree.leaves(x)[0]
-        leading = first.shape[: first.ndim - self.n_last_axes_to_keep]
-        shapes = [array.shape for array in jax.tree.leaves(x)]
-        if first.ndim < self.n_last_axes_to_keep or {s[: len(leading)] for s in shapes} != {
-            leading
-        }:
+        shapes, kept = [array.shape for array in jax.tree.leaves(x)], self.n_last_axes_to_keep
+        leading = shapes[0][: len(shapes[0]) - kept]
+        if len(shapes[0]) < kept or any(shape[: len(leading)] != leading for shape in shapes):
             raise ValueError(
-                f"All inputs need the same leading axes, and the first needs "
-                f"{self.n_last_axes_to_keep} more to keep."
+                f"All inputs need the same leading axes, and the first needs {kept} more to keep."
             )
         merged = jax.tree.map(lambda a: a.reshape(math.prod(leading), *a.shape[len(leading) :]), x)
         return jax.tree.map(lambda a: a.reshape(*leading, *a.shape[1:]), self._inner(scope, merged))
@@ -145,7 +140,7 @@ class Cache(Wrapper):
         kept = [scope.state(f"output_{i}", t.shape, zeros, t.dtype) for i, t in enumerate(types)]
         is_full = scope.state("is_full", (), zeros, bool)
 
-        def fill(scope: Scope) -> list[Any]:
+        def fill(scope: Scope) -> list[jax.Array]:
             return jax.tree.leaves(self._inner(scope, x))
 
         outputs = cond(scope, is_full, lambda scope: kept, fill)
@@ -165,7 +160,7 @@ def _check_alike(argument: str, branches: Sequence[Layer]) -> None:
 class Cond(Layer):
     """Runs `cond` on the top inputs, then `true` or `false` (by default, nothing) on the next."""
 
-    cond: Any
+    cond: Any  # each is given as a LayerLike, and kept as a Layer
     true: Any
     false: Any = None
 
@@ -191,7 +186,7 @@ class Switch(Layer):
 
     _listed_field = "branches"
 
-    def __init__(self, *branches: Any, name: str | None = None) -> None:
+    def __init__(self, *branches: LayerLike, name: str | None = None) -> None:
         self.branches, self.name = tuple(as_layer("branches", b) for b in branches), name
         _check_alike("`branches`", self.branches)
         self.n_in, self.n_out = 1 + self.branches[0].n_in, self.branches[0].n_out
@@ -201,5 +196,5 @@ class Switch(Layer):
         return switch(scope, index, [_runner(branch, stack) for branch in self.branches])
 
 
-def _runner(layer: Layer, stack: Sequence[Any]) -> Any:
+def _runner(layer: Layer, stack: Sequence[PyTree]) -> ScopeFunction:
     return lambda scope: scope.run(layer, pack(stack))
