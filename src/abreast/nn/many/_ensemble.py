@@ -1,20 +1,15 @@
 """Many members side by side. Each has its own weights, state and draws."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
 
 from abreast.mapping import Strategy, checked_options, vmap
+from abreast.nn.combinators import LayerLike
 from abreast.nn.core import Layer, Scope
-from abreast.nn.many._members import (
-    MemberArrays,
-    MemberRunner,
-    as_members,
-    layer_kinds,
-    refuse_shared_writes,
-)
+from abreast.nn.many._members import as_members
+from abreast.nn.many._runner import MemberArrays, MemberRunner, refuse_shared_writes
 from abreast.trees import PyTree, kinds_of
 
 
@@ -31,9 +26,9 @@ class Ensemble(Layer):
 
     has_members = True
 
-    layer: Any
+    layer: LayerLike
     n: int | None = None
-    in_axis: Any = None
+    in_axis: PyTree = None
     _: dataclasses.KW_ONLY
     chunk: int | None = None
     memory: int | float | str | None = None
@@ -43,26 +38,22 @@ class Ensemble(Layer):
     def __post_init__(self) -> None:
         checked_options(self.chunk, self.memory, self.strategy, self.mesh)
         self.layer = as_members("layer", self.layer, self.n)
-        first = self.layer if self.n else self.layer[0]
+        first = self.layer[0] if isinstance(self.layer, tuple) else self.layer
         self.n_in, self.n_out = first.n_in, first.n_out
 
     def forward(self, scope: Scope, x: PyTree) -> PyTree:
-        runner = MemberRunner(scope, layer_kinds(self, self.n), mesh=self.mesh)
+        runner = MemberRunner(scope, self, self.n, mesh=self.mesh)
 
-        def member(arrays: MemberArrays, index: Any, x: PyTree) -> PyTree:
+        def member(arrays: MemberArrays, index: jax.Array, x: PyTree) -> PyTree:
             y, own, shared = runner.run(arrays, index, x)
             if len(runner.kinds) > 1:
                 refuse_shared_writes(shared, "an Ensemble of several kinds")
             return {"output": y, "own": MemberArrays(arrays.kind, {}, own), "shared state": shared}
 
-        how: Any = {
-            "chunk": self.chunk,
-            "memory": self.memory,
-            "strategy": self.strategy,
-            "mesh": self.mesh,
-        }
+        planning = () if scope.shapes_only else ("chunk", "memory", "strategy", "mesh")
+        options = {name: getattr(self, name) for name in planning}
         out_axes = {"output": 0, "own": 0, "shared state": None}
-        mapped = vmap(member, (0, 0, self.in_axis), out_axes, **{} if scope.shapes_only else how)
+        mapped = vmap(member, (0, 0, self.in_axis), out_axes, **options)
         members = runner.as_members()
         result = mapped(members, np.arange(len(members), dtype=np.uint32), x)
         for kind in kinds_of(result["own"]):

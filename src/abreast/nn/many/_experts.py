@@ -1,15 +1,17 @@
 """A mixture of experts."""
 
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from abreast.mapping import route
+from abreast.nn.combinators import LayerLike
 from abreast.nn.core import BALANCE_LOSS, Layer, Model, Scope
 from abreast.nn.layers import LECUN_NORMAL
-from abreast.nn.many._members import MemberArrays, MemberRunner, as_members, layer_kinds
+from abreast.nn.many._members import as_members
+from abreast.nn.many._runner import MemberArrays, MemberRunner
 from abreast.support import checked_count
 from abreast.trees import PyTree
 
@@ -24,21 +26,20 @@ class Experts(Layer):
 
     has_members = True
 
-    expert: Any
+    expert: LayerLike
     n: int | None = None
     top_k: int = 1
 
     def __post_init__(self) -> None:
         self.expert = as_members("expert", self.expert, self.n)
-        self.count = self.n or len(self.expert)
+        self.count = len(self.expert) if isinstance(self.expert, tuple) else cast(int, self.n)
         if checked_count("top_k", self.top_k) > self.count:
             raise ValueError(f"`top_k` is {self.top_k}, but there are only {self.count} experts.")
 
-    def forward(self, scope: Scope, x: Any) -> PyTree:
+    def forward(self, scope: Scope, x: jax.Array) -> PyTree:
         rows = jnp.reshape(x, (-1, x.shape[-1]))
-        chances = jax.nn.softmax(
-            rows @ scope.weight("router", (x.shape[-1], self.count), LECUN_NORMAL)
-        )
+        router = scope.weight("router", (x.shape[-1], self.count), LECUN_NORMAL)
+        chances = jax.nn.softmax(rows @ router)
         weights, index = jax.lax.top_k(chances, self.top_k)
         if self.top_k > 1:
             weights = weights / weights.sum(-1, keepdims=True)
@@ -46,18 +47,20 @@ class Experts(Layer):
         so_far = scope.state(BALANCE_LOSS, (), jax.nn.initializers.zeros)
         scope.set_state(BALANCE_LOSS, so_far + self.count * load @ chances.mean(0))
 
-        runner = MemberRunner(scope, layer_kinds(self, self.n), read_only="inside an expert")
+        runner = MemberRunner(scope, self, self.n, read_only="inside an expert")
 
-        def apply(arrays: MemberArrays, item: Any) -> PyTree:
+        def run_expert(
+            arrays: MemberArrays, item: tuple[jax.Array, jax.Array, jax.Array]
+        ) -> PyTree:
             row, example, choice = item
             return runner.run(arrays, choice, row, example=example)[0]
 
         # Routing each choice as an example of its own gives it its own draws.
         examples = np.arange(index.size) // self.top_k
-        items = rows[examples] if self.top_k > 1 else rows, examples, index.ravel()
-        outputs = route(runner.as_members(), index.ravel(), items, fn=apply)
+        items = (rows[examples] if self.top_k > 1 else rows), examples, index.ravel()
+        outputs = route(runner.as_members(), index.ravel(), items, fn=run_expert)
 
-        def mixed(y: Any) -> Any:
+        def mixed(y: jax.Array) -> jax.Array:
             y = y.reshape(*index.shape, *y.shape[1:])
             total = jnp.einsum("ek,ek...->e...", weights, y).astype(jnp.result_type(y, float))
             return total.reshape(*x.shape[:-1], *total.shape[1:])

@@ -1,25 +1,11 @@
-"""What the layers of many members have in common: stacked arrays, and running one member."""
+"""Which members a layer of many has, how they sort into kinds, and what they share."""
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
-import jax
-from jax.typing import ArrayLike
-
-from abreast.mapping import Members
-from abreast.nn.combinators import Wrapper, as_layer
-from abreast.nn.core import Arrays, Layer, Scope, is_under, join, lift
+from abreast.nn.combinators import LayerLike, Wrapper, as_layer
+from abreast.nn.core import Layer, Scope
 from abreast.support import checked_count
-from abreast.trees import (
-    Kind,
-    NodeRules,
-    PyTree,
-    flatten,
-    from_kinds,
-    register_node,
-    sort_into_kinds,
-)
+from abreast.trees import PyTree, flatten, sort_into_kinds
 
 
 class Shared(Wrapper):
@@ -42,7 +28,7 @@ class LayerKind(NamedTuple):
     members: tuple[int, ...]
 
 
-def as_members(argument: str, layers: Any, n: int | None) -> Layer | tuple[Layer, ...]:
+def as_members(argument: str, layers: LayerLike, n: int | None) -> Layer | tuple[Layer, ...]:
     """One layer to be copied `n` times, or with no `n`, one layer for each member."""
     if n is not None:
         checked_count("n", n)
@@ -78,94 +64,3 @@ def layer_kinds(owner: Layer, n: int | None) -> list[LayerKind]:
 def _with_its_ties(layer: Layer) -> tuple[Layer, list[int]]:
     """Equal layers are of one kind only if what they share is the very same object."""
     return layer, [id(held.layer) for held in layer._family if isinstance(held, Shared)]
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class MemberArrays:
-    """The arrays of one member, or those of a kind, stacked."""
-
-    kind: int = dataclasses.field(metadata={"static": True})
-    weights: Arrays
-    state: Arrays
-
-
-register_node(MemberArrays, NodeRules())
-
-
-class MemberRunner:
-    """Runs single members under any JAX transform, and writes back what they changed.
-
-    Args:
-        state_axes: axes that state has before the member axis.
-        read_only: where this is, if members may not write state.
-        mesh: where the members' arrays are to be created.
-    """
-
-    def __init__(
-        self,
-        scope: Scope,
-        kinds: Sequence[LayerKind],
-        state_axes: tuple[int, ...] = (),
-        read_only: str | None = None,
-        mesh: Any = None,
-    ) -> None:
-        self.kinds, self._state_axes, self._mesh = kinds, state_axes, mesh
-        self.paths = [join(scope.path, kind.name) for kind in kinds]
-        self.lifted = lift(scope, self._in_scope, read_only=read_only)
-        self.stacked = [
-            MemberArrays(k, _under(self.lifted.weights, path), _under(self.lifted.state, path))
-            for k, path in enumerate(self.paths)
-        ]
-        own = {path for arrays in self.stacked for path in (*arrays.weights, *arrays.state)}
-        self.shared_weights = {p: x for p, x in self.lifted.weights.items() if p not in own}
-        self.shared_state = {p: x for p, x in self.lifted.state.items() if p not in own}
-
-    def as_members(self) -> Members:
-        kinds = []
-        for kind, stacked in zip(self.kinds, self.stacked, strict=True):
-            structure, arrays = flatten(stacked)
-            for path, array in {**stacked.weights, **stacked.state}.items():
-                if array.shape[:1] != (len(kind.members),):
-                    raise ValueError(
-                        f"{path!r} has shape {array.shape}, but needs {len(kind.members)} members "
-                        "on axis 0."
-                    )
-            kinds.append(Kind(structure, kind.members, tuple(arrays), (False,) * len(arrays)))
-        return from_kinds(Members, kinds)
-
-    def run(
-        self,
-        arrays: MemberArrays,
-        index: Any,
-        x: PyTree,
-        *,
-        example: Any = None,
-        shared: tuple[Arrays, Arrays] | None = None,
-    ) -> tuple[PyTree, Arrays, Arrays]:
-        """The member's output, and the changes to its own state and to shared state."""
-        weights, state = shared or (self.shared_weights, self.shared_state)
-        key = self.lifted.key if example is None else self.lifted.step_key(example)
-        weights, state = {**weights, **arrays.weights}, {**state, **arrays.state}
-        y, changed = self.lifted(weights, state, key, arrays.kind, index, x)
-        own = _under(changed, self.paths[arrays.kind])
-        return y, own, {path: value for path, value in changed.items() if path not in own}
-
-    def _in_scope(self, scope: Scope, number: int, index: ArrayLike, x: PyTree) -> PyTree:
-        name, layer, members = self.kinds[number]
-        axes, mesh = self._state_axes, self._mesh
-        return scope.run_member(
-            layer, x, name=name, index=index, members=members, state_axes=axes, mesh=mesh
-        )
-
-
-def _under(arrays: Arrays, path: str) -> Arrays:
-    return {name: array for name, array in arrays.items() if is_under(name, path)}
-
-
-def refuse_shared_writes(changed: Arrays, where: str) -> None:
-    if changed:
-        raise ValueError(
-            f"The members of {where} would overwrite each other's changes to the shared state "
-            f"{sorted(changed)}. Move that layer outside, or do not share it."
-        )

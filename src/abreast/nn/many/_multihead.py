@@ -1,14 +1,12 @@
 """Many heads, each of which sees one example."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
 from abreast.mapping import check_multihead_limits, chunked_multihead_map
-from abreast.nn.combinators import as_layer
-from abreast.nn.core import Layer, Scope
-from abreast.nn.many._members import MemberArrays, MemberRunner, layer_kinds, refuse_shared_writes
+from abreast.nn.combinators import LayerLike, as_layer
+from abreast.nn.core import Arrays, Layer, Scope
+from abreast.nn.many._runner import MemberArrays, MemberRunner, refuse_shared_writes
 from abreast.support import checked_count
 from abreast.trees import PyTree
 
@@ -22,7 +20,7 @@ class MultiHead(Layer):
 
     has_members = True
 
-    head: Any
+    head: LayerLike
     num_heads: int
     num_parallel_heads: int | None = None
     memory: int | float | str | None = None
@@ -35,18 +33,19 @@ class MultiHead(Layer):
 
     def forward(self, scope: Scope, x: PyTree) -> PyTree:
         examples = len(jax.tree.leaves(x)[0])
-        runner = MemberRunner(scope, layer_kinds(self, self.num_heads), state_axes=(examples,))
+        runner = MemberRunner(scope, self, self.num_heads, state_axes=(examples,))
         (stacked,) = runner.stacked
         for path, array in stacked.state.items():
             if len(array) != examples:
                 raise ValueError(f"{path!r} is kept for {len(array)} examples, not {examples}.")
 
-        def pair(weights: Any, head: Any, state: Any, x: PyTree, example: Any) -> PyTree:
-            y, own, shared = runner.run(MemberArrays(0, weights, state), head, x, example=example)
+        def pair(
+            weights: Arrays, head: jax.Array, state: Arrays, x: PyTree, row: jax.Array
+        ) -> PyTree:
+            y, own, shared = runner.run(MemberArrays(0, weights, state), head, x, example=row)
             refuse_shared_writes(shared, "a MultiHead")
             return y, own
 
-        is_real = not scope.shapes_only
         mapped = chunked_multihead_map(
             pair,
             in_has_batch_dim=(False, False, True, True, True),
@@ -54,7 +53,7 @@ class MultiHead(Layer):
             out_has_batch_dim=True,
             out_has_head_dim=(False, True),
             num_parallel_heads=self.num_parallel_heads,
-            memory=self.memory if is_real else None,
+            memory=None if scope.shapes_only else self.memory,
         )
         heads, batch = (np.arange(n, dtype=np.uint32) for n in (self.num_heads, examples))
         y, state = mapped(stacked.weights, heads, stacked.state, x, batch)

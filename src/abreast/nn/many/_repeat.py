@@ -1,13 +1,11 @@
 """Many blocks in series, traced once."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
-from abreast.nn.combinators import as_layer
-from abreast.nn.core import Layer, Scope
-from abreast.nn.many._members import MemberRunner, layer_kinds
+from abreast.nn.combinators import LayerLike, as_layer
+from abreast.nn.core import Arrays, Layer, Scope
+from abreast.nn.many._runner import MemberArrays, MemberRunner
 from abreast.support import checked_count
 from abreast.trees import PyTree
 
@@ -17,7 +15,7 @@ class Repeat(Layer):
 
     has_members = True
 
-    block: Any
+    block: LayerLike
     n: int
     remat: bool = False
 
@@ -31,11 +29,12 @@ class Repeat(Layer):
             )
 
     def forward(self, scope: Scope, x: PyTree) -> PyTree:
-        runner = MemberRunner(scope, layer_kinds(self, self.n))
+        runner = MemberRunner(scope, self, self.n)
 
-        def step(carry: Any, block: Any) -> Any:
+        def step(carry: tuple[PyTree, Arrays], block: PyTree) -> PyTree:
             (x, state), (arrays, index) = carry, block
-            y, own, shared = runner.run(arrays, index, x, shared=(runner.shared_weights, state))
+            arrays = MemberArrays(arrays.kind, arrays.weights, state | arrays.state)
+            y, own, shared = runner.run(arrays, index, x)
             return (y, {**state, **shared}), own
 
         body = jax.checkpoint(step, prevent_cse=False) if self.remat else step

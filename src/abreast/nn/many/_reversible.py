@@ -1,16 +1,20 @@
 """Reversible residual blocks: the backward pass works inputs out from outputs."""
 
-from typing import Any
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from abreast.nn.combinators import as_layer
+from abreast.nn.combinators import LayerLike, as_layer
 from abreast.nn.core import Arrays, Layer, Scope
-from abreast.nn.many._members import MemberArrays, MemberRunner, layer_kinds, refuse_shared_writes
+from abreast.nn.many._runner import MemberArrays, MemberRunner, refuse_shared_writes
 from abreast.support import checked_count, wide_dtype
 from abreast.trees import PyTree
+
+_Pair = tuple[jax.Array, jax.Array]
+_Half = tuple[MemberArrays, ArrayLike]  # `f` or `g`, with the number that its draws come from
 
 
 class Reversible(Layer):
@@ -23,24 +27,24 @@ class Reversible(Layer):
     has_members = True
     n_in = n_out = 2
 
-    f: Any
-    g: Any
+    f: LayerLike
+    g: LayerLike
     n: int = 1
 
     def __post_init__(self) -> None:
         checked_count("n", self.n)
         self.f, self.g = as_layer("f", self.f), as_layer("g", self.g)
 
-    def _blocks(self, scope: Scope) -> tuple[MemberRunner, Any]:
-        runner = MemberRunner(scope, layer_kinds(self, self.n))
+    def _blocks(self, scope: Scope) -> tuple[MemberRunner, list[_Half]]:
+        runner = MemberRunner(scope, self, self.n)
         indices = np.arange(2 * self.n, dtype=np.uint32).reshape(self.n, 2).T
         return runner, list(zip(runner.stacked, indices, strict=True))
 
     def forward(self, scope: Scope, x: PyTree) -> PyTree:
         runner, blocks = self._blocks(scope)
 
-        def step(pair: Any, halves: Any) -> Any:
-            (a, b), state = pair, dict[str, Any]()
+        def step(pair: _Pair, halves: list[_Half]) -> tuple[_Pair, Arrays]:
+            (a, b), state = pair, Arrays()
             for arrays, index in halves:
                 y, own, shared = runner.run(arrays, index, b)
                 refuse_shared_writes(shared, "a Reversible")
@@ -53,26 +57,25 @@ class Reversible(Layer):
 
     def backward(self, scope: Scope, x: PyTree, y: PyTree, grad: PyTree) -> tuple[PyTree, Arrays]:
         runner, blocks = self._blocks(scope)
+        shared_weights = runner.shared_weights
 
-        def pulled_back(arrays: MemberArrays, index: Any, b: Any, cotangent: Any) -> Any:
-            def run(own: Arrays, shared: Arrays, b: Any) -> Any:
-                member = MemberArrays(arrays.kind, own, arrays.state)
-                return runner.run(member, index, b, shared=(shared, runner.shared_state))[0]
+        def run(half: _Half, own: Arrays, shared: Arrays, b: jax.Array) -> PyTree:
+            arrays, index = half
+            return runner.run(MemberArrays(arrays.kind, shared | own, arrays.state), index, b)[0]
 
-            y, pull_back = jax.vjp(run, arrays.weights, runner.shared_weights, b)
-            return y, pull_back(cotangent.astype(y.dtype))
-
-        def step(carry: Any, halves: Any) -> Any:
-            ((b, total), (of_b, of_total), of_shared), of_own = carry, dict[str, Any]()
-            for arrays, index in reversed(halves):
-                y, (own, shared, through) = pulled_back(arrays, index, b, of_total)
-                b, total, of_b, of_total = total - y, b, of_total, of_b + through
-                of_shared, of_own = jax.tree.map(jnp.add, of_shared, shared), {**of_own, **own}
+        # `of_b` is the gradient of `b`, and so on. `total` is `a + f(b)`, or `b + g(a)`.
+        def step(carry: tuple[_Pair, _Pair, Arrays], halves: list[_Half]) -> PyTree:
+            (b, total), (of_b, of_total), of_shared = carry
+            of_own: Arrays = {}
+            for half in reversed(halves):
+                run_half = functools.partial(run, half)
+                y, pull_back = jax.vjp(run_half, half[0].weights, shared_weights, b)
+                own, shared, through = pull_back(of_total.astype(y.dtype))
+                b, total = total - y, b
+                of_b, of_total = of_total, of_b + through
+                of_shared, of_own = jax.tree.map(jnp.add, of_shared, shared), of_own | own
             return ((b, total), (of_b, of_total), of_shared), of_own
 
-        zeros = {
-            path: jnp.zeros_like(w, wide_dtype(w.dtype))
-            for path, w in runner.shared_weights.items()
-        }
+        zeros = {path: jnp.zeros_like(w, wide_dtype(w.dtype)) for path, w in shared_weights.items()}
         (_, of_x, of_shared), of_own = jax.lax.scan(step, (y, grad, zeros), blocks, reverse=True)
         return of_x, {f"/{path}": gradient for path, gradient in (of_shared | of_own).items()}
