@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from abreast import nn
+from abreast.trees import PyTree
 
 ACTIVATIONS: dict[str, Callable[[], nn.Layer]] = {
     "gelu": lambda: nn.Gelu(approximate=False),
@@ -22,11 +24,9 @@ class Embeddings(nn.Layer):
     positions: nn.Embedding
     segments: nn.Embedding
 
-    def forward(self, scope: nn.Scope, x: Any) -> Any:
-        if x.shape[-1] > self.positions.vocabulary:
-            raise ValueError(
-                f"It takes at most {self.positions.vocabulary} tokens; truncate `ids`."
-            )
+    def forward(self, scope: nn.Scope, x: jax.Array) -> PyTree:
+        if x.shape[-1] > (most := self.positions.vocabulary):
+            raise ValueError(f"It takes at most {most} tokens; truncate `ids`.")
         positions = scope.run(self.positions, jnp.arange(x.shape[-1]))
         return scope.run(self.words, x) + scope.run(self.segments, jnp.zeros(1, int)) + positions
 
@@ -47,23 +47,17 @@ def bert(config: Mapping[str, Any], memory: int | float | str | None) -> nn.Laye
         memory=memory,
         name="heads",
     )
-    feed_forward = [
-        nn.Dense(config["intermediate_size"], name="up"),
-        ACTIVATIONS[config.get("hidden_act", "gelu")](),
-        nn.Dense(width, name="down"),
-    ]
+    up, down = nn.Dense(config["intermediate_size"], name="up"), nn.Dense(width, name="down")
+    activation = ACTIVATIONS[config.get("hidden_act", "gelu")]()
     block = nn.Serial(
         nn.Select([0, 1, 1]),  # keeps the mask for the next block
         nn.Residual(attention, nn.Dropout(rate), name="attention"),
         norm("attention_norm"),
-        nn.Residual(feed_forward, nn.Dropout(rate), name="feed_forward"),
+        nn.Residual(up, activation, down, nn.Dropout(rate), name="feed_forward"),
         norm("feed_forward_norm"),
     )
-    sizes = (
-        config["vocab_size"],
-        config["max_position_embeddings"],
-        config.get("type_vocab_size", 2),
-    )
+    words, positions = config["vocab_size"], config["max_position_embeddings"]
+    sizes = words, positions, config.get("type_vocab_size", 2)
     return nn.Serial(
         Embeddings(*(nn.Embedding(size, width) for size in sizes), name="embeddings"),
         norm("embeddings_norm"),

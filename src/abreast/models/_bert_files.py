@@ -30,7 +30,6 @@ _MODULES = {
     "feed_forward/down": "output.dense",
     "feed_forward_norm": "output.LayerNorm",
 }
-_SUFFIXES = {"weight": ("weight", "gamma"), "bias": ("bias", "beta")}
 
 
 def load_bert(
@@ -79,12 +78,12 @@ def _find(source: str | os.PathLike[str], name: str) -> Path:
         ) from error
 
 
-def _read_config(file: Path) -> dict[str, Any]:
+def _read_config(file: Path) -> dict[str, object]:
     try:
         config = dict(json.loads(file.read_bytes()))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{file} is not a JSON object: {error}") from None
-    supported: dict[str, list[Any]] = {
+    supported: dict[str, list[object]] = {
         "model_type": ["bert"],
         "position_embedding_type": ["absolute"],
         "hidden_act": list(ACTIVATIONS),
@@ -100,8 +99,9 @@ def _read_config(file: Path) -> dict[str, Any]:
 
 
 def _read(file: Path, tensors: Any, path: str, shape: tuple[int, ...]) -> np.ndarray:
+    """The weight at `path`, from the tensors that Hugging Face's names give it."""
     module, name = path.removeprefix(_BLOCK).replace("_bias", "/bias").rsplit("/", 1)
-    suffixes = _SUFFIXES["weight" if name in ("w", "scale") else "bias"]
+    suffixes = ("weight", "gamma") if name in ("w", "scale") else ("bias", "beta")
     held = set(tensors.keys())
 
     def tensor(module: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -117,6 +117,6 @@ def _read(file: Path, tensors: Any, path: str, shape: tuple[int, ...]) -> np.nda
 
     if not path.startswith(_BLOCK):
         return tensor(_MODULES[module], shape)
-    # PyTorch keeps a dense layer's matrix transposed.
-    layers = (f"encoder.layer.{i}.{_MODULES[module]}" for i in range(shape[0]))
-    return np.stack([tensor(layer, shape[:0:-1]).T for layer in layers])
+    depth, transposed = shape[0], shape[1:][::-1]  # as PyTorch keeps a dense layer's matrix
+    blocks = (f"encoder.layer.{i}.{_MODULES[module]}" for i in range(depth))
+    return np.stack([tensor(block, transposed).T for block in blocks])

@@ -1,7 +1,5 @@
 """Activation functions as layers."""
 
-from typing import Any
-
 import jax
 
 from abreast.nn.core import Layer, Scope
@@ -10,49 +8,49 @@ from abreast.nn.core import Layer, Scope
 class Relu(Layer):
     """`max(x, 0)`."""
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         return jax.nn.relu(x)
 
 
 class Elu(Layer):
     """`x` if positive, else `exp(x) - 1`."""
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         return jax.nn.elu(x)
 
 
 class Selu(Layer):
     """The scaled, self-normalizing `Elu`."""
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         return jax.nn.selu(x)
 
 
 class Silu(Layer):
     """`x * sigmoid(x)`, also called swish."""
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         return jax.nn.silu(x)
 
 
 class Sigmoid(Layer):
     """`1 / (1 + exp(-x))`."""
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         return jax.nn.sigmoid(x)
 
 
 class Tanh(Layer):
     """The hyperbolic tangent."""
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         return jax.nn.tanh(x)
 
 
 class Softplus(Layer):
     """`log(1 + exp(x))`."""
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         return jax.nn.softplus(x)
 
 
@@ -61,7 +59,7 @@ class LeakyRelu(Layer):
 
     negative_slope: float = 0.01
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         return jax.nn.leaky_relu(x, self.negative_slope)
 
 
@@ -70,7 +68,7 @@ class Gelu(Layer):
 
     approximate: bool = True
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         return jax.nn.gelu(x, self.approximate)
 
 
@@ -79,7 +77,7 @@ class Softmax(Layer):
 
     axis: int = -1
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         return jax.nn.softmax(x, self.axis)
 
 
@@ -88,5 +86,5 @@ class LogSoftmax(Layer):
 
     axis: int = -1
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         return jax.nn.log_softmax(x, self.axis)

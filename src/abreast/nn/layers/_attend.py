@@ -2,16 +2,22 @@
 
 import dataclasses
 import functools
-from typing import Any
+import math
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
 
 from abreast.mapping import vmap
 from abreast.nn.layers._normalization import drop
 from abreast.support import wide_dtype
+from abreast.trees import PyTree
+
+Mask = Array | None  # True where a query may see a key; None if all may be seen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,27 +34,36 @@ class Attend:
     dropout: float
     most_scores: int
 
-    def __call__(self, q: Any, k: Any, v: Any, mask: Any, key: Any) -> Any:
+    def __call__(self, q: Array, k: Array, v: Array, mask: Mask, key: Array | None) -> Array:
         """`q` is `(heads, queries, size)`; `mask` is `(keys,)`, `(queries, keys)` or None."""
         heads, queries, size = q.shape
-        count = heads * queries
+        count, keys = heads * queries, len(k)
         q, rows = q.reshape(count, size) * size**-0.5, np.arange(count, dtype=np.uint32)
         # With keys on the last axis, no gradient needs the scores transposed, which can cost three
         # times their product. The barrier keeps XLA from undoing that.
-        keys, (k, v) = len(k), jax.lax.optimization_barrier((k.T, v.T))
+        k, v = jax.lax.optimization_barrier((k.T, v.T))
 
-        def block(q: Any, rows: Any) -> Any:
-            return self._rows(q, k, v, self._allowed(mask, rows % queries, keys), key, rows)
+        def block(q: Array, rows: Array | np.ndarray) -> Array:
+            allowed, wide = self._allowed(mask, rows % queries, keys), wide_dtype(q.dtype)
+            scores = jnp.einsum("qd,dk->qk", q, k, preferred_element_type=wide)
+            if allowed is not None:
+                scores = jnp.where(allowed, scores, -np.inf)
+            weights, total = _softmax_as_a_ratio(scores)
+            if key is not None:
+                weights = jax.vmap(functools.partial(self._drop_row, key))(rows, weights)
+            y = jnp.einsum("qk,dk->qd", weights.astype(v.dtype), v, preferred_element_type=wide)
+            return (y / total).astype(v.dtype)
 
-        blocks = -(-count // max(1, self.most_scores // max(1, keys)))
-        if blocks <= 1:
+        rows_a_block = max(1, self.most_scores // max(1, keys))
+        if (blocks := math.ceil(count / rows_a_block)) <= 1:
             return block(q, rows).reshape(heads, queries, -1)
         extra = -count % blocks
         q, rows = jnp.pad(q, ((0, extra), (0, 0))), np.pad(rows, (0, extra))
-        y = vmap(block, chunk=1)(q.reshape(blocks, -1, size), rows.reshape(blocks, -1))
+        y: Array = vmap(block, chunk=1)(q.reshape(blocks, -1, size), rows.reshape(blocks, -1))
         return y.reshape(count + extra, -1)[:count].reshape(heads, queries, -1)
 
-    def _allowed(self, mask: Any, positions: Any, keys: int) -> Any:
+    def _allowed(self, mask: Mask, positions: ArrayLike, keys: int) -> Mask:
+        """Which keys the queries at `positions` may see."""
         if mask is not None:
             mask = mask[positions] if mask.ndim == 2 else mask[None]
         if not self.causal:
@@ -56,22 +71,13 @@ class Attend:
         earlier = jnp.arange(keys) <= jnp.asarray(positions, int)[:, None]
         return earlier if mask is None else earlier & mask
 
-    def _rows(self, q: Any, k: Any, v: Any, allowed: Any, key: Any, rows: Any) -> Any:
-        wide = wide_dtype(q.dtype)
-        scores = jnp.einsum("qd,dk->qk", q, k, preferred_element_type=wide)
-        if allowed is not None:
-            scores = jnp.where(allowed, scores, -np.inf)
-        weights, total = _softmax_as_a_ratio(scores)
-        if key is not None:  # drawn by row, so that the size of the blocks changes nothing
-            weights = jax.vmap(
-                lambda row, w: drop(jax.random.fold_in(key, row), self.dropout, w, w.shape)
-            )(rows, weights)
-        y = jnp.einsum("qk,dk->qd", weights.astype(v.dtype), v, preferred_element_type=wide)
-        return (y / total).astype(v.dtype)
+    def _drop_row(self, key: Array, row: ArrayLike, weights: Array) -> Array:
+        """Each row has its own key, so that the size of the blocks changes nothing."""
+        return drop(jax.random.fold_in(key, row), self.dropout, weights, weights.shape)
 
 
 @jax.custom_jvp
-def _softmax_as_a_ratio(scores: Any) -> tuple[Any, Any]:
+def _softmax_as_a_ratio(scores: Array) -> tuple[Array, Array]:
     """`softmax(scores) * total`, and a `total` that counts as a constant.
 
     Dividing can then wait for the small result, which the backward pass need not recompute.
@@ -82,26 +88,24 @@ def _softmax_as_a_ratio(scores: Any) -> tuple[Any, Any]:
 
 
 @functools.partial(_softmax_as_a_ratio.defjvp, symbolic_zeros=True)
-def _softmax_tangents(primals: Any, tangents: Any) -> Any:
+def _softmax_tangents(primals: tuple[Array], tangents: tuple[Array]) -> PyTree:
     weights, total = _softmax_as_a_ratio(*primals)
     moved = weights * tangents[0]
     mean = moved.sum(-1, keepdims=True) / total
-    return (weights, total), (
-        moved - weights * mean,
-        SymbolicZero(jax.typeof(total).to_tangent_aval()),
-    )
+    constant = SymbolicZero(jax.typeof(total).to_tangent_aval())
+    return (weights, total), (moved - weights * mean, constant)
 
 
-def attend_fused(q: Any, k: Any, v: Any, mask: Any, causal: bool, implementation: Any) -> Any:
+def attend_fused(
+    q: Array, k: Array, v: Array, mask: Mask, causal: bool, kernel: Literal["xla", "cudnn"]
+) -> Array:
     """JAX's own kernel, on `(batch, tokens, heads, size)`."""
     if mask is None:
-        return jax.nn.dot_product_attention(
-            q, k, v, is_causal=causal, implementation=implementation
-        )
+        return jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation=kernel)
     shape = len(q), q.shape[1], k.shape[1]
     allowed = jnp.broadcast_to(mask if mask.ndim == 3 else mask[:, None], shape)
     allowed = jnp.tril(allowed) if causal else allowed
     sees_any = allowed.any(-1, keepdims=True)
     visible = (allowed | ~sees_any)[:, None]
-    y = jax.nn.dot_product_attention(q, k, v, mask=visible, implementation=implementation)
+    y = jax.nn.dot_product_attention(q, k, v, mask=visible, implementation=kernel)
     return jnp.where(sees_any[..., None], y, 0)

@@ -3,15 +3,15 @@
 import contextlib
 import dataclasses
 import math
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax import Array
 
 from abreast.mapping import chunked_multihead_map, current_backend
 from abreast.nn.core import Scope, unpack
-from abreast.nn.layers._attend import Attend, attend_fused
+from abreast.nn.layers._attend import Attend, Mask, attend_fused
 from abreast.nn.layers._linear import LECUN_NORMAL, Dense, Weighted
 from abreast.nn.layers._normalization import check_rate
 from abreast.support import checked_count, parse_bytes
@@ -19,6 +19,8 @@ from abreast.trees import PyTree
 
 _CPU_SCORES, _ACCELERATOR_SCORES = 1 << 20, 1 << 26  # in one step
 _BUDGET_BYTES_A_SCORE = 64  # its few float32 copies then take under half of a budget
+
+_Inputs = tuple[Array, Array, Mask]  # x, the context and the mask
 
 
 class _Attending(Weighted):
@@ -32,24 +34,24 @@ class _Attending(Weighted):
         check_rate("dropout", self.dropout)
         self.n_in = 1 + self.cross + self.masked
 
-    def _inputs(self, packed: PyTree) -> tuple[Any, Any, Any]:
-        items = unpack(packed, self.n_in)
-        x, context, mask = items[0], items[self.cross], items[-1] if self.masked else None
+    def _inputs(self, packed: PyTree) -> _Inputs:
+        x, *rest = unpack(packed, self.n_in)
+        context = rest[0] if self.cross else x
         if isinstance(x, tuple):
             raise TypeError("To give it a context or a mask, set `cross` or `masked`.")
         if x.ndim < 2 or x.shape[:-2] != context.shape[:-2]:
             raise ValueError("Inputs need the shape (..., tokens, features), with like batch axes.")
+        if not self.masked or (mask := rest[-1]) is None:
+            return x, context, None
         shapes = context.shape[:-1], (*x.shape[:-1], context.shape[-2])
-        if mask is not None and (
-            mask.shape not in shapes or jnp.issubdtype(mask.dtype, np.inexact)
-        ):
+        if mask.shape not in shapes or jnp.issubdtype(mask.dtype, jnp.inexact):
             raise ValueError(
                 f"The mask must be boolean, True where a key may be seen, with the shape "
                 f"{shapes[0]} or {shapes[1]}."
             )
-        return x, context, mask if mask is None else jnp.asarray(mask, bool)
+        return x, context, jnp.asarray(mask, bool)
 
-    def _dropout_key(self, scope: Scope) -> Any:
+    def _dropout_key(self, scope: Scope) -> Array | None:
         if not (self.dropout and scope.is_training_for("attention's dropout")):
             return None
         key = scope.rng()
@@ -68,19 +70,15 @@ class AttentionHead(_Attending):
 
     head_size: int
 
-    def forward(self, scope: Scope, x: PyTree) -> Any:
+    def forward(self, scope: Scope, x: PyTree) -> Array:
         x, context, mask = self._inputs(x)
         if x.ndim != 2:
             raise ValueError(
                 "A head sees one example. Put it in nn.MultiHead, or use nn.Attention."
             )
-        width, size = x.shape[-1], self.head_size
-        shapes = {"query": (width, size), "output": (size, width)}
-        names = "query", "key", "value", "output"
-        weights = (
-            self._weight(scope, name, shapes.get(name, (context.shape[-1], size)), LECUN_NORMAL)
-            for name in names
-        )
+        of_x, of_context = (x.shape[-1], self.head_size), (context.shape[-1], self.head_size)
+        shapes = {"query": of_x, "key": of_context, "value": of_context, "output": of_x[::-1]}
+        weights = [self._weight(scope, name, shape, LECUN_NORMAL) for name, shape in shapes.items()]
         x, context, wq, wk, wv, wo = self._cast(x, context, *weights)
         key = self._dropout_key(scope)
         return self._attend()((x @ wq)[None], context @ wk, context @ wv, mask, key)[0] @ wo
@@ -128,80 +126,76 @@ class Attention(_Attending):
             for width in (heads * size, self.groups * size, self.groups * size, self.width)
         )
 
-    def forward(self, scope: Scope, x: PyTree) -> Any:
-        x, context, mask = self._inputs(x)
-        batch = x.shape[:-2]
-        x, context, mask = (
-            a if a is None else a.reshape(math.prod(batch), *a.shape[len(batch) :])
-            for a in (x, context, mask)
-        )
+    def forward(self, scope: Scope, x: PyTree) -> Array:
+        inputs = self._inputs(x)
+        batch = inputs[0].shape[:-2]
+        inputs = jax.tree.map(lambda a: a.reshape(math.prod(batch), *a.shape[len(batch) :]), inputs)
         key = self._dropout_key(scope)
-        keys = key if key is None else jax.random.split(key, (len(x), self.groups))
-        is_free = self.memory is None or scope.shapes_only
-        y = (self._projected_whole if is_free else self._head_by_head)(
-            scope, x, context, mask, keys
-        )
+        keys = None if key is None else jax.random.split(key, (math.prod(batch), self.groups))
+        has_budget = self.memory is not None and not scope.shapes_only
+        run = self._head_by_head if has_budget else self._projected_whole
+        y = run(scope, inputs, keys)
         return self._biased(scope, "output", y).reshape(*batch, *y.shape[1:])
 
-    def _biased(self, scope: Scope, name: str, y: Any) -> Any:
+    def _biased(self, scope: Scope, name: str, y: Array) -> Array:
         if not self.use_bias:
             return y
         bias = self._weight(scope, f"{name}_bias", y.shape[-1:], jax.nn.initializers.zeros)
         return y + bias.astype(y.dtype)
 
-    def _projected_whole(self, scope: Scope, x: Any, context: Any, mask: Any, keys: Any) -> Any:
+    def _projected_whole(self, scope: Scope, inputs: _Inputs, keys: Array | None) -> Array:
         """The fastest way: four large products, and only the softmax in steps."""
 
-        def project(name: str, source: Any) -> Any:
+        def project(name: str, source: Array) -> Array:
             # As one matrix, or XLA copies the cotangent to take the weights' gradient.
-            y = scope.run(getattr(self, name), jax.lax.collapse(source, 0, 2))
+            y: Array = scope.run(getattr(self, name), jax.lax.collapse(source, 0, 2))
             return y.reshape(*source.shape[:2], y.shape[1])
 
-        q, k, v = (
-            self._biased(scope, name, project(name, source))
-            for name, source in (("query", x), ("key", context), ("value", context))
-        )
+        x, context, mask = inputs
+        sources = {"query": x, "key": context, "value": context}
+        q, k, v = (self._biased(scope, name, project(name, a)) for name, a in sources.items())
         q, k, v = (a.reshape(*a.shape[:2], a.shape[2] // self.size, self.size) for a in (q, k, v))
-        y = self._fused(q, k, v, mask) if keys is None else None
-        if y is None:
-            attend = self._attend()
-            q = q.transpose(0, 2, 1, 3).reshape(
-                len(q), self.groups, self.num_heads // self.groups, *q.shape[1::2]
-            )
-            scores = max(1, math.prod(q.shape[2:4]) * k.shape[1])
-            flags = True, (True, True, True, False, True), True, True
-            mapped = chunked_multihead_map(attend, *flags, max(1, attend.most_scores // scores))
-            y = mapped(q, k.swapaxes(1, 2), v.swapaxes(1, 2), mask, keys).transpose(0, 3, 1, 2, 4)
+        y = self._all_heads(q, k, v, mask, keys)
         return project("output", y.reshape(*x.shape[:2], self.num_heads * self.size))
 
-    def _fused(self, q: Any, k: Any, v: Any, mask: Any) -> Any:
-        """None where cuDNN's kernel does not apply."""
+    def _all_heads(self, q: Array, k: Array, v: Array, mask: Mask, keys: Array | None) -> Array:
+        """Attention on `(batch, tokens, heads, size)`. The result may have its heads in groups."""
         is_half = q.dtype == k.dtype and q.dtype in (jnp.bfloat16, jnp.float16)
-        if current_backend() == "gpu" and is_half and self.size % 8 == 0 and self.size <= 128:
+        suits_cudnn = keys is None and is_half and self.size % 8 == 0 and self.size <= 128
+        if suits_cudnn and current_backend() == "gpu":
             with contextlib.suppress(NotImplementedError, RuntimeError):  # an old card or cuDNN
                 return attend_fused(q, k, v, mask, self.causal, "cudnn")
-        return None
+        (batch, queries), heads = q.shape[:2], self.num_heads // self.groups
+        q = q.swapaxes(1, 2).reshape(batch, self.groups, heads, queries, self.size)
+        attend, has_head = self._attend(), (True, True, True, False, True)
+        pairs = max(1, attend.most_scores // max(1, heads * queries * k.shape[1]))
+        mapped = chunked_multihead_map(attend, True, has_head, True, True, pairs)
+        y: Array = mapped(q, k.swapaxes(1, 2), v.swapaxes(1, 2), mask, keys)
+        return y.transpose(0, 3, 1, 2, 4)
 
-    def _head_by_head(self, scope: Scope, x: Any, context: Any, mask: Any, keys: Any) -> Any:
+    def _head_by_head(self, scope: Scope, inputs: _Inputs, keys: Array | None) -> Array:
         """Projections run inside the map too, so that the budget covers them."""
 
-        def matrix(name: str, features: int) -> Any:  # of any linear layer, such as a LoRA
-            return scope.run(getattr(self, name), jnp.eye(features, dtype=x.dtype))
+        def matrix(name: str, features: int) -> Array:  # of any linear layer, such as a LoRA
+            return cast(Array, scope.run(getattr(self, name), jnp.eye(features, dtype=x.dtype)))
 
-        def by_group(name: str, source: Any) -> tuple[Any, Any]:
+        def by_group(name: str, source: Array) -> tuple[Array, Array]:
             w = matrix(name, source.shape[-1])
             bias = self._biased(scope, name, jnp.zeros_like(w[0]))
             return w.reshape(len(w), self.groups, -1).swapaxes(0, 1), bias.reshape(self.groups, -1)
 
-        def pair(x: Any, context: Any, mask: Any, key: Any, projections: Any, wo: Any) -> Any:
-            sources = zip((x, *[x if context is None else context] * 2), projections, strict=True)
+        def pair(example: _Inputs, key: Array | None, projections: PyTree, wo: Array) -> Array:
+            x, context, mask = example
+            context = context if self.cross else x
+            sources = zip((x, context, context), projections, strict=True)
             q, k, v = (source.astype(w.dtype) @ w + bias for source, (w, bias) in sources)
             y = attend(q.reshape(len(q), -1, self.size).swapaxes(0, 1), k, v, mask, key)
             return y.swapaxes(0, 1).reshape(len(q), -1) @ wo
 
-        attend = self._attend(self.budget)
+        (x, context, mask), attend = inputs, self._attend(self.budget)
         projections = by_group("query", x), by_group("key", context), by_group("value", context)
         wo = matrix("output", self.num_heads * self.size).reshape(self.groups, -1, self.width)
-        has_batch, has_head = (*[True] * 4, False, False), (*[False] * 3, True, True, True)
+        has_batch, has_head = (True, True, False, False), (False, True, True, True)
         mapped = chunked_multihead_map(pair, has_batch, has_head, True, False, memory=self.memory)
-        return mapped(x, context if self.cross else None, mask, keys, projections, wo)
+        examples = x, context if self.cross else None, mask
+        return cast(Array, mapped(examples, keys, projections, wo))

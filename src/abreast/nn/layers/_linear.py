@@ -4,12 +4,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.nn import initializers
+from jax.typing import DTypeLike
 
 from abreast.mapping import current_backend
 from abreast.nn.core import Initializer, Layer, Scope
@@ -17,6 +17,7 @@ from abreast.programs.passes import run_with_fast_convolutions
 from abreast.support import checked_count
 
 LECUN_NORMAL: Initializer = initializers.lecun_normal()
+Shape = tuple[int, ...]
 Padding = str | int | Sequence[tuple[int, int]]
 
 
@@ -26,16 +27,15 @@ class Weighted(Layer):
     With no `dtype`, it computes in the type that its input and its weights promote to.
     """
 
-    dtype: Any = dataclasses.field(default=None, kw_only=True)
-    weight_dtype: Any = dataclasses.field(default=jnp.float32, kw_only=True)
+    dtype: DTypeLike | None = dataclasses.field(default=None, kw_only=True)
+    weight_dtype: DTypeLike = dataclasses.field(default=jnp.float32, kw_only=True)
 
-    def _weight(self, scope: Scope, name: str, shape: Sequence[int], init: Initializer) -> Any:
+    def _weight(self, scope: Scope, name: str, shape: Shape, init: Initializer) -> jax.Array:
         return scope.weight(name, shape, init, self.weight_dtype)
 
-    def _cast(self, *arrays: Any) -> list[Any]:
-        """None stays None."""
-        dtype = self.dtype or jnp.result_type(*(x for x in arrays if x is not None))
-        return [x if x is None else jnp.asarray(x, dtype) for x in arrays]
+    def _cast(self, *arrays: jax.Array) -> list[jax.Array]:
+        dtype = self.dtype or jnp.result_type(*arrays)
+        return [jnp.asarray(array, dtype) for array in arrays]
 
 
 class Dense(Weighted):
@@ -54,11 +54,12 @@ class Dense(Weighted):
                 "output's width; the input's comes from init."
             )
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         w = self._weight(scope, "w", (x.shape[-1], self.width), self.kernel_init)
-        b = self._weight(scope, "b", (self.width,), self.bias_init) if self.use_bias else None
-        x, w, b = self._cast(x, w, b)
-        return x @ w if b is None else x @ w + b
+        if not self.use_bias:
+            return jnp.matmul(*self._cast(x, w))
+        x, w, b = self._cast(x, w, self._weight(scope, "b", (self.width,), self.bias_init))
+        return x @ w + b
 
 
 class Embedding(Weighted):
@@ -72,7 +73,7 @@ class Embedding(Weighted):
         checked_count("vocabulary", self.vocabulary)
         checked_count("width", self.width)
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         table = self._weight(scope, "w", (self.vocabulary, self.width), self.kernel_init)
         return self._cast(table.at[x].get(mode="fill", wrap_negative_indices=False))[0]
 
@@ -98,39 +99,38 @@ class Conv(Weighted):
         if checked_count("width", self.width) % checked_count("groups", self.groups):
             raise ValueError(f"`groups` ({self.groups}) must divide `width` ({self.width}).")
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         window = window_shape("kernel_size", self.kernel_size, x)
-        rank = len(window)
         if x.shape[-1] % self.groups:
             raise ValueError(f"`groups` ({self.groups}) must divide the {x.shape[-1]} features.")
         shape = (*window, x.shape[-1] // self.groups, self.width)
         w = self._weight(scope, "w", shape, self.kernel_init)
-        b = self._weight(scope, "b", (self.width,), self.bias_init) if self.use_bias else None
-        x, w, b = self._cast(x, w, b)
+        if not self.use_bias:
+            return self._convolve(*self._cast(x, w))
+        x, w, b = self._cast(x, w, self._weight(scope, "b", (self.width,), self.bias_init))
+        return self._convolve(x, w) + b
 
-        channels_last = (0, rank + 1, *range(1, rank + 1))
-        layout = lax.ConvDimensionNumbers(
-            channels_last, (rank + 1, rank, *range(rank)), channels_last
-        )
+    def _convolve(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        rank = w.ndim - 2
+        x_axes, w_axes = (0, rank + 1, *range(1, rank + 1)), (rank + 1, rank, *range(rank))
         convolve = functools.partial(
             lax.conv_general_dilated,
             window_strides=each_axis("strides", self.strides, rank),
             padding=padding_pairs(self.padding, rank),
             rhs_dilation=each_axis("dilation", self.dilation, rank),
-            dimension_numbers=layout,
+            dimension_numbers=lax.ConvDimensionNumbers(x_axes, w_axes, x_axes),
             feature_group_count=self.groups,
         )
         if current_backend() == "cpu":  # it may stand in a loop, where XLA's own form is slow
             convolve = functools.partial(run_with_fast_convolutions, convolve)
-        batch = x.shape[: -rank - 1]
-        y = convolve(x.reshape(math.prod(batch), *x.shape[-rank - 1 :]), w)
-        y = y.reshape(*batch, *y.shape[1:])
-        return y if b is None else y + b
+        batch, example = x.shape[: -rank - 1], x.shape[-rank - 1 :]
+        y = convolve(x.reshape(math.prod(batch), *example), w)
+        return y.reshape(*batch, *y.shape[1:])
 
 
-def window_shape(argument: str, size: int | Sequence[int], x: jax.Array) -> tuple[int, ...]:
+def window_shape(argument: str, size: int | Sequence[int], x: jax.Array) -> Shape:
     rank = x.ndim - 2 if isinstance(size, int) else len(size)
-    if not 1 <= rank < x.ndim:
+    if rank < 1 or rank >= x.ndim:
         raise ValueError(
             f"`{argument}` is {size}, which needs an input of shape (batch, *space, features). "
             "For one with no batch axis, give a tuple with one size for each axis of space."
@@ -138,14 +138,14 @@ def window_shape(argument: str, size: int | Sequence[int], x: jax.Array) -> tupl
     return each_axis(argument, size, rank)
 
 
-def each_axis(argument: str, value: int | Sequence[int], rank: int) -> tuple[int, ...]:
+def each_axis(argument: str, value: int | Sequence[int], rank: int) -> Shape:
     values = (value,) * rank if isinstance(value, int) else tuple(value)
     if len(values) != rank:
         raise ValueError(f"`{argument}` must be one number, or {rank} of them, not {value}.")
     return tuple(checked_count(argument, value) for value in values)
 
 
-def padding_pairs(padding: Padding, rank: int) -> Any:
+def padding_pairs(padding: Padding, rank: int) -> str | list[tuple[int, int]]:
     if isinstance(padding, str):
         return padding.upper()
     return [(padding, padding)] * rank if isinstance(padding, int) else list(padding)

@@ -2,22 +2,13 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from abreast.nn.core import (
-    Layer,
-    LayerSettings,
-    Model,
-    Scope,
-    checked_layer,
-    create,
-    declare_for_creation,
-    join,
-)
+from abreast.nn.core import Layer, Model, Scope, checked_layer, create, declare_for_creation, join
 from abreast.nn.layers._linear import LECUN_NORMAL, Dense
 from abreast.support import checked_count
 
@@ -36,8 +27,8 @@ class LoRA(Layer):
         checked_layer("layer", self.layer)
         checked_count("rank", self.rank)
 
-    def forward(self, scope: Scope, x: Any) -> Any:
-        y = scope.run(self.layer, x)
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
+        y: jax.Array = scope.run(self.layer, x)
         a = scope.weight("lora_a", (x.shape[-1], self.rank), LECUN_NORMAL)
         b = scope.weight("lora_b", (self.rank, y.shape[-1]), jax.nn.initializers.zeros)
         scale = 1 if self.alpha is None else self.alpha / self.rank
@@ -50,7 +41,7 @@ def add_lora(
     where: Callable[[str], bool] | None = None,
     *,
     alpha: float | None = None,
-    rng: Any = 0,
+    rng: ArrayLike = 0,
 ) -> Model:
     """`model` with a `LoRA` over its `Dense` layers, keeping the arrays that it has.
 
@@ -72,20 +63,22 @@ def add_lora(
     layer = copy.deepcopy(model.layer, adapted)
 
     weights, new = {}, []
-    for request in declare_for_creation(layer, model.input_signature).requests:
+    requests = declare_for_creation(layer, model.input_signature).requests
+    for request in (r for r in requests if r.collection == "weights"):
         *parents, name = request.path.split("/")
-        unwrapped = "/".join([*parents[:-1], name]) if parents[-1:] == ["layer"] else None
-        old = request.path if request.path in model.weights else unwrapped
-        if request.collection == "weights" and name.startswith("lora_") and old != request.path:
+        if request.path in model.weights:
+            weights[request.path] = model.weights[request.path]
+        elif name.startswith("lora_"):
             new.append(request)
-        elif request.collection == "weights":
-            weights[request.path] = model.weights[old or request.path]
+        else:  # it has moved down, into the `layer` of its LoRA
+            old_parents = parents[:-1] if parents[-1:] == ["layer"] else parents
+            weights[request.path] = model.weights["/".join([*old_parents, name])]
     return model.replace(layer=layer, weights={**weights, **create(new, rng)[0]})
 
 
-def _dense_layers(layer: LayerSettings, path: str) -> list[tuple[str, Dense]]:
+def _dense_layers(layer: object, path: str) -> Iterator[tuple[str, Dense]]:
     if isinstance(layer, Dense):
-        return [(path, layer)]
-    return [
-        found for name, child in layer._children for found in _dense_layers(child, join(path, name))
-    ]
+        yield path, layer
+    elif isinstance(layer, Layer):
+        for name, child in layer._children:
+            yield from _dense_layers(child, join(path, name))

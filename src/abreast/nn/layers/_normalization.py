@@ -1,7 +1,6 @@
 """Normalization over the last axis or the batch, and dropout. Statistics are float32 or wider."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +13,15 @@ from abreast.support import wide_dtype
 
 
 class _Norm(Weighted):
-    def _rescaled(self, scope: Scope, x: Any, y: Any, use_scale: bool, use_bias: bool) -> Any:
-        scale = self._weight(scope, "scale", x.shape[-1:], initializers.ones) if use_scale else None
-        bias = self._weight(scope, "bias", x.shape[-1:], initializers.zeros) if use_bias else None
+    use_scale = use_bias = False  # unless a subclass makes a field of it
+
+    def _normalized(self, scope: Scope, wide: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
+        y, shape = self._normalized(scope, jnp.asarray(x, wide_dtype(x.dtype))), x.shape[-1:]
+        scale = self._weight(scope, "scale", shape, initializers.ones) if self.use_scale else None
+        bias = self._weight(scope, "bias", shape, initializers.zeros) if self.use_bias else None
         y = y if scale is None else y * scale
         y = y if bias is None else y + bias
         weights = (w for w in (scale, bias) if w is not None)
@@ -30,11 +35,9 @@ class LayerNorm(_Norm):
     use_scale: bool = True
     use_bias: bool = True
 
-    def forward(self, scope: Scope, x: Any) -> Any:
-        wide = jnp.asarray(x, wide_dtype(x.dtype))
+    def _normalized(self, scope: Scope, wide: jax.Array) -> jax.Array:
         centered = wide - wide.mean(-1, keepdims=True)
-        y = centered * lax.rsqrt(jnp.square(centered).mean(-1, keepdims=True) + self.epsilon)
-        return self._rescaled(scope, x, y, self.use_scale, self.use_bias)
+        return centered * lax.rsqrt(jnp.square(centered).mean(-1, keepdims=True) + self.epsilon)
 
 
 class RMSNorm(_Norm):
@@ -43,10 +46,8 @@ class RMSNorm(_Norm):
     epsilon: float = 1e-6
     use_scale: bool = True
 
-    def forward(self, scope: Scope, x: Any) -> Any:
-        wide = jnp.asarray(x, wide_dtype(x.dtype))
-        y = wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
-        return self._rescaled(scope, x, y, self.use_scale, use_bias=False)
+    def _normalized(self, scope: Scope, wide: jax.Array) -> jax.Array:
+        return wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
 
 
 class BatchNorm(_Norm):
@@ -62,21 +63,18 @@ class BatchNorm(_Norm):
     use_bias: bool = True
     axis_name: Hashable | None = None
 
-    def forward(self, scope: Scope, x: Any) -> Any:
-        wide = jnp.asarray(x, wide_dtype(x.dtype))
-        mean = scope.state("mean", x.shape[-1:], initializers.zeros, wide.dtype)
-        variance = scope.state("variance", x.shape[-1:], initializers.ones, wide.dtype)
+    def _normalized(self, scope: Scope, wide: jax.Array) -> jax.Array:
+        mean = scope.state("mean", wide.shape[-1:], initializers.zeros, wide.dtype)
+        variance = scope.state("variance", wide.shape[-1:], initializers.ones, wide.dtype)
         if scope.is_training_for("BatchNorm"):
-            running = {"mean": mean, "variance": variance}
+            old_mean, old_variance, kept = mean, variance, self.momentum
             mean = self._batch_mean(wide)
             variance = self._batch_mean(jnp.square(wide - mean))
-            for (name, old), new in zip(running.items(), (mean, variance), strict=True):
-                kept = self.momentum
+            for name, old, new in (("mean", old_mean, mean), ("variance", old_variance, variance)):
                 scope.set_state(name, kept * old + (1 - kept) * lax.stop_gradient(new))
-        y = (wide - mean) * lax.rsqrt(variance + self.epsilon)
-        return self._rescaled(scope, x, y, self.use_scale, self.use_bias)
+        return (wide - mean) * lax.rsqrt(variance + self.epsilon)
 
-    def _batch_mean(self, x: Any) -> Any:
+    def _batch_mean(self, x: jax.Array) -> jax.Array:
         mean = x.mean(range(x.ndim - 1))
         return mean if self.axis_name is None else lax.pmean(mean, self.axis_name)
 
@@ -90,7 +88,7 @@ class Dropout(Layer):
     def __post_init__(self) -> None:
         check_rate("rate", self.rate)
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         if self.rate == 0 or not scope.is_training_for("Dropout"):
             return x
         key = scope.rng()
@@ -107,6 +105,6 @@ def check_rate(argument: str, rate: float) -> None:
         raise ValueError(f"`{argument}` must be at least 0 and below 1, not {rate}.")
 
 
-def drop(key: jax.Array, rate: float, x: Any, mask_shape: Sequence[int]) -> Any:
+def drop(key: jax.Array, rate: float, x: jax.Array, mask_shape: Sequence[int]) -> jax.Array:
     kept = 1 - float(rate)
     return jnp.where(jax.random.bernoulli(key, kept, tuple(mask_shape)), jnp.asarray(x) / kept, 0)

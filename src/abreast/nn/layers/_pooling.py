@@ -1,9 +1,10 @@
 """Pooling and flattening."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -18,22 +19,21 @@ class _Pool(Layer):
     strides: int | Sequence[int] | None = None
     padding: Padding = "VALID"
 
-    def _reduce(self, x: Any, start: Any, operation: Any) -> Any:
+    def _reduce(self, x: jax.Array, start: float, operation: Callable[..., jax.Array]) -> jax.Array:
         window = window_shape("window", self.window, x)
         strides = each_axis("strides", self.strides or window, len(window))
-        padding, batch = padding_pairs(self.padding, len(window)), x.ndim - len(window) - 1
+        padding, batch_axes = padding_pairs(self.padding, len(window)), x.ndim - len(window) - 1
         if not isinstance(padding, str):
-            padding = [*[(0, 0)] * batch, *padding, (0, 0)]
-        ones, start = (1,) * batch, np.array(start, x.dtype)
-        return lax.reduce_window(
-            x, start, operation, (*ones, *window, 1), (*ones, *strides, 1), padding
-        )
+            padding = [(0, 0)] * batch_axes + padding + [(0, 0)]
+        window, strides = ((1,) * batch_axes + sizes + (1,) for sizes in (window, strides))
+        identity = np.array(start, x.dtype)
+        return cast(jax.Array, lax.reduce_window(x, identity, operation, window, strides, padding))
 
 
 class MaxPool(_Pool):
     """The maximum over each window of `(..., *space, features)`. `strides` defaults to `window`."""
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         lowest = np.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, np.integer) else -np.inf
         return self._reduce(x, lowest, lax.max)
 
@@ -41,7 +41,7 @@ class MaxPool(_Pool):
 class AvgPool(_Pool):
     """The mean over each window, not counting padding. `strides` defaults to `window`."""
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         wide = jnp.asarray(x, wide_dtype(x.dtype))
         rank = len(window_shape("window", self.window, x))
         ones = jnp.ones((1, *x.shape[-rank - 1 : -1], 1), wide.dtype)
@@ -54,8 +54,8 @@ class Flatten(Layer):
 
     n_axes_to_keep: int = 1
 
-    def forward(self, scope: Scope, x: Any) -> Any:
+    def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         kept = self.n_axes_to_keep
-        if not 0 <= kept < x.ndim:
+        if kept < 0 or kept >= x.ndim:
             raise ValueError(f"`n_axes_to_keep` is {kept}, which leaves no axis to flatten.")
         return x.reshape(*x.shape[:kept], math.prod(x.shape[kept:]))

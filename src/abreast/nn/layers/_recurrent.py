@@ -1,7 +1,6 @@
 """LSTM and GRU: cells for one step, and layers for whole sequences, with the same weights."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,9 @@ from abreast.nn.layers._linear import LECUN_NORMAL, Weighted
 from abreast.support import checked_count
 from abreast.trees import PyTree
 
-Step = Callable[[PyTree, Any], tuple[PyTree, Any]]
+# From the carry and one step's projected input, to the new carry and the output.
+Step = Callable[[PyTree, jax.Array], tuple[PyTree, jax.Array]]
+Cell = Callable[[Scope, jax.Array], tuple[jax.Array, Step]]
 
 
 class _Recurrent(Weighted):
@@ -23,21 +24,18 @@ class _Recurrent(Weighted):
     def __post_init__(self) -> None:
         checked_count("width", self.width)
 
-    def _projected(self, scope: Scope, x: Any, gates: int) -> tuple[Any, Any]:
+    def _projected(self, scope: Scope, x: jax.Array, gates: int) -> tuple[jax.Array, jax.Array]:
         """The input's share of the gates, for any number of steps, and the recurrent weights."""
         size = gates * self.width
-        x, wx, wh, b = self._cast(
-            x,
-            self._weight(scope, "wx", (x.shape[-1], size), self.kernel_init),
-            self._weight(scope, "wh", (self.width, size), self.recurrent_init),
-            self._weight(scope, "b", (size,), initializers.zeros),
-        )
+        wx = self._weight(scope, "wx", (x.shape[-1], size), self.kernel_init)
+        wh = self._weight(scope, "wh", (self.width, size), self.recurrent_init)
+        x, wx, wh, b = self._cast(x, wx, wh, self._weight(scope, "b", (size,), initializers.zeros))
         return x @ wx + b, wh
 
-    def _lstm(self, scope: Scope, x: Any) -> tuple[Any, Step]:
+    def _lstm(self, scope: Scope, x: jax.Array) -> tuple[jax.Array, Step]:
         projected, wh = self._projected(scope, x, gates=4)
 
-        def step(carry: PyTree, projected: Any) -> tuple[PyTree, Any]:
+        def step(carry: PyTree, projected: jax.Array) -> tuple[PyTree, jax.Array]:
             h, c = (jnp.asarray(part, wh.dtype) for part in carry)
             write, keep, candidate, read = jnp.split(projected + h @ wh, 4, -1)
             c = sigmoid(keep) * c + sigmoid(write) * jnp.tanh(candidate)
@@ -46,17 +44,17 @@ class _Recurrent(Weighted):
 
         return projected, step
 
-    def _gru(self, scope: Scope, x: Any) -> tuple[Any, Step]:
+    def _gru(self, scope: Scope, x: jax.Array) -> tuple[jax.Array, Step]:
         projected, wh = self._projected(scope, x, gates=3)
-        bias = self._weight(scope, "b_candidate", (self.width,), initializers.zeros).astype(
-            wh.dtype
-        )
+        bias = self._weight(scope, "b_candidate", (self.width,), initializers.zeros)
+        bias = bias.astype(wh.dtype)
 
-        def step(h: Any, projected: Any) -> tuple[PyTree, Any]:
+        def step(h: jax.Array, projected: jax.Array) -> tuple[PyTree, jax.Array]:
             h = jnp.asarray(h, wh.dtype)
-            of_x, of_h = jnp.split(projected, 3, -1), jnp.split(h @ wh, 3, -1)
-            reset, keep = sigmoid(of_x[0] + of_h[0]), sigmoid(of_x[1] + of_h[1])
-            h = keep * h + (1 - keep) * jnp.tanh(of_x[2] + reset * (of_h[2] + bias))
+            x_reset, x_keep, x_candidate = jnp.split(projected, 3, -1)
+            h_reset, h_keep, h_candidate = jnp.split(h @ wh, 3, -1)
+            reset, keep = sigmoid(x_reset + h_reset), sigmoid(x_keep + h_keep)
+            h = keep * h + (1 - keep) * jnp.tanh(x_candidate + reset * (h_candidate + bias))
             return h, h
 
         return projected, step
@@ -69,7 +67,8 @@ class LSTMCell(_Recurrent):
 
     def forward(self, scope: Scope, x: PyTree) -> PyTree:
         projected, step = self._lstm(scope, x[0])
-        return step(x[1], projected)[::-1]
+        carry, h = step(x[1], projected)
+        return h, carry
 
 
 class GRUCell(_Recurrent):
@@ -79,7 +78,8 @@ class GRUCell(_Recurrent):
 
     def forward(self, scope: Scope, x: PyTree) -> PyTree:
         projected, step = self._gru(scope, x[0])
-        return step(x[1], projected)[::-1]
+        carry, h = step(x[1], projected)
+        return h, carry
 
 
 class _Sequence(_Recurrent):
@@ -90,7 +90,7 @@ class _Sequence(_Recurrent):
         super().__post_init__()
         self.n_in, self.n_out = 1 + self.initial_state, 1 + self.return_state
 
-    def _unroll(self, scope: Scope, x: PyTree, cell: Any, start: Callable[[Any], PyTree]) -> PyTree:
+    def _unroll(self, scope: Scope, x: PyTree, cell: Cell, start: Callable[..., PyTree]) -> PyTree:
         x, carry = x if self.initial_state else (x, None)
         if x.ndim < 2:
             raise ValueError("The input needs the shape (..., time, features).")
