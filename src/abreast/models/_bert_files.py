@@ -37,11 +37,15 @@ def load_bert(
 ) -> nn.Model:
     """A pretrained BERT encoder: a `Model` from `(ids, mask)` to the last hidden states.
 
-    `ids` and `mask` have the shape `(batch, tokens)`; the mask is 0 or False on padding.
-
     Args:
         name_or_folder: a Hugging Face name, or a folder with config.json and model.safetensors.
         memory: a budget for each attention layer; with one, blocks are also recomputed backwards.
+
+    Returns:
+        A model with float32 weights, and no pooler or task head. It takes `(ids, mask)`, both of
+        shape `(batch, tokens)`, where the mask is 0 or False on padding, and gives
+        `(batch, tokens, hidden_size)`. The weights of its blocks are stacked on axis 0, under
+        `encoder/block`.
     """
     config = _read_config(_find(name_or_folder, _CONFIG))
     try:

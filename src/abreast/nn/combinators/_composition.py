@@ -53,7 +53,25 @@ class _Listed(Layer):
 
 
 class SerialWithSideOutputs(_Listed):
-    """Layers in series, where the last `n_side_outputs` of each skip to the end of the result."""
+    """Layers in series, where the last `n_side_outputs` of each skip to the end of the result.
+
+    Args:
+        layers: in the order in which they run. None passes one item; a list is a `Serial`.
+        n_side_outputs: one count for all the layers, or one for each.
+
+    Input:
+        As many items as the layers reach down the stack, which is `n_in`.
+
+    Output:
+        What the last layer leaves on the stack; then the side outputs, in the order of the layers.
+
+    Weights:
+        Those of each layer, under its name or else its index.
+
+    >>> from abreast import nn
+    >>> SerialWithSideOutputs([nn.Dup(), nn.Fn("Double", lambda x: 2 * x)], [1, 0])(3)
+    (6, 3)
+    """
 
     def __init__(
         self,
@@ -95,6 +113,19 @@ class SerialWithSideOutputs(_Listed):
 class Serial(SerialWithSideOutputs):
     """Layers one after another. Nested lists flatten, and no layers is the identity.
 
+    Args:
+        *layers: in the order in which they run. Each takes its inputs from the top of the stack,
+            and puts its outputs there.
+
+    Input:
+        As many items as the layers reach down the stack, which is `n_in`.
+
+    Output:
+        What the last layer leaves on the stack.
+
+    Weights:
+        Those of each layer, under its name or else its index.
+
     >>> from abreast import nn
     >>> net = Serial(nn.Dup(), [nn.Multiply(), nn.Add()])
     >>> net.n_in, net.n_out, net((3, 1))
@@ -120,7 +151,24 @@ class _SideBySide(_Listed):
 
 
 class Parallel(_SideBySide):
-    """Layers side by side, each on the next inputs. None passes one item; a list is a `Serial`."""
+    """Layers side by side, each on the next inputs. None passes one item; a list is a `Serial`.
+
+    Args:
+        *layers: the first takes the top items, the second those below them, and so on.
+
+    Input:
+        The inputs of each layer, the first layer's on top.
+
+    Output:
+        The outputs of each layer, the first layer's on top.
+
+    Weights:
+        Those of each layer, under its name or else its index.
+
+    >>> from abreast import nn
+    >>> Parallel(nn.Add(), None, nn.Dup())((1, 2, 10, 20))
+    (3, 10, 20, 20)
+    """
 
     def _depths(self) -> Iterable[tuple[Layer, int]]:
         depths = itertools.accumulate((layer.n_in for layer in self.layers), initial=0)
@@ -128,14 +176,50 @@ class Parallel(_SideBySide):
 
 
 class Branch(_SideBySide):
-    """Layers side by side, all on the top inputs. None passes one item; a list is a `Serial`."""
+    """Layers side by side, all on the top inputs. None passes one item; a list is a `Serial`.
+
+    Args:
+        *layers: each takes as many of the top items as it needs.
+
+    Input:
+        As many items as the layer that takes the most.
+
+    Output:
+        The outputs of each layer, the first layer's on top.
+
+    Weights:
+        Those of each layer, under its name or else its index.
+
+    >>> from abreast import nn
+    >>> Branch(nn.Add(), nn.Multiply(), None)((2, 5))
+    (7, 10, 2)
+    """
 
     def _depths(self) -> Iterable[tuple[Layer, int]]:
         return ((layer, 0) for layer in self.layers)
 
 
 class Residual(Serial):
-    """Layers in series, with the top input, or what `shortcut` makes of it, added to the top."""
+    """Layers in series, with the top input, or what `shortcut` makes of it, added to the top.
+
+    Args:
+        *layers: as for `Serial`. They must give at least one output.
+        shortcut: a layer with one output, or a list for a `Serial`, that runs on the top inputs.
+
+    Input:
+        As many items as `layers` or `shortcut` take, whichever is more, and at least one.
+
+    Output:
+        The outputs of `layers`, with the sum in place of the first.
+
+    Weights:
+        Those of `layers`, as in a `Serial`, and those of `shortcut`, under its name or else
+        `shortcut`.
+
+    >>> from abreast import nn
+    >>> Residual(nn.Dup(), nn.Multiply())(3)
+    12
+    """
 
     def __init__(
         self, *layers: LayerLike, shortcut: LayerLike = None, name: str | None = None
@@ -155,7 +239,29 @@ class Residual(Serial):
 
 
 class Bidirectional(Layer):
-    """Runs `layer` along `axis`, and a copy with its own weights backwards, and merges the two."""
+    """Runs `layer` along `axis`, and a copy with its own weights backwards, and merges the two.
+
+    Args:
+        layer: a layer, or a list for a `Serial`, whose inputs and outputs all have `axis`.
+        axis: the axis of time.
+        merge_layer: takes the outputs of both directions; by default, `Concatenate()`.
+
+    Input:
+        As for `layer`.
+
+    Output:
+        What `merge_layer` makes of the forward outputs, and then the backward ones, which are
+        turned back into the order of the input.
+
+    Weights:
+        forwards/...: those of `layer`.
+        backwards/...: those of its copy.
+        merge_layer/...: those of `merge_layer`, or under its name if it has one.
+
+    >>> from abreast import nn
+    >>> Bidirectional(nn.GRU(4)).output_signature(jnp.ones((2, 7, 3))).shape
+    (2, 7, 8)
+    """
 
     def __init__(
         self,

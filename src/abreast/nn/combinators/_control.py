@@ -34,7 +34,20 @@ class Wrapper(Layer):
 
 
 class Remat(Wrapper):
-    """Recomputes `layer` in the backward pass, instead of storing its values."""
+    """Recomputes `layer` in the backward pass, instead of storing its values.
+
+    Args:
+        layer: a layer, or a list for a `Serial`. It draws the same numbers in both passes.
+
+    Input:
+        As for `layer`.
+
+    Output:
+        As for `layer`.
+
+    Weights:
+        Those of `layer`, under its name or else `layer`.
+    """
 
     def forward(self, scope: Scope, x: PyTree) -> PyTree:
         return remat(scope, lambda scope: self._inner(scope, x))()
@@ -43,7 +56,26 @@ class Remat(Wrapper):
 class Scan(Wrapper):
     """Runs `layer` along `axis`: from `(inputs..., carries...)` to `(outputs..., carries...)`.
 
-    The last `n_carry` items pass from step to step. The others are sliced, and stacked, on `axis`.
+    Args:
+        layer: one step, from `(inputs..., carries...)` to `(outputs..., carries...)`. All steps
+            have the same weights, and each draws afresh.
+        axis: of the inputs, to run along; and of the outputs, to stack on.
+        n_carry: how many of the last items pass from step to step.
+        remat: whether the backward pass recomputes each step.
+
+    Input:
+        At least one item that has `axis`, and then the first carries.
+
+    Output:
+        The outputs of every step, stacked on `axis`, and then the last carries.
+
+    Weights:
+        Those of `layer`, under its name or else `layer`.
+
+    >>> from abreast import nn
+    >>> sums, total = Scan([nn.Add(), nn.Dup()])((jnp.array([1, 2, 3]), 0))
+    >>> sums.tolist(), total.item()
+    ([1, 3, 6], 6)
     """
 
     axis: int = 0
@@ -82,6 +114,15 @@ class Chunk(Wrapper):
     Args:
         layer: gives a row of each output for each example, on axis 0 as in every input.
         chunk_size: the most examples in a chunk. It need not divide their number.
+
+    Input:
+        As for `layer`, with every array of shape `(examples, ...)`.
+
+    Output:
+        As for `layer`, with every array of shape `(examples, ...)`.
+
+    Weights:
+        Those of `layer`, under its name or else `layer`.
     """
 
     chunk_size: int
@@ -116,7 +157,21 @@ class Chunk(Wrapper):
 
 
 class BatchLeadingAxes(Wrapper):
-    """Shows `layer` one batch axis, in place of all axes but the last `n_last_axes_to_keep`."""
+    """Shows `layer` one batch axis, in place of all axes but the last `n_last_axes_to_keep`.
+
+    Args:
+        layer: a layer, or a list for a `Serial`, on arrays of shape `(batch, ...)`.
+        n_last_axes_to_keep: counted on the first input. The axes before them are the leading ones.
+
+    Input:
+        Arrays of shape `(*leading, ...)`, with the same leading axes.
+
+    Output:
+        The outputs of `layer`, each of shape `(*leading, ...)`.
+
+    Weights:
+        Those of `layer`, under its name or else `layer`.
+    """
 
     n_last_axes_to_keep: int = 1
 
@@ -132,7 +187,24 @@ class BatchLeadingAxes(Wrapper):
 
 
 class Cache(Wrapper):
-    """Runs `layer` the first time, keeps its outputs as state, and returns those from then on."""
+    """Runs `layer` the first time, keeps its outputs as state, and returns those from then on.
+
+    Args:
+        layer: a layer, or a list for a `Serial`.
+
+    Input:
+        As for `layer`. Once the cache is full, its values do not matter.
+
+    Output:
+        As for `layer`. Only the model that `apply` returns remembers it.
+
+    Weights:
+        Those of `layer`, under its name or else `layer`.
+
+    State:
+        output_0, output_1, ...: the arrays of the output, at first zeros.
+        is_full: a boolean scalar, at first False.
+    """
 
     def forward(self, scope: Scope, x: PyTree) -> PyTree:
         zeros = jax.nn.initializers.zeros
@@ -158,7 +230,23 @@ def _check_alike(argument: str, branches: Sequence[Layer]) -> None:
 
 
 class Cond(Layer):
-    """Runs `cond` on the top inputs, then `true` or `false` (by default, nothing) on the next."""
+    """Runs `cond` on the top inputs, then `true` or `false` (by default, nothing) on the next.
+
+    Args:
+        cond: a layer whose one output is a scalar, the condition.
+        true: runs if the condition holds.
+        false: runs otherwise. It must agree with `true` in its numbers of inputs and outputs, and
+            in the shapes and dtypes that it gives. By default, the inputs pass through.
+
+    Input:
+        The inputs of `cond`, and then those of the branches.
+
+    Output:
+        That of the branch taken. Only that branch changes state.
+
+    Weights:
+        Those of all three, each under its name or else `cond`, `true` or `false`.
+    """
 
     cond: Any  # each is given as a LayerLike, and kept as a Layer
     true: Any
@@ -182,7 +270,25 @@ class Cond(Layer):
 
 
 class Switch(Layer):
-    """Takes an index from the top, and runs that branch on the next inputs. It clamps the index."""
+    """Takes an index from the top, and runs that branch on the next inputs. It clamps the index.
+
+    Args:
+        *branches: layers, which must agree in their numbers of inputs and outputs, and in the
+            shapes and dtypes that they give. None passes one item; a list is a `Serial`.
+
+    Input:
+        An integer scalar, and then the inputs of the branches.
+
+    Output:
+        That of the branch taken. Only that branch changes state.
+
+    Weights:
+        Those of every branch, under its name or else its index.
+
+    >>> from abreast import nn
+    >>> Switch(nn.Add(), nn.Multiply())((1, jnp.array(2), jnp.array(5))).item()
+    10
+    """
 
     _listed_field = "branches"
 

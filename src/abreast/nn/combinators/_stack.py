@@ -10,7 +10,21 @@ from abreast.trees import PyTree
 
 
 class Select(Layer):
-    """Replaces the top `n_in` items (by default, as many as `indices` reach) with those chosen."""
+    """Replaces the top `n_in` items (by default, as many as `indices` reach) with those chosen.
+
+    Args:
+        indices: the items to give, where 0 is the top. They may repeat.
+        n_in: how many items to take; at least as many as `indices` reach.
+
+    Input:
+        `n_in` items of any kind.
+
+    Output:
+        One item for each of `indices`.
+
+    >>> Select([2, 0, 0])(("a", "b", "c"))
+    ('c', 'a', 'a')
+    """
 
     def __init__(
         self, indices: Sequence[int], n_in: int | None = None, name: str | None = None
@@ -26,28 +40,56 @@ class Select(Layer):
 
 
 class Dup(Select):
-    """Copies the top item."""
+    """Copies the top item.
+
+    Input:
+        One item, `a`.
+
+    Output:
+        `(a, a)`.
+    """
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__([0, 0], name=name)
 
 
 class Swap(Select):
-    """Swaps the top two items."""
+    """Swaps the top two items.
+
+    Input:
+        `(a, b)`.
+
+    Output:
+        `(b, a)`.
+    """
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__([1, 0], name=name)
 
 
 class Drop(Select):
-    """Drops the top item."""
+    """Drops the top item.
+
+    Input:
+        One item.
+
+    Output:
+        `()`.
+    """
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__([], n_in=1, name=name)
 
 
 class Add(Layer):
-    """Adds the top two items."""
+    """Adds the top two items.
+
+    Input:
+        `(a, b)`, whose shapes broadcast together.
+
+    Output:
+        `a + b`.
+    """
 
     n_in = 2
 
@@ -56,7 +98,14 @@ class Add(Layer):
 
 
 class SubtractTop(Layer):
-    """Subtracts the top item from the one below it."""
+    """Subtracts the top item from the one below it.
+
+    Input:
+        `(a, b)`, whose shapes broadcast together.
+
+    Output:
+        `b - a`.
+    """
 
     n_in = 2
 
@@ -65,7 +114,14 @@ class SubtractTop(Layer):
 
 
 class Multiply(Layer):
-    """Multiplies the top two items."""
+    """Multiplies the top two items.
+
+    Input:
+        `(a, b)`, whose shapes broadcast together.
+
+    Output:
+        `a * b`.
+    """
 
     n_in = 2
 
@@ -74,7 +130,14 @@ class Multiply(Layer):
 
 
 class Gate(Layer):
-    """From `(memory, gate, candidate)`, gives `gate * memory + (1 - gate) * candidate`."""
+    """From `(memory, gate, candidate)`, gives `gate * memory + (1 - gate) * candidate`.
+
+    Input:
+        Three arrays whose shapes broadcast together.
+
+    Output:
+        One array of that shape.
+    """
 
     n_in = 3
 
@@ -84,7 +147,18 @@ class Gate(Layer):
 
 
 class Concatenate(Layer):
-    """Joins the top `n_items` along `axis`."""
+    """Joins the top `n_items` along `axis`.
+
+    Args:
+        n_items: how many arrays it takes.
+        axis: the only one on which their shapes may differ.
+
+    Input:
+        `n_items` arrays.
+
+    Output:
+        One array, with the top item first along `axis`.
+    """
 
     n_items: int = 2
     axis: int = -1
@@ -97,7 +171,18 @@ class Concatenate(Layer):
 
 
 class Split(Layer):
-    """Cuts the top item into `n_items` equal parts along `axis`."""
+    """Cuts the top item into `n_items` equal parts along `axis`.
+
+    Args:
+        n_items: how many arrays it gives. It must divide the size of `axis`.
+        axis: the one to cut.
+
+    Input:
+        One array.
+
+    Output:
+        `n_items` arrays, with the first part on top.
+    """
 
     n_items: int = 2
     axis: int = -1

@@ -6,56 +6,115 @@ from abreast.nn.core import Layer, Scope
 
 
 class Relu(Layer):
-    """`max(x, 0)`."""
+    """`max(x, 0)`.
+
+    Input:
+        An array of any shape.
+
+    Output:
+        The same shape.
+    """
 
     def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         return jax.nn.relu(x)
 
 
 class Elu(Layer):
-    """`x` if positive, else `exp(x) - 1`."""
+    """`x` if positive, else `exp(x) - 1`.
+
+    Input:
+        An array of any shape.
+
+    Output:
+        The same shape.
+    """
 
     def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         return jax.nn.elu(x)
 
 
 class Selu(Layer):
-    """The scaled, self-normalizing `Elu`."""
+    """The scaled, self-normalizing `Elu`.
+
+    Input:
+        An array of any shape.
+
+    Output:
+        The same shape.
+    """
 
     def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         return jax.nn.selu(x)
 
 
 class Silu(Layer):
-    """`x * sigmoid(x)`, also called swish."""
+    """`x * sigmoid(x)`, also called swish.
+
+    Input:
+        An array of any shape.
+
+    Output:
+        The same shape.
+    """
 
     def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         return jax.nn.silu(x)
 
 
 class Sigmoid(Layer):
-    """`1 / (1 + exp(-x))`."""
+    """`1 / (1 + exp(-x))`.
+
+    Input:
+        An array of any shape.
+
+    Output:
+        The same shape.
+    """
 
     def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         return jax.nn.sigmoid(x)
 
 
 class Tanh(Layer):
-    """The hyperbolic tangent."""
+    """The hyperbolic tangent.
+
+    Input:
+        An array of any shape.
+
+    Output:
+        The same shape.
+    """
 
     def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         return jax.nn.tanh(x)
 
 
 class Softplus(Layer):
-    """`log(1 + exp(x))`."""
+    """`log(1 + exp(x))`.
+
+    Input:
+        An array of any shape.
+
+    Output:
+        The same shape.
+    """
 
     def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         return jax.nn.softplus(x)
 
 
 class LeakyRelu(Layer):
-    """`x` if positive, else `negative_slope * x`."""
+    """`x` if positive, else `negative_slope * x`.
+
+    Args:
+        negative_slope: the slope below zero.
+
+    Input:
+        An array of any shape.
+
+    Output:
+        The same shape.
+    """
 
     negative_slope: float = 0.01
 
@@ -64,7 +123,17 @@ class LeakyRelu(Layer):
 
 
 class Gelu(Layer):
-    """`x` times the normal distribution function, or its tanh approximation."""
+    """`x` times the normal distribution function, or its tanh approximation.
+
+    Args:
+        approximate: whether to use the tanh approximation.
+
+    Input:
+        An array of any shape.
+
+    Output:
+        The same shape.
+    """
 
     approximate: bool = True
 
@@ -73,7 +142,17 @@ class Gelu(Layer):
 
 
 class Softmax(Layer):
-    """Probabilities along `axis`."""
+    """Probabilities along `axis`.
+
+    Args:
+        axis: along which they sum to 1.
+
+    Input:
+        An array of logits.
+
+    Output:
+        The same shape.
+    """
 
     axis: int = -1
 
@@ -82,7 +161,17 @@ class Softmax(Layer):
 
 
 class LogSoftmax(Layer):
-    """Log-probabilities along `axis`."""
+    """Log-probabilities along `axis`.
+
+    Args:
+        axis: along which their exponentials sum to 1.
+
+    Input:
+        An array of logits.
+
+    Output:
+        The same shape.
+    """
 
     axis: int = -1
 

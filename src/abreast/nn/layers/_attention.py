@@ -65,7 +65,27 @@ class _Attending(Weighted):
 class AttentionHead(_Attending):
     """One head on one example, `(tokens, features)` to the same shape, for use in `MultiHead`.
 
-    Its inputs, and its `causal`, `cross`, `masked` and `dropout`, are as for `Attention`.
+    Args:
+        head_size: the features of a query, a key and a value.
+        causal: whether query `i` sees only the keys up to `i`.
+        cross: whether keys and values come from a second input, the context, and not from `x`.
+        masked: whether the last input is a mask.
+        dropout: the share of attention weights dropped in training.
+        dtype: to compute in; by default, what the input and the weights promote to.
+        weight_dtype: in which the weights are stored.
+
+    Input:
+        `x`, of shape `(tokens, features)`; then, with `cross`, the context,
+        `(keys, context_features)`; then, with `masked`, booleans of shape `(keys,)` or
+        `(tokens, keys)`, True where a key may be seen. Without `cross`, `x` is the context.
+
+    Output:
+        `(tokens, features)`.
+
+    Weights:
+        query: `(features, head_size)`.
+        key, value: `(context_features, head_size)`.
+        output: `(head_size, features)`.
     """
 
     head_size: int
@@ -87,19 +107,41 @@ class AttentionHead(_Attending):
 class Attention(_Attending):
     """Multi-head attention, from `(..., tokens, features)` to `(..., tokens, width)`.
 
-    It takes `x`; then, with `cross`, the context that keys and values come from; then, with
-    `masked`, a boolean mask of shape `(..., keys)` or `(..., queries, keys)`. Queries run in
-    blocks, so memory grows linearly with length.
+    Queries run in blocks, so memory grows linearly with length.
 
     Args:
         width: the features of the output.
         num_heads: the heads of queries.
+        causal: whether query `i` sees only the keys up to `i`.
+        cross: whether keys and values come from a second input, the context, and not from `x`.
+        masked: whether the last input is a mask.
+        dropout: the share of attention weights dropped in training.
         head_size: by default, `width // num_heads`.
-        num_kv_heads: fewer heads of keys and values, each serving a group of query heads.
+        num_kv_heads: fewer heads of keys and values, each serving a group of query heads. It must
+            divide `num_heads`, which is its default.
         use_bias: whether the four projections have biases.
         memory: a budget for the layer's scratch, backward pass included, as for `ab.map`.
-        causal: whether query `i` sees only the keys up to `i`.
-        dropout: the share of attention weights dropped in training.
+        dtype: to compute in; by default, what the input and the weights promote to.
+        weight_dtype: in which the weights are stored.
+
+    Input:
+        `x`, of shape `(..., tokens, features)`; then, with `cross`, the context,
+        `(..., keys, context_features)`; then, with `masked`, booleans of shape `(..., keys)` or
+        `(..., tokens, keys)`, True where a key may be seen. Without `cross`, `x` is the context.
+
+    Output:
+        `(..., tokens, width)`. A query that may see no key gives zeros, plus any `output_bias`.
+
+    Weights:
+        query/w: `(features, num_heads * head_size)`.
+        key/w, value/w: `(context_features, num_kv_heads * head_size)`.
+        output/w: `(num_heads * head_size, width)`.
+        query_bias, key_bias, value_bias, output_bias: with `use_bias`, one number for each column
+            of that `w`.
+
+    >>> x, mask = jnp.ones((2, 10, 6)), jnp.ones((2, 10), bool)
+    >>> Attention(8, num_heads=2, masked=True).output_signature((x, mask)).shape
+    (2, 10, 8)
     """
 
     width: int

@@ -39,7 +39,30 @@ class Weighted(Layer):
 
 
 class Dense(Weighted):
-    """`x @ w + b`, from `(..., features)` to `(..., width)`."""
+    """`x @ w + b`, from `(..., features)` to `(..., width)`.
+
+    Args:
+        width: the features of the output. Those of the input are found by `init`.
+        use_bias: whether to add `b`.
+        kernel_init: makes `w`; by default, LeCun normal.
+        bias_init: makes `b`.
+        dtype: to compute in; by default, what the input and the weights promote to.
+        weight_dtype: in which the weights are stored.
+
+    Input:
+        `(..., features)`.
+
+    Output:
+        `(..., width)`.
+
+    Weights:
+        w: `(features, width)`.
+        b: `(width,)`, with `use_bias`.
+
+    >>> model = Dense(3).init(jnp.ones((8, 5)))
+    >>> model.weights["w"].shape, model(jnp.ones((8, 5))).shape
+    ((5, 3), (8, 3))
+    """
 
     width: int
     use_bias: bool = True
@@ -63,7 +86,27 @@ class Dense(Weighted):
 
 
 class Embedding(Weighted):
-    """Looks up integer ids, from `(...)` to `(..., width)`. An id out of range gives NaN."""
+    """Looks up integer ids, from `(...)` to `(..., width)`. An id out of range gives NaN.
+
+    Args:
+        vocabulary: the number of ids. They count from 0, so a negative one is out of range.
+        width: the features of each.
+        kernel_init: makes `w`; by default, normal with variance `1 / width`.
+        dtype: of the output; by default, that of `w`.
+        weight_dtype: in which `w` is stored.
+
+    Input:
+        Integers of any shape, `(...)`.
+
+    Output:
+        `(..., width)`.
+
+    Weights:
+        w: `(vocabulary, width)`.
+
+    >>> Embedding(100, 4).output_signature(jnp.array([[7, 0, 99]])).shape
+    (1, 3, 4)
+    """
 
     vocabulary: int
     width: int
@@ -81,8 +124,34 @@ class Embedding(Weighted):
 class Conv(Weighted):
     """A convolution, from `(..., *space, features)` to `(..., *new_space, width)`.
 
-    `kernel_size` has one entry for each axis of space. A single number means that the input has
-    one batch axis, and that all axes between it and the features are space.
+    Args:
+        width: the features of the output.
+        kernel_size: the window's size on each axis of space. A single number means that the input
+            has one batch axis, and that all axes between it and the features are space.
+        strides: the step between windows: one number, or one for each axis of space.
+        padding: `"SAME"`, `"VALID"`, a number for both ends of every axis of space, or a pair
+            `(before, after)` for each.
+        dilation: the step between the entries of a window, given as `strides` is.
+        groups: how many separate convolutions share out the features. It must divide those of the
+            input, and `width`.
+        use_bias: whether to add `b`.
+        kernel_init: makes `w`; by default, LeCun normal.
+        bias_init: makes `b`.
+        dtype: to compute in; by default, what the input and the weights promote to.
+        weight_dtype: in which the weights are stored.
+
+    Input:
+        `(..., *space, features)`.
+
+    Output:
+        `(..., *new_space, width)`. With `"SAME"`, `new_space` is `space / strides`, rounded up.
+
+    Weights:
+        w: `(*kernel_size, features // groups, width)`.
+        b: `(width,)`, with `use_bias`.
+
+    >>> Conv(16, 3, strides=2).output_signature(jnp.ones((1, 28, 28, 3))).shape
+    (1, 14, 14, 16)
     """
 
     width: int

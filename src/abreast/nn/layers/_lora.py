@@ -16,7 +16,23 @@ from abreast.support import checked_count
 class LoRA(Layer):
     """`layer(x) + alpha / rank * x @ lora_a @ lora_b`, which starts equal to `layer`.
 
-    `alpha` defaults to `rank`. To freeze `layer`, share it or leave it out with `trainable`.
+    To freeze `layer`, share it or leave it out with `trainable`.
+
+    Args:
+        layer: the one to adapt, from an array to an array.
+        rank: the features between the two factors.
+        alpha: scales what is added; by default, `rank`.
+
+    Input:
+        `(..., features)`.
+
+    Output:
+        `(..., width)`, as `layer` gives.
+
+    Weights:
+        lora_a: `(features, rank)`, at first LeCun normal.
+        lora_b: `(rank, width)`, at first zeros.
+        layer/...: those of `layer`.
     """
 
     layer: Layer
@@ -51,6 +67,13 @@ def add_lora(
         where: a predicate on the path of a `Dense` that stands in a field; by default, all.
         alpha: as for `LoRA`.
         rng: a seed or key for the new weights, whose names end in `lora_a` and `lora_b`.
+
+    Returns:
+        A new model, which gives the same outputs until it is trained. The weights of each adapted
+        `Dense` move from `path/w` to `path/layer/w`, and likewise `b`.
+
+    >>> sorted(add_lora(Dense(3).init(jnp.ones(5)), rank=2).weights)
+    ['layer/b', 'layer/w', 'lora_a', 'lora_b']
     """
     dense = dict(_dense_layers(model.layer, ""))
     adapted = {

@@ -29,7 +29,30 @@ class _Norm(Weighted):
 
 
 class LayerNorm(_Norm):
-    """Zero mean and unit variance over the last axis, then a learned scale and bias."""
+    """Zero mean and unit variance over the last axis, then a learned scale and bias.
+
+    Args:
+        epsilon: added to the variance, under the root.
+        use_scale: whether to multiply by `scale`.
+        use_bias: whether to add `bias`.
+        dtype: of the output; by default, the floating type that the input and the weights promote
+            to. Statistics are float32 or wider, whatever it is.
+        weight_dtype: in which the weights are stored.
+
+    Input:
+        `(..., features)`.
+
+    Output:
+        The same shape.
+
+    Weights:
+        scale: `(features,)`, at first ones, with `use_scale`.
+        bias: `(features,)`, at first zeros, with `use_bias`.
+
+    >>> x = jnp.array([10.0, 30.0])
+    >>> LayerNorm().init(x)(x).round().tolist()
+    [-1.0, 1.0]
+    """
 
     epsilon: float = 1e-6
     use_scale: bool = True
@@ -41,7 +64,24 @@ class LayerNorm(_Norm):
 
 
 class RMSNorm(_Norm):
-    """Unit root mean square over the last axis, then a learned scale."""
+    """Unit root mean square over the last axis, then a learned scale.
+
+    Args:
+        epsilon: added to the mean square, under the root.
+        use_scale: whether to multiply by `scale`.
+        dtype: of the output; by default, the floating type that the input and the weights promote
+            to. Statistics are float32 or wider, whatever it is.
+        weight_dtype: in which the weights are stored.
+
+    Input:
+        `(..., features)`.
+
+    Output:
+        The same shape.
+
+    Weights:
+        scale: `(features,)`, at first ones, with `use_scale`.
+    """
 
     epsilon: float = 1e-6
     use_scale: bool = True
@@ -53,8 +93,34 @@ class RMSNorm(_Norm):
 class BatchNorm(_Norm):
     """Normalizes over all axes but the last: by the batch in training, by running means after.
 
-    `momentum` is the share of the old running value that is kept. With `axis_name`, statistics are
-    also averaged over that mapped axis.
+    Args:
+        momentum: the share of the old running value that each call in training keeps.
+        epsilon: added to the variance, under the root.
+        use_scale: whether to multiply by `scale`.
+        use_bias: whether to add `bias`.
+        axis_name: a mapped axis over which the statistics of a batch are averaged too.
+        dtype: of the output; by default, the floating type that the input and the weights promote
+            to. Statistics are float32 or wider, whatever it is.
+        weight_dtype: in which the weights are stored.
+
+    Input:
+        `(..., features)`.
+
+    Output:
+        The same shape.
+
+    Weights:
+        scale: `(features,)`, at first ones, with `use_scale`.
+        bias: `(features,)`, at first zeros, with `use_bias`.
+
+    State:
+        mean: `(features,)`, at first zeros.
+        variance: `(features,)`, at first ones. It follows the biased variance of the batches.
+
+    >>> x = jnp.array([[1.0], [3.0]])
+    >>> _, model = BatchNorm(momentum=0.5).init(x).apply(x, training=True)
+    >>> model.state["mean"].tolist()
+    [1.0]
     """
 
     momentum: float = 0.99
@@ -80,7 +146,22 @@ class BatchNorm(_Norm):
 
 
 class Dropout(Layer):
-    """In training, zeroes a share `rate` and scales up the rest. One mask spans `shared_axes`."""
+    """In training, zeroes a share `rate` and scales up the rest. One mask spans `shared_axes`.
+
+    Args:
+        rate: the chance that an entry is zeroed: at least 0, and below 1.
+        shared_axes: along which entries are kept or zeroed together.
+
+    Input:
+        An array of any shape. In training, a `rate` above 0 needs an `rng`.
+
+    Output:
+        The same shape. What is kept is divided by `1 - rate`. Outside training, the input itself.
+
+    >>> y = Dropout(0.5)(jnp.ones(100), rng=0, training=True)
+    >>> sorted(set(y.tolist()))
+    [0.0, 2.0]
+    """
 
     rate: float
     shared_axes: Sequence[int] = ()

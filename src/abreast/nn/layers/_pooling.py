@@ -31,7 +31,24 @@ class _Pool(Layer):
 
 
 class MaxPool(_Pool):
-    """The maximum over each window of `(..., *space, features)`. `strides` defaults to `window`."""
+    """The maximum over each window of `(..., *space, features)`. `strides` defaults to `window`.
+
+    Args:
+        window: its size on each axis of space. A single number means that the input has one batch
+            axis, and that all axes between it and the features are space.
+        strides: the step between windows: one number, or one for each axis of space.
+        padding: `"SAME"`, `"VALID"`, a number for both ends of every axis of space, or a pair
+            `(before, after)` for each.
+
+    Input:
+        `(..., *space, features)`.
+
+    Output:
+        `(..., *new_space, features)`, in the input's dtype.
+
+    >>> MaxPool((2,))(jnp.array([[1], [4], [3], [2]])).tolist()
+    [[4], [3]]
+    """
 
     def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         lowest = np.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, np.integer) else -np.inf
@@ -39,7 +56,21 @@ class MaxPool(_Pool):
 
 
 class AvgPool(_Pool):
-    """The mean over each window, not counting padding. `strides` defaults to `window`."""
+    """The mean over each window, not counting padding. `strides` defaults to `window`.
+
+    Args:
+        window: its size on each axis of space. A single number means that the input has one batch
+            axis, and that all axes between it and the features are space.
+        strides: the step between windows: one number, or one for each axis of space.
+        padding: `"SAME"`, `"VALID"`, a number for both ends of every axis of space, or a pair
+            `(before, after)` for each.
+
+    Input:
+        `(..., *space, features)`.
+
+    Output:
+        `(..., *new_space, features)`, in a floating dtype.
+    """
 
     def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         wide = jnp.asarray(x, wide_dtype(x.dtype))
@@ -50,7 +81,20 @@ class AvgPool(_Pool):
 
 
 class Flatten(Layer):
-    """Merges all axes after the first `n_axes_to_keep` into one."""
+    """Merges all axes after the first `n_axes_to_keep` into one.
+
+    Args:
+        n_axes_to_keep: how many leading axes stay as they are.
+
+    Input:
+        `(*kept, *rest)`, with at least one axis in `rest`.
+
+    Output:
+        `(*kept, prod(rest))`.
+
+    >>> Flatten()(jnp.ones((2, 3, 4))).shape
+    (2, 12)
+    """
 
     n_axes_to_keep: int = 1
 

@@ -61,7 +61,26 @@ class _Recurrent(Weighted):
 
 
 class LSTMCell(_Recurrent):
-    """One step, from `(x, (h, c))` to `(h, (h, c))`. Gates are in the order i, f, g, o."""
+    """One step, from `(x, (h, c))` to `(h, (h, c))`. Gates are in the order i, f, g, o.
+
+    Args:
+        width: the features of `h` and of `c`.
+        kernel_init: makes `wx`; by default, LeCun normal.
+        recurrent_init: makes `wh`; by default, LeCun normal.
+        dtype: to compute in; by default, what the input and the weights promote to.
+        weight_dtype: in which the weights are stored.
+
+    Input:
+        `(x, (h, c))`, where `x` is `(..., features)`, and `h` and `c` are `(..., width)`.
+
+    Output:
+        `(h, (h, c))`, with the new `h` and `c`.
+
+    Weights:
+        wx: `(features, 4 * width)`.
+        wh: `(width, 4 * width)`.
+        b: `(4 * width,)`, at first zeros.
+    """
 
     n_in = n_out = 2
 
@@ -72,7 +91,28 @@ class LSTMCell(_Recurrent):
 
 
 class GRUCell(_Recurrent):
-    """One step, from `(x, h)` to `(h, h)`. Gates are in the order reset, update, candidate."""
+    """One step, from `(x, h)` to `(h, h)`. Gates are in the order reset, update, candidate.
+
+    Args:
+        width: the features of `h`.
+        kernel_init: makes `wx`; by default, LeCun normal.
+        recurrent_init: makes `wh`; by default, LeCun normal.
+        dtype: to compute in; by default, what the input and the weights promote to.
+        weight_dtype: in which the weights are stored.
+
+    Input:
+        `(x, h)`, where `x` is `(..., features)` and `h` is `(..., width)`.
+
+    Output:
+        The new `h`, twice: as the output, and as the carry.
+
+    Weights:
+        wx: `(features, 3 * width)`.
+        wh: `(width, 3 * width)`.
+        b: `(3 * width,)`, at first zeros.
+        b_candidate: `(width,)`, at first zeros. It is added to the candidate's part of `h @ wh`,
+            before the reset gate scales that.
+    """
 
     n_in = n_out = 2
 
@@ -106,7 +146,32 @@ class _Sequence(_Recurrent):
 class LSTM(_Sequence):
     """From `(..., time, features)` to `(..., time, width)`, starting from zeros.
 
-    With `initial_state` it takes `(x, (h, c))`; with `return_state` it gives the last `(h, c)`.
+    It has the weights of an `LSTMCell`.
+
+    Args:
+        width: the features of `h` and of `c`.
+        kernel_init: makes `wx`; by default, LeCun normal.
+        recurrent_init: makes `wh`; by default, LeCun normal.
+        initial_state: whether it also takes the `(h, c)` to start from.
+        return_state: whether it also gives the last `(h, c)`.
+        dtype: to compute in; by default, what the input and the weights promote to.
+        weight_dtype: in which the weights are stored.
+
+    Input:
+        `x`, of shape `(..., time, features)`. With `initial_state`, `(x, (h, c))`, where `h` and
+        `c` are `(..., width)`.
+
+    Output:
+        `y`, the `h` of every step: `(..., time, width)`. With `return_state`, `(y, (h, c))`.
+
+    Weights:
+        wx: `(features, 4 * width)`.
+        wh: `(width, 4 * width)`.
+        b: `(4 * width,)`, at first zeros.
+
+    >>> y, (h, c) = LSTM(4, return_state=True).output_signature(jnp.ones((2, 7, 3)))
+    >>> y.shape, h.shape
+    ((2, 7, 4), (2, 4))
     """
 
     def forward(self, scope: Scope, x: PyTree) -> PyTree:
@@ -116,7 +181,30 @@ class LSTM(_Sequence):
 class GRU(_Sequence):
     """From `(..., time, features)` to `(..., time, width)`, starting from zeros.
 
-    With `initial_state` it takes `(x, h)`; with `return_state` it also gives the last `h`.
+    It has the weights of a `GRUCell`.
+
+    Args:
+        width: the features of `h`.
+        kernel_init: makes `wx`; by default, LeCun normal.
+        recurrent_init: makes `wh`; by default, LeCun normal.
+        initial_state: whether it also takes the `h` to start from.
+        return_state: whether it also gives the last `h`.
+        dtype: to compute in; by default, what the input and the weights promote to.
+        weight_dtype: in which the weights are stored.
+
+    Input:
+        `x`, of shape `(..., time, features)`. With `initial_state`, `(x, h)`, where `h` is
+        `(..., width)`.
+
+    Output:
+        `y`, the `h` of every step: `(..., time, width)`. With `return_state`, `(y, h)`.
+
+    Weights:
+        wx: `(features, 3 * width)`.
+        wh: `(width, 3 * width)`.
+        b: `(3 * width,)`, at first zeros.
+        b_candidate: `(width,)`, at first zeros. It is added to the candidate's part of `h @ wh`,
+            before the reset gate scales that.
     """
 
     def forward(self, scope: Scope, x: PyTree) -> PyTree:

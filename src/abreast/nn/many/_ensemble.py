@@ -21,7 +21,28 @@ class Ensemble(Layer):
         n: the number of copies.
         in_axis: the axis of the input that gives each member its own, or one entry for each
             input. With None, all get the same.
-        chunk: as for `ab.map`, as are `memory`, `strategy` and `mesh`.
+        chunk: the most members to batch in one step, as for `ab.map`.
+        memory: a budget for scratch, in place of `chunk`, as for `ab.map`.
+        strategy: how the members run, as for `ab.map`.
+        mesh: the devices over which the members and their arrays are spread.
+
+    Input:
+        As for one member, with an axis of members wherever `in_axis` names one.
+
+    Output:
+        As for one member, with every array of shape `(members, ...)`.
+
+    Weights:
+        Those of `layer`, each of shape `(n, ...)`, under its name or else `layer`. In a list, equal
+        layers are one kind, and are stacked under the name or else the index of the first.
+
+    State:
+        Stacked as the weights are.
+
+    >>> from abreast import nn
+    >>> model = Ensemble(nn.Dense(2), n=3).init(np.ones((8, 5), np.float32))
+    >>> model.weights["layer/w"].shape, model(np.ones((8, 5), np.float32)).shape
+    ((3, 5, 2), (3, 8, 2))
     """
 
     has_members = True

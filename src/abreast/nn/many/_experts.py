@@ -19,9 +19,32 @@ from abreast.trees import PyTree
 class Experts(Layer):
     """A mixture of `n` experts (or of a list), with a learned router, on `(..., features)`.
 
-    An expert sees one vector, and may not write state. Each vector goes to its `top_k` experts,
-    weighted by the router's probabilities, which are renormalized if `top_k` is above 1. Read the
-    load-balancing loss with `nn.balance_loss`.
+    Each vector goes to its `top_k` experts, weighted by the router's probabilities, which are
+    renormalized if `top_k` is above 1.
+
+    Args:
+        expert: one layer; or with no `n`, a list with one layer for each expert. It sees one
+            vector, `(features,)`, and may not write state.
+        n: the number of copies.
+        top_k: how many experts each vector goes to.
+
+    Input:
+        `(..., features)`.
+
+    Output:
+        `(..., *shape)`, for each array of that shape that an expert gives.
+
+    Weights:
+        router: `(features, experts)`.
+        expert/...: those of `expert`, each of shape `(n, ...)`, or under its name if it has one.
+            In a list, equal layers are stacked under the name of the first, or `expert/<index>`.
+
+    State:
+        balance_loss: a scalar, from the last call. Read it with `nn.balance_loss`.
+
+    >>> from abreast import nn
+    >>> Experts(nn.Dense(3), n=4, top_k=2).output_signature(jnp.ones((2, 7, 5))).shape
+    (2, 7, 3)
     """
 
     has_members = True
@@ -72,6 +95,12 @@ def balance_loss(model: Model) -> jax.Array:
     """The load-balancing losses of all `Experts` in the call that returned `model`, summed.
 
     Each is `n` times the dot product of the experts' loads and mean probabilities: 1 when even.
+
+    Args:
+        model: as `Model.apply` returned it, with at least one `Experts`.
+
+    Returns:
+        A scalar, to scale and add to the loss.
     """
     losses = [x.sum() for path, x in model.state.items() if path.split("/")[-1] == BALANCE_LOSS]
     if not losses:

@@ -12,6 +12,26 @@ class Shared(Wrapper):
     """Inside a layer of many members: one copy of `layer`, with one set of draws, for all.
 
     It crosses the innermost such layer. On an input that all members share, it runs once.
+
+    Args:
+        layer: a layer, or a list for a `Serial`.
+
+    Input:
+        As for `layer`.
+
+    Output:
+        As for `layer`.
+
+    Weights:
+        Those of `layer`, with no member axis, under `shared` in the layer of many members. Outside
+        any such layer, they are under `layer`.
+
+    >>> from abreast import nn
+    >>> import jax
+    >>> net = nn.Ensemble([Shared(nn.Dense(4)), nn.Dense(2)], n=3)
+    >>> weights = net.init(jax.numpy.ones(5)).weights
+    >>> {path: w.shape for path, w in weights.items() if path.endswith("w")}
+    {'layer/1/w': (3, 4, 2), 'shared/layer/0/w': (5, 4)}
     """
 
     has_members = True

@@ -14,8 +14,28 @@ from abreast.trees import PyTree
 class MultiHead(Layer):
     """`num_heads` copies of `head`, which sees one example, with their results summed.
 
-    Every input has the batch on axis 0. State is kept for each example and head.
-    `num_parallel_heads` and `memory` are as for `ab.chunked_multihead_map`.
+    Args:
+        head: a layer, or a list for a `Serial`, on inputs with no batch axis.
+        num_heads: the number of copies, each with its own weights.
+        num_parallel_heads: the most pairs of an example and a head that are alive at once.
+        memory: a budget for scratch, in place of that, as for `ab.chunked_multihead_map`.
+
+    Input:
+        As for `head`, with every array of shape `(batch, ...)`.
+
+    Output:
+        As for `head`, summed over the heads, with every array of shape `(batch, ...)`.
+
+    Weights:
+        Those of `head`, each of shape `(num_heads, ...)`, under its name or else `head`.
+
+    State:
+        That of `head`, each array of shape `(batch, num_heads, ...)`, which fixes the batch size.
+
+    >>> from abreast import nn
+    >>> x = np.ones((2, 10, 6), np.float32)
+    >>> MultiHead(nn.AttentionHead(4), num_heads=3).init(x).weights["head/query"].shape
+    (3, 6, 4)
     """
 
     has_members = True

@@ -11,7 +11,30 @@ from abreast.trees import PyTree
 
 
 class Repeat(Layer):
-    """`n` copies of `block` in series, traced once. With `remat`, each is recomputed backwards."""
+    """`n` copies of `block` in series, traced once. With `remat`, each is recomputed backwards.
+
+    Args:
+        block: a layer, or a list for a `Serial`, whose outputs have the shapes and dtypes of its
+            inputs.
+        n: the number of copies, each with its own weights, state and draws.
+        remat: whether the backward pass recomputes each block, and stores only its input.
+
+    Input:
+        As for `block`.
+
+    Output:
+        That of the last block.
+
+    Weights:
+        Those of `block`, each of shape `(n, ...)`, under its name or else `block`.
+
+    State:
+        Stacked as the weights are.
+
+    >>> from abreast import nn
+    >>> Repeat(nn.Dense(5), 12).init(np.ones(5, np.float32)).weights["block/w"].shape
+    (12, 5, 5)
+    """
 
     has_members = True
 

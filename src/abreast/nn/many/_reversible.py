@@ -22,6 +22,28 @@ class Reversible(Layer):
 
     No activations are stored, so memory does not grow with `n`. Every block has its own weights,
     and dropout is replayed exactly. Inputs are recovered by subtraction, to rounding.
+
+    Args:
+        f: a layer, or a list for a `Serial`, from an array to one of the same shape.
+        g: likewise.
+        n: the number of blocks.
+
+    Input:
+        `(a, b)`, two arrays of one shape and dtype.
+
+    Output:
+        `(a, b)` after the last block.
+
+    Weights:
+        Those of `f` and `g`, each of shape `(n, ...)`, under their names or else `f` and `g`.
+
+    State:
+        Stacked as the weights are.
+
+    >>> from abreast import nn
+    >>> net = Reversible(nn.Dense(5), nn.Dense(5), n=12)
+    >>> net.init((jnp.ones(5), jnp.ones(5))).weights["f/w"].shape
+    (12, 5, 5)
     """
 
     has_members = True

@@ -23,7 +23,24 @@ def cond(
     false_fun: ScopeFunction,
     *operands: PyTree,
 ) -> PyTree:
-    """`lax.cond`. Both branches get their weights; only the one taken changes state."""
+    """`lax.cond`. Both branches get their weights; only the one taken changes state.
+
+    Args:
+        scope: the current scope.
+        pred: a scalar, which may be traced.
+        true_fun: `true_fun(scope, *operands)` runs if `pred` holds.
+        false_fun: runs otherwise, and must give the same structure, shapes and dtypes.
+        *operands: pytrees of arrays.
+
+    Returns:
+        The result of the branch taken.
+
+    >>> from abreast import nn
+    >>> def magnitude(scope, x):
+    ...     return nn.cond(scope, x < 0, lambda scope, x: -x, lambda scope, x: x, x)
+    >>> nn.transform(magnitude)(-3).item()
+    3
+    """
     branches = true_fun, false_fun
     return _branch(scope, branches, operands, lambda runs: lax.cond(pred, *runs, *operands))
 
@@ -31,7 +48,17 @@ def cond(
 def switch(
     scope: Scope, index: ArrayLike, branches: Sequence[ScopeFunction], *operands: PyTree
 ) -> PyTree:
-    """`lax.switch`. All branches get their weights; only the one taken changes state."""
+    """`lax.switch`. All branches get their weights; only the one taken changes state.
+
+    Args:
+        scope: the current scope.
+        index: an integer scalar, which may be traced. It is clamped to the branches.
+        branches: functions `(scope, *operands)` that give the same structure, shapes and dtypes.
+        *operands: pytrees of arrays.
+
+    Returns:
+        The result of the branch taken.
+    """
     return _branch(scope, branches, operands, lambda runs: lax.switch(index, runs, *operands))
 
 
@@ -72,7 +99,27 @@ def scan(
     *,
     split_rng: bool = True,
 ) -> tuple[PyTree, PyTree]:
-    """`lax.scan` of `f(scope, carry, x)`. Each step draws afresh, unless `split_rng` is False."""
+    """`lax.scan` of `f(scope, carry, x)`. Each step draws afresh, unless `split_rng` is False.
+
+    Args:
+        scope: the current scope.
+        f: gives `(carry, y)`. All steps have the same weights, and state passes between them.
+        init: the first carry.
+        xs: a pytree of arrays, with a row for each step.
+        length: the number of steps, if there is no `xs`.
+        reverse: whether to run from the last row to the first.
+        unroll: as for `lax.scan`.
+        split_rng: whether each step draws its own random numbers, or all draw the same.
+
+    Returns:
+        The last carry, and each `y` stacked on axis 0.
+
+    >>> from abreast import nn
+    >>> def running_sums(scope, xs):
+    ...     return nn.scan(scope, lambda scope, total, x: (total + x, total + x), 0, xs)[1]
+    >>> nn.transform(running_sums)(np.array([1, 2, 3])).tolist()
+    [1, 3, 6]
+    """
     lifted = lift(scope, f)
 
     def step(loop: _Loop, x: PyTree) -> tuple[_Loop, PyTree]:
@@ -95,7 +142,20 @@ def fori_loop(
     unroll: int | bool | None = None,
     split_rng: bool = True,
 ) -> PyTree:
-    """`lax.fori_loop` of `body_fun(scope, i, value)`."""
+    """`lax.fori_loop` of `body_fun(scope, i, value)`.
+
+    Args:
+        scope: the current scope.
+        lower: the first `i`.
+        upper: one more than the last `i`.
+        body_fun: gives the next value. State passes from step to step.
+        init_val: the first value.
+        unroll: as for `lax.fori_loop`.
+        split_rng: whether each step draws its own random numbers, or all draw the same.
+
+    Returns:
+        The last value.
+    """
     lifted = lift(scope, body_fun)
 
     def step(index: jax.Array, loop: tuple[Arrays, PyTree]) -> tuple[Arrays, PyTree]:
@@ -118,7 +178,18 @@ def while_loop(
     *,
     split_rng: bool = True,
 ) -> PyTree:
-    """`lax.while_loop`. `cond_fun(scope, value)` may read state, but not write it."""
+    """`lax.while_loop`. `cond_fun(scope, value)` may read state, but not write it.
+
+    Args:
+        scope: the current scope.
+        cond_fun: gives a boolean scalar: whether to take another step.
+        body_fun: `body_fun(scope, value)` gives the next value. State passes from step to step.
+        init_val: the first value.
+        split_rng: whether each step draws its own random numbers, or all draw the same.
+
+    Returns:
+        The first value for which `cond_fun` is False.
+    """
     body = lift(scope, body_fun)
     test = lift(scope, cond_fun, read_only="in the condition of nn.while_loop")
     stage(test.here, init_val)  # so that its inline layers come first, whatever JAX's order
@@ -133,7 +204,19 @@ def while_loop(
 def associative_scan(
     scope: Scope, fn: ScopeFunction, elems: PyTree, reverse: bool = False, axis: int = 0
 ) -> PyTree:
-    """`lax.associative_scan` of `fn(scope, a, b)`. State is read-only."""
+    """`lax.associative_scan` of `fn(scope, a, b)`. State is read-only.
+
+    Args:
+        scope: the current scope.
+        fn: an associative function. `a` and `b` are slices of `elems`, which keep `axis`.
+        elems: a pytree of arrays.
+        reverse: whether to combine from the end.
+        axis: the one to run along.
+
+    Returns:
+        A pytree like `elems`, whose element `k` combines all those up to `k`; or with `reverse`,
+        all those from `k` on.
+    """
     lifted = lift(scope, fn, read_only="inside nn.associative_scan")
     stage(lifted.here, elems, elems)  # for a single element, JAX would never call it
     calls = itertools.count()

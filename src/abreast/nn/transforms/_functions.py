@@ -27,7 +27,16 @@ def _wrapped(scope: Scope, fun: ScopeFunction, run: Callable[..., PyTree]) -> Ca
 
 
 def remat(scope: Scope, fun: ScopeFunction, **options: Any) -> Callable[..., PyTree]:
-    """`jax.checkpoint`: the backward pass recomputes `fun(scope, ...)`, with the same draws."""
+    """`jax.checkpoint`: the backward pass recomputes `fun(scope, ...)`, with the same draws.
+
+    Args:
+        scope: the current scope.
+        fun: takes a scope first.
+        **options: for `jax.checkpoint`, such as `policy`. Positions do not count the scope.
+
+    Returns:
+        A function that takes the other arguments of `fun`, and gives its result.
+    """
 
     def run(lifted: Lifted, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return jax.checkpoint(lambda *a, **k: lifted.here(*a, **k), **options)(*args, **kwargs)
@@ -38,13 +47,31 @@ def remat(scope: Scope, fun: ScopeFunction, **options: Any) -> Callable[..., PyT
 def named_call(
     scope: Scope, fun: ScopeFunction, *, name: str | None = None
 ) -> Callable[..., PyTree]:
-    """`jax.named_call`: names the operations of `fun(scope, ...)` in profiles."""
+    """`jax.named_call`: names the operations of `fun(scope, ...)` in profiles.
+
+    Args:
+        scope: the current scope.
+        fun: takes a scope first.
+        name: by default, that of `fun`. It does not change the paths of weights.
+
+    Returns:
+        A function that takes the other arguments of `fun`, and gives its result.
+    """
     name = name or getattr(fun, "__name__", "call")
     return jax.named_call(_wrapped(scope, fun, Lifted.here), name=name)
 
 
 def jit(scope: Scope, fun: ScopeFunction, **options: Any) -> Callable[..., PyTree]:
-    """`jax.jit`: compiles `fun(scope, ...)`. It is traced at every call, and compiled once."""
+    """`jax.jit`: compiles `fun(scope, ...)`. It is traced at every call, and compiled once.
+
+    Args:
+        scope: the current scope.
+        fun: takes a scope first.
+        **options: for `jax.jit`, such as `static_argnums`. Positions do not count the scope.
+
+    Returns:
+        A function that takes the other arguments of `fun`, and gives its result.
+    """
 
     def run(lifted: Lifted, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         def of_arrays(*arrays: PyTree) -> PyTree:
@@ -58,7 +85,19 @@ def jit(scope: Scope, fun: ScopeFunction, **options: Any) -> Callable[..., PyTre
 def value_and_grad(
     scope: Scope, fun: ScopeFunction, argnums: _Argnums = 0, has_aux: bool = False, **options: Any
 ) -> Callable[..., PyTree]:
-    """`jax.value_and_grad` of `fun(scope, ...)`. `argnums` does not count the scope."""
+    """`jax.value_and_grad` of `fun(scope, ...)`. `argnums` does not count the scope.
+
+    Args:
+        scope: the current scope.
+        fun: takes a scope first, and gives a scalar. Its changes to state are kept.
+        argnums: the position, or positions, of the arguments to differentiate.
+        has_aux: whether `fun` gives `(value, aux)`, of which only `value` is differentiated.
+        **options: for `jax.value_and_grad`.
+
+    Returns:
+        A function that takes the other arguments of `fun`, and gives `(value, gradient)`; or with
+        `has_aux`, `((value, aux), gradient)`.
+    """
 
     def run(lifted: Lifted, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         def with_state(*args: PyTree, **kwargs: PyTree) -> PyTree:
@@ -77,7 +116,24 @@ def value_and_grad(
 def grad(
     scope: Scope, fun: ScopeFunction, argnums: _Argnums = 0, has_aux: bool = False, **options: Any
 ) -> Callable[..., PyTree]:
-    """`jax.grad` of `fun(scope, ...)`. `argnums` does not count the scope."""
+    """`jax.grad` of `fun(scope, ...)`. `argnums` does not count the scope.
+
+    Args:
+        scope: the current scope.
+        fun: takes a scope first, and gives a scalar. Its changes to state are kept.
+        argnums: the position, or positions, of the arguments to differentiate.
+        has_aux: whether `fun` gives `(value, aux)`, of which only `value` is differentiated.
+        **options: for `jax.grad`.
+
+    Returns:
+        A function that takes the other arguments of `fun`, and gives the gradient; or with
+        `has_aux`, `(gradient, aux)`.
+
+    >>> from abreast import nn
+    >>> slope = nn.transform(lambda scope, x: nn.grad(scope, lambda scope, x: x**2)(x))
+    >>> slope(3.0).item()
+    6.0
+    """
 
     def call(*args: PyTree, **kwargs: PyTree) -> PyTree:
         value, gradient = value_and_grad(scope, fun, argnums, has_aux, **options)(*args, **kwargs)
@@ -99,8 +155,26 @@ def vmap(
 ) -> Callable[..., PyTree]:
     """`jax.vmap` of `fun(scope, ...)`. Weights and state are common to all items.
 
-    Each item draws its own random numbers, unless `split_rng` is False. State may be written only
-    with a value that is the same for all items.
+    State may be written only with a value that is the same for all items.
+
+    Args:
+        scope: the current scope.
+        fun: takes a scope first, and handles one item.
+        in_axes: as for `jax.vmap`, not counting the scope.
+        out_axes: as for `jax.vmap`.
+        axis_name: names the axis of the items, for collectives.
+        axis_size: the number of items, if no argument is mapped.
+        split_rng: whether each item draws its own random numbers, or all draw the same.
+        **options: for `jax.vmap`.
+
+    Returns:
+        A function that takes the other arguments of `fun` for all items, and stacks their results.
+
+    >>> from abreast import nn
+    >>> def each(scope, xs):
+    ...     return nn.vmap(scope, lambda scope, x: scope.run(nn.Dense(2), x))(xs)
+    >>> nn.transform(each).init(jax.numpy.ones((8, 5))).weights["Dense_0/w"].shape
+    (5, 2)
     """
     name = _ITEMS if axis_name is None else axis_name
 
