@@ -42,11 +42,12 @@ def table(run: Results, chosen: Sequence[int]) -> str:
     scores = {} if run.monitor is None else {run.monitor: run.scores}
     columns = [*run.hyper.items(), *scores.items(), *run.metrics.items()]
     unit, ends = _axis(run)
-    lengths = np.diff(ends, prepend=0) @ _has_run(run)
+    has_run = ~np.isnan(list(run.history.values())).all(axis=0)
+    lengths = np.diff(ends, prepend=0) @ has_run if run.history else [""] * len(run.scores)
     rows: list[list[object]] = [["member", *(name for name, _ in columns), f"{unit}s", "status"]]
     for i in chosen:
         values = [_short(values[i]) for _, values in columns]
-        rows.append([i, *values, lengths[i] if run.history else "", status.get(i, "")])
+        rows.append([i, *values, lengths[i], status.get(i, "")])
     more = len(run.scores) - len(chosen)
     return format_table(rows) + (f"\n... and {more} more" if more else "")
 
@@ -105,13 +106,6 @@ def _axis(run: Results) -> tuple[str, np.ndarray]:
     if run.steps is None:
         return "epoch", np.arange(1, len(run.history["loss"]) + 1)
     return "step", run.steps
-
-
-def _has_run(run: Results) -> np.ndarray:
-    has_run = np.zeros((len(_axis(run)[1]), len(run.scores)), bool)
-    for rows in run.history.values():
-        has_run |= ~np.isnan(rows)
-    return has_run
 
 
 def _short(value: np.ndarray) -> str:
