@@ -1,17 +1,22 @@
 """Checking the examples and rows that `fit` is given."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from abreast.trees import PyTree, describe, is_array
+
+# For each member, the indices of its examples, as the caller gives them.
+GivenRows = np.ndarray | jax.Array | Sequence[ArrayLike]
 
 
 def as_numeric(argument: str, tree: PyTree) -> PyTree:
     """With a NumPy array for each DataFrame, Series, tensor or other leaf with `__array__`."""
 
-    def converted(path: tuple[object, ...], leaf: PyTree) -> PyTree:
+    def converted(path: tuple[object, ...], leaf: Any) -> object:
         if isinstance(leaf, np.ndarray | jax.Array) or not hasattr(leaf, "__array__"):
             return leaf
         where, array = argument + jax.tree_util.keystr(path), np.asarray(leaf)
@@ -25,7 +30,7 @@ def as_numeric(argument: str, tree: PyTree) -> PyTree:
     return jax.tree.map_with_path(converted, tree)
 
 
-def _column(where: str, name: object, column: PyTree) -> np.ndarray:
+def _column(where: str, name: object, column: Any) -> np.ndarray:
     array = np.asarray(column)
     if not is_array(array):
         raise TypeError(
@@ -40,23 +45,24 @@ def count_examples(argument: str, data: PyTree) -> int:
     pairs = [(jax.tree_util.keystr(path), x) for path, x in jax.tree.leaves_with_path(data)]
     if not pairs:
         raise ValueError(f"`{argument}` holds no array. Give arrays with examples on axis 0.")
+    first_path, first = pairs[0]
     for path, array in pairs:
         if not is_array(array) or not array.ndim:
             raise TypeError(
                 f"{argument}{path} is {describe(array)}, but must be a numeric array with "
                 "examples on axis 0. Use np.asarray, and numbers for labels."
             )
-        if len(array) != len(pairs[0][1]):
+        if len(array) != len(first):
             raise ValueError(
-                f"{argument}{path} has {len(array)} examples but {argument}{pairs[0][0]} has "
-                f"{len(pairs[0][1])}; all arrays need the same number on axis 0."
+                f"{argument}{path} has {len(array)} examples but {argument}{first_path} has "
+                f"{len(first)}; all arrays need the same number on axis 0."
             )
-    if not len(pairs[0][1]):
+    if not len(first):
         raise ValueError(f"`{argument}` has no examples.")
-    return len(pairs[0][1])
+    return len(first)
 
 
-def checked_rows(argument: str, rows: PyTree, members: int, examples: int) -> list[np.ndarray]:
+def checked_rows(argument: str, rows: GivenRows, members: int, examples: int) -> list[np.ndarray]:
     """The indices of each member's examples."""
     table = np.asarray(rows) if hasattr(rows, "__array__") else rows
     is_listed = isinstance(table, Iterable) and getattr(table, "ndim", 1) > 0
