@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
-import numpy as np
 
 from abreast.mapping import Members, Strategy, checked_options
 from abreast.storage import FilePath
@@ -13,7 +12,8 @@ from abreast.support import checked_count
 from abreast.training._fit_identity import describe_fit
 from abreast.training._loop import Watch, start
 from abreast.training._run import Run, finished
-from abreast.training.driver import Epoch, Mode
+from abreast.training.data import GivenRows
+from abreast.training.driver import Epoch, Goal, Mode, Seeds
 from abreast.training.learning import (
     Hyper,
     LossFunction,
@@ -35,13 +35,13 @@ def fit(
     epochs: int,
     batch_size: int | Sequence[int] | None = None,
     steps_per_epoch: int | None = None,
-    rng: int | jax.Array | Sequence[jax.Array] = 0,
+    rng: Seeds = 0,
     hyper: Hyper | None = None,
-    rows: np.ndarray | jax.Array | Sequence[PyTree] | None = None,
+    rows: GivenRows | None = None,
     trainable: PathPredicate | None = None,
     validation: PyTree = None,
     validation_loss: LossFunction | None = None,
-    validation_rows: np.ndarray | jax.Array | Sequence[PyTree] | None = None,
+    validation_rows: GivenRows | None = None,
     validation_batch_size: int | None = None,
     predict: Predict | None = None,
     metrics: Mapping[str, Metric] | None = None,
@@ -96,8 +96,10 @@ def fit(
         mesh: its first axis splits the members over devices, and a second splits each batch.
 
     Returns:
-        A `Run`, with the trained members, their history and their scores.
+        A `Run`, with the trained members, their history of shape `(epochs, members)`, and their
+        scores.
 
+    >>> import numpy as np
     >>> import optax
     >>> members = Members([{"w": np.float32(0)}] * 2)
     >>> run = fit(members, lambda m, x, key: ((m["w"] - x) ** 2).mean(), optax.sgd, np.ones(4),
@@ -123,9 +125,7 @@ def fit(
         validation_batch_size=validation_batch_size,
         predict=predict,
         metrics=metrics,
-        monitor=monitor,
-        mode=mode,
-        patience=patience,
+        goal=Goal(monitor, mode, patience),
     )
     watch = Watch(callback, progress, checkpoint, checkpoint_every)
     setup = Setup(request, checked_options(chunk, memory, strategy, mesh, differentiable=False))

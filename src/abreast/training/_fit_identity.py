@@ -1,19 +1,12 @@
 """What makes a fit this fit, so that its checkpoint can tell it from another."""
 
 import functools
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from abreast.training.checkpoint import (
-    Description,
-    Probe,
-    digest,
-    first_member,
-    identity_in_format_1,
-)
+from abreast.training.checkpoint import Description, Probe, digest, identity_in_format_1
 from abreast.training.data import Arrays, Source, Stream
 from abreast.training.driver import Driver, Named
 from abreast.training.learning import FitCourse, Learner, Setup, offers
@@ -47,14 +40,12 @@ def describe_fit(setup: Setup, driver: Driver) -> Description:
     is_old_call = (
         len(driver.cohorts) == len(probes["loss"])
         and len(set(sizes)) == 1
-        and not (setup.metrics or setup.steps_per_epoch or setup.loss.names or request.monitor)
+        and not (setup.metrics or setup.steps_per_epoch or setup.loss.names or request.goal.monitor)
     )
-    old = driver, course.learners[0], setup.data, setup.validation, sizes[0]
-    in_format_1 = functools.partial(identity_in_format_1, *old) if is_old_call else None
+    old_identity = functools.partial(identity_in_format_1, setup, driver, course.learners[0])
+    in_format_1 = old_identity if is_old_call else None
     metrics = course.validation.first_scores if course.validation else {}
-    return Description(
-        driver, "fit", setup.keys, setup.hyper, settings, arrays, probes, metrics, in_format_1
-    )
+    return Description(driver, "fit", settings, arrays, probes, metrics, in_format_1)
 
 
 def _shapes(source: Source) -> str:
@@ -66,7 +57,7 @@ def _shapes(source: Source) -> str:
 
 def _probes(setup: Setup, course: FitCourse, number: int) -> dict[str, Probe]:
     learner, key = course.learners[number], jax.random.key(0)
-    arrays, hyper = first_member(learner.roles, setup.hyper)
+    arrays, hyper = setup.roster.first_member(learner.roles)
     named = _nudged(learner, arrays)
     batch = _batch(setup.data, learner.batch_size)
     gradient = jax.value_and_grad(learner.objective, has_aux=True)
@@ -86,9 +77,9 @@ def _probes(setup: Setup, course: FitCourse, number: int) -> dict[str, Probe]:
     return probes
 
 
-def _nudged(learner: Learner, arrays: Sequence[np.ndarray]) -> dict[str, PyTree]:
+def _nudged(learner: Learner, arrays: Named) -> Named:
     """With the weights moved a little, since at zero many changes of a loss do not show."""
-    named = dict(zip(learner.roles.names, arrays, strict=True))
+    named = dict(arrays)
     for name in learner.roles.named("weight"):
         weight = named[name]
         nudge = 0.03 * np.sin(np.arange(1, weight.size + 1)).reshape(weight.shape)

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from abreast.mapping import Members
-from abreast.training.driver import Named, trains_alone
+from abreast.training.driver import Named, rows_of, trains_alone
 from abreast.training.learning import (
     Hyper,
     OptimizerLike,
@@ -17,9 +17,8 @@ from abreast.training.learning import (
     checked_hyper,
     checked_optimizer,
     for_optax,
-    hyper_rows,
 )
-from abreast.trees import Kind, PyTree, flatten, is_inexact, kinds_of, take_rows, with_arrays
+from abreast.trees import Kind, PyTree, flatten, is_inexact, kinds_of, with_arrays
 
 
 def isolate(
@@ -34,6 +33,10 @@ def isolate(
     Args:
         optimizer: an optax transformation; with `hyper`, a factory such as `optax.adam`.
         hyper: for each argument of the factory, one value a member.
+
+    Returns:
+        A transformation whose `init` and `update` take `Members`, and whose updates are `Members`.
+        Its state is a tuple with an entry for each kind, whose arrays have a row for each member.
 
     >>> grads = Members([{"w": jnp.array(0.5)}, {"w": jnp.array(1000.0)}])
     >>> clip = isolate(optax.clip_by_global_norm(1.0))
@@ -56,7 +59,7 @@ def isolate(
     def init(params: Members) -> tuple[PyTree, ...]:
         return tuple(
             jax.vmap(own.init, axis_size=len(kind.members))(
-                _weights(kind, kind.arrays), hyper_rows(values, kind.members)
+                _weights(kind, kind.arrays), rows_of(values, kind.members)
             )
             for kind in kinds("params", params)
         )
@@ -68,22 +71,15 @@ def isolate(
         members = [None] * len(gradients) if params is None else kinds("params", params)
         functions = {name: value for name, value in extra.items() if _is_function(value)}
         arrays, states = [], []
-        for number, (kind, old_state, old) in enumerate(
-            zip(gradients, state, members, strict=True)
-        ):
+        triples = zip(gradients, state, members, strict=True)
+        for number, (kind, old_state, old) in enumerate(triples):
             rows = {n: _rows(x, number, kind) for n, x in extra.items() if n not in functions}
             axes = None if old is None else tuple(0 if flag else None for flag in old.stacked)
-            new, new_state = jax.vmap(
-                functools.partial(update_member, old, functions),
-                (axes, 0, 0, 0, 0),
-                axis_size=len(kind.members),
-            )(
-                () if old is None else tuple(old.arrays),
-                _weights(kind, kind.arrays),
-                old_state,
-                rows,
-                hyper_rows(values, kind.members),
-            )
+            one = functools.partial(update_member, old, functions)
+            each = jax.vmap(one, (axes, 0, 0, 0, 0), axis_size=len(kind.members))
+            old_arrays = () if old is None else tuple(old.arrays)
+            gradient, own_hyper = _weights(kind, kind.arrays), rows_of(values, kind.members)
+            new, new_state = each(old_arrays, gradient, old_state, rows, own_hyper)
             arrays.append(_with_zeros(kind, jax.tree.leaves(new)))
             states.append(new_state)
         return with_arrays(updates, arrays), tuple(states)
@@ -115,7 +111,7 @@ def _rows(value: PyTree, number: int, kind: Kind) -> PyTree:
     if isinstance(value, Members):
         own = kinds_of(value)[number]
         return _weights(own, own.arrays)
-    return jax.tree.map(functools.partial(take_rows, rows=kind.members), value)
+    return rows_of(value, kind.members)
 
 
 def _of_weights(

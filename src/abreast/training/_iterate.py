@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
-import numpy as np
 
 from abreast.mapping import Members, Strategy, checked_options
 from abreast.storage import FilePath
@@ -13,29 +12,20 @@ from abreast.support import checked_count
 from abreast.training._loop import Watch, start
 from abreast.training._run import Run, finished
 from abreast.training._stepper import StepCourse, StepFunction, Stepper, call_step
-from abreast.training.checkpoint import Description, Probe, first_member
+from abreast.training.checkpoint import Description, Probe
 from abreast.training.driver import (
     Cohort,
-    Constants,
     Driver,
     Epoch,
+    Goal,
     Ledger,
     Mode,
-    Named,
-    Placement,
-    checked_goal,
+    Roster,
+    Seeds,
     find_roles,
-    member_keys,
-    type_of_a_row,
 )
-from abreast.training.learning import (
-    Hyper,
-    accepted_names,
-    check_hyper_size,
-    checked_hyper,
-    hyper_rows,
-)
-from abreast.trees import PyTree, describe, kinds_of, listed, take_rows
+from abreast.training.learning import Hyper, accepted_names, check_hyper_size, checked_hyper
+from abreast.trees import Kind, PyTree, describe, kinds_of, listed
 
 _REPORTS = 100
 
@@ -46,7 +36,7 @@ def iterate(
     *,
     steps: int,
     report_every: int | None = None,
-    rng: int | jax.Array | Sequence[jax.Array] = 0,
+    rng: Seeds = 0,
     hyper: Hyper | None = None,
     monitor: str | None = None,
     mode: Mode = "min",
@@ -83,6 +73,7 @@ def iterate(
         A `Run` whose `members` are the last states. One that turns non-finite keeps its last good
         state, and is in `failed`.
 
+    >>> import numpy as np
     >>> def grow(state, key, *, rate):
     ...     return state * (1 + rate), {"size": state}
     >>> run = iterate(grow, [np.float32(1)] * 2, steps=2, hyper={"rate": [1, 2]}, progress=False)
@@ -94,39 +85,35 @@ def iterate(
     every = max(1, steps // _REPORTS) if report_every is None else report_every
     watch = Watch(callback, progress, checkpoint, checkpoint_every)
     options = checked_options(chunk, memory, strategy, mesh, differentiable=False)
-    values, keys = checked_hyper(hyper), member_keys(rng, len(members))
-    check_hyper_size(values, len(members))
-    steppers = _steppers(step, members, keys, values)
+    roster = Roster(members, rng, checked_hyper(hyper), options)
+    check_hyper_size(roster.hyper, len(members))
+    steppers = _steppers(step, roster)
     names = steppers[0].names
-    goal = checked_goal(names, monitor or ("loss" if "loss" in names else None), mode)
+    goal = Goal(monitor or ("loss" if "loss" in names else None), mode)
+    goal.check(names)
 
-    placement, cohorts = Placement.following(members, mesh), []
-    for stepper in steppers:
-        kind = stepper.roles.kind
-        constants = Constants({}, take_rows(keys, kind.members), hyper_rows(values, kind.members))
-        own = np.array(kind.members), list(kind.arrays), constants
-        cohorts.append(Cohort(stepper.roles, *own, lambda *_: (), False, options, placement))
+    cohorts = [Cohort(roster, s.roles, range(len(s.roles.kind.members))) for s in steppers]
     course = StepCourse(steppers, checked_count("report_every", every))
-    driver = Driver(members, cohorts, course, Ledger.empty(len(members), names, []), goal)
-    start(steps, driver, watch, functools.partial(_description, driver, steppers, keys, values))
+    driver = Driver(roster, cohorts, course, Ledger.empty(len(members), names, []), goal)
+    start(steps, driver, watch, functools.partial(_description, driver, steppers))
     return finished(driver, watch)
 
 
-def _steppers(step: StepFunction, members: Members, keys: jax.Array, hyper: Named) -> list[Stepper]:
+def _steppers(step: StepFunction, roster: Roster) -> list[Stepper]:
     if not callable(step):
         raise TypeError(f"`step` must be a function of (state, key), not {describe(step)}.")
-    for name in hyper.keys() - set(accepted_names(step, hyper)):
+    for name in roster.hyper.keys() - set(accepted_names(step, roster.hyper)):
         raise TypeError(f"Nothing takes hyper[{name!r}]. Give `step` a parameter of that name.")
-    types = jax.tree.map(type_of_a_row, (keys, hyper))
+    types = roster.types()
     names: list[str] = []
 
-    def call(*args: PyTree) -> PyTree:
-        arrays, report = call_step(step, *args)
+    def call(kind: Kind, *args: PyTree) -> PyTree:
+        arrays, report = call_step(step, kind, *args)
         names[:] = report  # in the user's order, which a traced dict loses
         return arrays, report
 
     steppers: list[Stepper] = []
-    for kind in kinds_of(members):
+    for kind in kinds_of(roster.members):
         roles = find_roles("step", functools.partial(call, kind), kind, types, lambda _: False)
         first = steppers[0].names if steppers else list(names)
         if set(names) != set(first):
@@ -138,12 +125,11 @@ def _steppers(step: StepFunction, members: Members, keys: jax.Array, hyper: Name
     return steppers
 
 
-def _description(
-    driver: Driver, steppers: Sequence[Stepper], keys: jax.Array, hyper: Named
-) -> Description:
+def _description(driver: Driver, steppers: Sequence[Stepper]) -> Description:
     probes = []
     for stepper in steppers:
-        arrays, own = first_member(stepper.roles, hyper)
+        arrays, hyper = driver.roster.first_member(stepper.roles)
         call = functools.partial(call_step, stepper.step, stepper.roles.kind)
-        probes.append(Probe(call, (arrays, jax.random.key(0), own), is_smooth=False))
-    return Description(driver, "iterate", keys, hyper, {}, {}, {"step": probes})
+        args = stepper.roles.ordered(arrays), jax.random.key(0), hyper
+        probes.append(Probe(call, args, is_smooth=False))
+    return Description(driver, "iterate", {}, {}, {"step": probes})

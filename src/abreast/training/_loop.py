@@ -11,12 +11,11 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from abreast.mapping import scratch_budget
 from abreast.storage import FilePath, resolve
 from abreast.support import checked_count
 from abreast.training._signals import Interruption
 from abreast.training.checkpoint import Checkpoints, Description
-from abreast.training.driver import Driver, Epoch, Lanes, warn
+from abreast.training.driver import Driver, Epoch, warn
 from abreast.trees import describe
 
 
@@ -47,33 +46,23 @@ class Watch:
 
 def start(total: int, driver: Driver, watch: Watch, description: Callable[[], Description]) -> None:
     """Runs a new driver, from its checkpoint if there is one."""
-    with _lanes_of(driver) as lanes:
-        driver.course.prepare(driver, lanes)
+    with contextlib.closing(driver.lanes):
+        driver.course.prepare(driver)
         checkpoints = None
         if watch.checkpoint is not None:
-            checkpoints = Checkpoints(watch.checkpoint, description(), lanes)
-        _run_until(total, driver, lanes, watch, checkpoints)
+            checkpoints = Checkpoints(watch.checkpoint, description())
+        run_until(total, driver, watch, checkpoints)
 
 
-def go_on(total: int, driver: Driver, watch: Watch) -> None:
-    with _lanes_of(driver) as lanes:
-        _run_until(total, driver, lanes, watch, None)
-
-
-def _lanes_of(driver: Driver) -> contextlib.closing[Lanes]:
-    budget = scratch_budget(driver.cohorts[0].options, driver.placement.backend)
-    return contextlib.closing(Lanes(budget))
-
-
-def _run_until(
-    total: int, driver: Driver, lanes: Lanes, watch: Watch, checkpoints: Checkpoints | None
+def run_until(
+    total: int, driver: Driver, watch: Watch, checkpoints: Checkpoints | None = None
 ) -> None:
     """Runs epochs until `total` units are done, or no member is left."""
     interruption, is_interrupted, placement = Interruption(), False, driver.placement
     with contextlib.ExitStack() as stack:
         if checkpoints:
             stack.enter_context(interruption.deferring())
-            stack.enter_context(checkpoints.opened(driver, total))
+            stack.enter_context(checkpoints.opened(total))
         ledger, saved_at = driver.ledger, time.monotonic()
         ledger.plan(total, driver.course.every)
         is_shown = watch.progress and jax.process_index() == 0
@@ -90,11 +79,11 @@ def _run_until(
         fastest = np.inf  # of the epochs, since the first one compiles too
         while not is_over() and not is_interrupted:
             began, was_active = time.monotonic(), ledger.is_active
-            is_complete = driver.train_epoch(lanes, must_pause)
+            is_complete = driver.train_epoch(must_pause)
             if failed := np.flatnonzero(was_active & ledger.failed).tolist():
                 _warn_of_failures(failed, driver)
             if is_complete:
-                ledger.close_epoch(driver.course.measure(driver, lanes), driver.goal)
+                ledger.close_epoch(driver.course.measure(driver), driver.goal)
                 seconds = time.monotonic() - began
                 _show(driver, bar)
                 if watch.callback is not None:
@@ -105,11 +94,9 @@ def _run_until(
                 fastest = min(seconds, fastest)
             if checkpoints:
                 is_due = watch.is_save_due(ledger.epoch, time.monotonic() - saved_at)
-                is_interrupted, is_due = placement.on_any_host(
-                    [interruption.is_requested(), is_due]
-                )
+                is_interrupted, is_due = placement.on_any_host(interruption.is_requested(), is_due)
                 if is_due or is_interrupted or is_over():
-                    checkpoints.save(driver)
+                    checkpoints.save()
                     saved_at = time.monotonic()
     if is_interrupted or interruption.is_requested():
         interruption.act(f"Saved to {watch.checkpoint}; the same call resumes.")
@@ -131,8 +118,8 @@ def _show(driver: Driver, bar: "tqdm[NoReturn]") -> None:
     if not bar.disable:
         medians = {}
         for name, rows in ledger.history.items():
-            values = rows[ledger.epoch - 1]
-            if np.isfinite(values).any():
-                medians[f"median_{name}"] = np.median(values[np.isfinite(values)])
+            latest = rows[ledger.epoch - 1]
+            if (finite := latest[np.isfinite(latest)]).size:
+                medians[f"median_{name}"] = np.median(finite)
         bar.set_postfix({"members": int(ledger.is_active.sum()), **medians}, refresh=False)
     bar.update(ledger.done - bar.n)

@@ -1,8 +1,9 @@
 """What `fit` and `iterate` return."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
@@ -12,17 +13,16 @@ from abreast.mapping import Members
 from abreast.storage import FilePath
 from abreast.support import checked_count
 from abreast.training import _reports
-from abreast.training._loop import Watch, go_on
+from abreast.training._loop import Watch, run_until
 from abreast.training._reports import Results
-from abreast.training.driver import Driver, _gathering, warn
+from abreast.training.driver import Driver, optimizer_state_of, warn
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
 
-@dataclasses.dataclass(frozen=True)
-class _Paused:
+class _Paused(NamedTuple):
     """What a run needs to go on."""
 
     driver: Driver
@@ -41,7 +41,7 @@ class Run(Results):
             metrics. From `iterate`: the mean of each reported number, with a row for each report.
         failed: the members that stopped being finite.
         stopped: the members that ran out of patience, or that a callback stopped.
-        hyper: each member's hyperparameters, after any changes by a callback.
+        hyper: for each name, an array with a row for each member, after any changes by a callback.
         scores: for each member, `monitor` in its last epoch, or with `patience` in its best. NaN if
             it has none.
         plan: how the epochs ran; None if none did.
@@ -58,12 +58,22 @@ class Run(Results):
 
     @property
     def ranking(self) -> list[int]:
-        """The indices of the members, from the best score."""
+        """The indices of the members, from the best score.
+
+        Members with no score come last, and ties keep their order.
+        """
         scores = -self.scores if self.mode == "max" else self.scores
         return [int(i) for i in np.argsort(scores, kind="stable")]
 
     def best(self, k: int = 1) -> Members:
-        """The `k` members with the best scores, best first."""
+        """The `k` members with the best scores, best first.
+
+        Args:
+            k: how many; at most the number of members that have a score.
+
+        Returns:
+            A `Members` of length `k`.
+        """
         if self.monitor is None:
             raise ValueError(
                 f"Nothing ranks these members. Give `iterate` one of {list(self.history)} as "
@@ -75,24 +85,52 @@ class Run(Results):
         return self.members[self.ranking[:k]]
 
     def table(self, k: int | None = None) -> str:
-        """The members, or the best `k`, with their hyperparameters, scores and metrics."""
+        """The members, or the best `k`, with their hyperparameters, scores and metrics.
+
+        Args:
+            k: how many members to show; by default all.
+
+        Returns:
+            Text with a heading and a line for each member, best first.
+        """
         return _reports.table(self, self.ranking[: None if k is None else checked_count("k", k)])
 
     def plot(self, path: FilePath | None = None) -> "Figure":
-        """A figure of the history, coloured by hyperparameters, and saved to any `path`."""
+        """A figure of the history, coloured by hyperparameters, and saved to any `path`.
+
+        Args:
+            path: a file, whose suffix gives the format. Missing folders are made.
+
+        Returns:
+            A Matplotlib figure with a panel for each entry of `history`, and in each a line for
+            each member.
+        """
         return _reports.plot(self, path)
 
     def to_frame(self) -> "DataFrame":
-        """A pandas table of `hyper` and `history`, with a row for each member and epoch."""
+        """A pandas table of `hyper` and `history`, with a row for each member and epoch.
+
+        Returns:
+            A DataFrame with the columns "member" and "epoch" (from 0), or from `iterate` "step"
+            (the steps done), and then one for each name. A name that clashes gets the prefix
+            "hyper." or "history.".
+        """
         return _reports.frame(self)
 
     def optimizer_state(self, index: int) -> optax.OptState:
-        """That member's optax state after its last step."""
+        """That member's optax state after its last step.
+
+        Args:
+            index: which member, from 0.
+
+        Returns:
+            The state as its optimizer holds it for one member, with no member axis.
+        """
         paused = self._paused("optimizer_state")
         if self.steps is not None:
             raise ValueError("`iterate` has no optimizer of its own. Look in run.members.")
         with jax.enable_x64(paused.is_x64):
-            return _gathering.optimizer_state(paused.driver.cohort_of("index", index), index)
+            return optimizer_state_of(paused.driver.cohort_of("index", index), index)
 
     def resume(self, epochs: int, only: int | Iterable[int] | None = None) -> "Run":
         """Goes on as if never paused, with the same callback. It writes no checkpoint.
@@ -113,7 +151,8 @@ class Run(Results):
             if epochs and not ledger.is_active.any():
                 warn("Nothing is left to resume: the chosen members have all failed or stopped.")
             driver.tidy(0)
-            go_on(ledger.done + epochs * driver.course.every, driver, paused.watch)
+            with contextlib.closing(driver.lanes):
+                run_until(ledger.done + epochs * driver.course.every, driver, paused.watch)
             return finished(driver, paused.watch)
 
     def __repr__(self) -> str:
@@ -145,7 +184,7 @@ def finished(driver: Driver, watch: Watch) -> Run:
         history={name: rows.copy() for name, rows in ledger.history.items()},
         failed=np.flatnonzero(ledger.failed).tolist(),
         stopped=np.flatnonzero(ledger.stopped).tolist(),
-        hyper=_gathering.gathered_hyper(driver.cohorts),
+        hyper=driver.hyper(),
         scores=np.full(len(ledger.failed), np.nan) if monitor is None else ledger.scores(monitor),
         plan=driver.plan(),
         monitor=monitor,

@@ -15,19 +15,15 @@ from abreast.training.driver import (
     Common,
     Constants,
     Driver,
-    Lanes,
     Ledger,
     Named,
     Part,
     Roles,
     State,
-    arrays_after,
     as_reported,
-    cast_like,
     mean_over_steps,
-    select,
 )
-from abreast.training.learning import explaining_traces
+from abreast.training.learning import arrays_after, explaining_traces
 from abreast.trees import Kind, PyTree, describe, is_array, is_inexact, is_key, is_number
 
 StepFunction = Callable[..., tuple[PyTree, Mapping[str, jax.typing.ArrayLike]]]
@@ -35,7 +31,7 @@ _ADVICE = "Make each number that changes an array, as in jnp.asarray(0), from th
 
 
 def call_step(
-    step: StepFunction, kind: Kind, arrays: Sequence[PyTree], key: jax.Array, hyper: Named
+    step: StepFunction, kind: Kind, arrays: Sequence[object], key: jax.Array, hyper: Named
 ) -> tuple[list[jax.Array], Named]:
     """The member's arrays after one step, and the numbers that it reports."""
     with explaining_traces("step", list(hyper), "Use jnp.where or lax.cond in place of `if`"):
@@ -63,7 +59,7 @@ class Stepper:
 
     roles: Roles
     step: StepFunction
-    names: Sequence[str]
+    names: list[str]
 
     def __call__(
         self, state: State, constants: Constants, common: Common
@@ -72,9 +68,8 @@ class Stepper:
             arrays = self.roles.ordered(common.shared, constants.arrays, state.arrays)
             key = jax.random.fold_in(constants.key, number)
             after, report = call_step(self.step, self.roles.kind, arrays, key, constants.hyper)
-            new = cast_like(self.roles.pick(after, "state"), state.arrays)
-            is_frozen = state.is_frozen | _turns_non_finite(state.arrays, new)
-            state = state._replace(arrays=select(is_frozen, state.arrays, new), is_frozen=is_frozen)
+            new = self.roles.pick(after, "state")
+            state = state.advanced(new, {}, _turns_non_finite(state.arrays, new))
             return state, as_reported(jnp.array([report[name] for name in self.names]))
 
         start, stop = common.position
@@ -91,14 +86,14 @@ class StepCourse:
     unit: str = "step"
     is_streamed: bool = False
 
-    def prepare(self, driver: Driver, lanes: Lanes) -> None:
-        driver.prepare(lanes, functools.partial(self._calls, self.every), repeats=self.every)
+    def prepare(self, driver: Driver) -> None:
+        driver.prepare(functools.partial(self._calls, self.every), repeats=self.every)
         driver.begin()
 
     def parts(self, ledger: Ledger) -> AbstractContextManager[Iterable[Part]]:
         return contextlib.nullcontext([functools.partial(self._calls, ledger.length)])
 
-    def measure(self, driver: Driver, lanes: Lanes) -> dict[str, np.ndarray]:
+    def measure(self, driver: Driver) -> dict[str, np.ndarray]:
         return {}
 
     def _calls(self, steps: int, number: int, done: int) -> list[Call]:

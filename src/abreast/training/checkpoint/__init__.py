@@ -2,4 +2,4 @@
 
 from abreast.training.checkpoint._folder import Checkpoints
 from abreast.training.checkpoint._format_1 import identity_in_format_1
-from abreast.training.checkpoint._identity import Description, Probe, digest, first_member
+from abreast.training.checkpoint._identity import Description, Probe, digest

@@ -6,24 +6,19 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
 
 from abreast.storage import FilePath, resolve
 from abreast.support import needs_extra
-from abreast.training.checkpoint._format_1 import (
-    compare_in_format_1,
-    restore_format_1,
-    steps_in_format_1,
-    unpacked,
-)
+from abreast.training.checkpoint._format_1 import compare_in_format_1, restore_format_1, unpacked
 from abreast.training.checkpoint._format_2 import Saved, restore, snapshot, verify
-from abreast.training.checkpoint._identity import Comparison, Description, Identity, Json
+from abreast.training.checkpoint._identity import Comparison, Description, Identity, Record
 from abreast.training.checkpoint._orbax import Orbax
-from abreast.training.driver import Driver, Lanes, warn
+from abreast.training.driver import on_any_process, warn
 
+T = TypeVar("T")
 FORMAT = 2
 _MANIFEST, _PARTIAL, _LOCK = "abreast_run.json", ".abreast_run.json", ".abreast_run.lock"
 _IGNORED = {_PARTIAL, _LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
@@ -32,15 +27,15 @@ _KEPT = 2
 
 
 class Checkpoints:
-    def __init__(self, folder: FilePath, description: Description, lanes: Lanes) -> None:
+    def __init__(self, folder: FilePath, description: Description) -> None:
         self._folder, self._description, self._orbax = resolve(folder), description, Orbax()
-        self._identity = Identity(description, lanes)
-        self._new_manifest: Json = None
+        self._driver, self._identity = description.driver, Identity(description)
+        self._new_manifest: Record | None = None
         self._good: list[Path] = []
         self._number = 0
 
     @contextlib.contextmanager
-    def opened(self, driver: Driver, total: int) -> Iterator[None]:
+    def opened(self, total: int) -> Iterator[None]:
         """Takes the folder, and brings the driver to its last save. A refusal changes nothing."""
         manifest = self._checked_manifest()
         with self._locked(), contextlib.closing(self._orbax):
@@ -51,20 +46,20 @@ class Checkpoints:
             if manifest is None:
                 self._write_manifest()
             else:
-                self._restore(driver, manifest["format"], total)
+                self._restore(manifest["format"], total)
             yield
             self._orbax.wait()
             if self._number:
                 self._prune()
 
-    def save(self, driver: Driver) -> None:
+    def save(self) -> None:
         """Starts a write, which goes on in the background."""
-        arrays = snapshot(driver)
+        arrays = snapshot(self._driver)
         self._orbax.wait()
         self._prune()
         self._number = self._number or max(map(_number, self._saves()), default=0)
         self._number += 1
-        _on_any_process(False)  # all have counted before one writes
+        on_any_process(False)  # all have counted before one writes
         self._good.append(self._folder / f"save-{self._number}")
         self._orbax.write(self._good[-1], arrays)
         if self._new_manifest is not None:  # the folder changes format only once a save is whole
@@ -72,14 +67,14 @@ class Checkpoints:
             self._write_manifest()
             del self._good[:-1]
 
-    def _checked_manifest(self) -> Json:
+    def _checked_manifest(self) -> Record | None:
         """That of this very run, or None if the folder is free."""
         folder, path = self._folder, self._folder / _MANIFEST
         is_claimed = path.is_file()
         is_foreign = folder.is_file() or (
             folder.exists() and any(file.name not in _IGNORED for file in folder.iterdir())
         )
-        _on_any_process(False)  # all have looked before one writes
+        on_any_process(False)  # all have looked before one writes
         if not is_claimed:
             if is_foreign:
                 raise ValueError(
@@ -87,7 +82,7 @@ class Checkpoints:
                 )
             return None
         try:
-            manifest = json.loads(path.read_bytes())
+            manifest: Record = json.loads(path.read_bytes())
             comparison = self._compare(manifest)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError) as error:
             raise ValueError(
@@ -108,7 +103,7 @@ class Checkpoints:
             )
         return manifest
 
-    def _compare(self, manifest: Json) -> Comparison:
+    def _compare(self, manifest: object) -> Comparison:
         if (version := _entry(manifest, "format", int)) > FORMAT:
             raise ValueError(f"{self._folder} has checkpoint format {version}. Upgrade abreast.")
         saved = _entry(manifest, "run", dict)
@@ -132,7 +127,7 @@ class Checkpoints:
                     stack.enter_context(filelock.FileLock(self._folder / _LOCK, timeout=0))
                 except filelock.Timeout:
                     is_taken = True
-            if _on_any_process(is_taken):
+            if on_any_process(is_taken)[0]:
                 raise ValueError(
                     f"`checkpoint` is {self._folder}, which another run is using. Wait for that to "
                     "end, or give another folder."
@@ -145,8 +140,8 @@ class Checkpoints:
             (self._folder / _PARTIAL).replace(self._folder / _MANIFEST)
         self._new_manifest = None
 
-    def _restore(self, driver: Driver, version: int, total: int) -> None:
-        paths = self._saves() if version == FORMAT else steps_in_format_1(self._folder)
+    def _restore(self, version: int, total: int) -> None:
+        paths = self._saves("save-" if version == FORMAT else "")
         problems = []
         while paths:
             try:
@@ -158,8 +153,9 @@ class Checkpoints:
             raise ValueError(f"{'; '.join(problems)}. No good save is left; give another folder.")
         if not paths:
             return
-        (restore if version == FORMAT else restore_format_1)(saved, driver)
-        ledger, unit = driver.ledger, driver.course.unit
+        restore_saved = restore if version == FORMAT else restore_format_1
+        restore_saved(saved, self._driver)
+        ledger, unit = self._driver.ledger, self._driver.course.unit
         if ledger.done + bool(ledger.batch) > total:
             raise ValueError(
                 f"{self._folder} has done {ledger.done} {unit}s, but `{unit}s` is {total}."
@@ -175,9 +171,9 @@ class Checkpoints:
         verify(saved)
         return saved
 
-    def _saves(self) -> list[Path]:
-        """The complete ones, from the oldest."""
-        paths = [path for path in self._folder.iterdir() if re.fullmatch(r"save-\d+", path.name)]
+    def _saves(self, prefix: str = "save-") -> list[Path]:
+        """The complete ones, from the oldest. Format 1 numbers them with no prefix."""
+        paths = [p for p in self._folder.iterdir() if re.fullmatch(rf"{prefix}\d+", p.name)]
         return sorted(paths, key=_number)
 
     def _prune(self) -> None:
@@ -188,22 +184,15 @@ class Checkpoints:
                 is_save = re.fullmatch(r"(save-)?\d+(\.orbax-checkpoint-tmp.*)?", path.name)
                 if is_save and path.is_dir() and path not in self._good:
                     shutil.rmtree(path)
-        _on_any_process(False)
+        on_any_process(False)
 
 
-def _entry(manifest: Json, key: str, expected: type) -> Json:
+def _entry(manifest: object, key: str, expected: type[T]) -> T:
     """One of the wrong type counts as missing."""
-    if not isinstance(manifest, dict) or not isinstance(manifest.get(key), expected):
-        raise KeyError(key)
-    return manifest[key]
+    if isinstance(manifest, dict) and isinstance(value := manifest.get(key), expected):
+        return value
+    raise KeyError(key)
 
 
 def _number(save: Path) -> int:
     return int(save.name.removeprefix("save-"))
-
-
-def _on_any_process(flag: bool) -> bool:
-    """It is also a barrier."""
-    if jax.process_count() == 1:
-        return flag
-    return bool(multihost_utils.process_allgather(np.array(flag)).any())

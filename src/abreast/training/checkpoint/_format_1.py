@@ -5,24 +5,17 @@ and then their bytes. Arrays are named by position, and the manifest's keys are 
 """
 
 import json
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from abreast.training.checkpoint._format_2 import Saved, load, named_arrays, saved_names
-from abreast.training.checkpoint._identity import Comparison, Json, digest, first_member, projection
+from abreast.training.checkpoint._identity import Comparison, Record, digest, projection
 from abreast.training.data import Source, Stream
 from abreast.training.driver import Cohort, Driver, Named, joined
-from abreast.training.learning import Learner
+from abreast.training.learning import Learner, Setup
 from abreast.trees import PyTree, describe, kinds_of, to_host
-
-
-def steps_in_format_1(folder: Path) -> list[Path]:
-    """From the oldest."""
-    steps = [path for path in folder.iterdir() if path.name.isdigit()]
-    return sorted(steps, key=lambda path: int(path.name))
 
 
 def unpacked(run: np.ndarray) -> Saved:
@@ -54,11 +47,11 @@ def restore_format_1(saved: Saved, driver: Driver) -> None:
         load(cohort, named, ledger)
 
 
-def compare_in_format_1(saved: Json, identity: Json) -> Comparison:
-    def differs(old: Json, new: Json, tolerance: float = 1e-3) -> bool:
+def compare_in_format_1(saved: Record, identity: Record) -> Comparison:
+    def differs(old: object, new: object, tolerance: float = 1e-3) -> bool:
         if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
             return not np.allclose(old, new, rtol=tolerance, atol=0, equal_nan=True)
-        return bool(old != new)
+        return old != new
 
     changes = [
         f"{name} ({old} there, {identity[name]} here)" if type(old) is int else name
@@ -69,14 +62,9 @@ def compare_in_format_1(saved: Json, identity: Json) -> Comparison:
     return Comparison(changes, ["`loss`"] if is_doubtful else [])
 
 
-def identity_in_format_1(
-    driver: Driver,
-    learner: Learner,
-    data: Source,
-    validation: Source | None,
-    batch_size: int | None,
-) -> Json:
+def identity_in_format_1(setup: Setup, driver: Driver, learner: Learner) -> Record:
     """What that format's manifest would hold for this fit. `learner` is the first kind's."""
+    data, validation, batch_size = setup.data, setup.validation, setup.batch_sizes[0]
     wholes = [joined(cohort.blocks) for cohort in driver.cohorts]
     constants, shapes = [whole.constants for whole in wholes], []
     for cohort, whole, own in zip(driver.cohorts, wholes, constants, strict=True):
@@ -84,15 +72,15 @@ def identity_in_format_1(
         described = [describe(named[name]) for name in _order(cohort)]
         shapes.append(", ".join([*cohort.roles.each, *described]))
 
-    def sketch(source: Source) -> Json:
+    def sketch(source: Source) -> str | list[float]:
         if isinstance(source, Stream):
             return ", ".join(f"{x.dtype}{x.shape[1:]}" for x in jax.tree.leaves(source.sample))
         return _sketch(source.sample)
 
     return {
-        "the number of members": len(driver.initial),
+        "the number of members": len(driver.roster),
         "the shapes of the members or of their optimizer": ";".join(shapes),
-        "the initial weights": _sketch([kind.arrays for kind in kinds_of(driver.initial)]),
+        "the initial weights": _sketch([kind.arrays for kind in kinds_of(driver.roster.members)]),
         "`rng`": digest([own.key for own in constants]),
         "`hyper`": _sketch([own.hyper for own in constants]),
         "`rows`": digest(jax.tree.leaves([(own.rows, own.validation_rows) for own in constants])),
@@ -101,7 +89,7 @@ def identity_in_format_1(
         "`validation`": validation and sketch(validation),
         "`batch_size`": batch_size,
         "`patience`": driver.goal.patience,
-        **_behaviour(learner, data, batch_size, constants[0].hyper),
+        **_behaviour(setup, learner, constants[0].hyper),
     }
 
 
@@ -125,10 +113,10 @@ def _sketch(tree: PyTree) -> list[float]:
     return [projection(to_host(leaf).reshape(-1).real)[0] for leaf in jax.tree.leaves(tree)]
 
 
-def _behaviour(learner: Learner, data: Source, batch_size: int | None, hyper: Named) -> Json:
+def _behaviour(setup: Setup, learner: Learner, hyper: Named) -> Record:
     """The results of `loss` and `optimizer` for the first member, on fixed inputs."""
-    batch = jax.tree.map(lambda x: x[: batch_size or 32], data.sample)
-    if isinstance(data, Stream):
+    batch = jax.tree.map(lambda x: x[: setup.batch_sizes[0] or 32], setup.data.sample)
+    if isinstance(setup.data, Stream):
         batch = jax.tree.map(jnp.ones_like, batch)
     own = {name: values[0] for name, values in hyper.items()}
 
@@ -149,7 +137,7 @@ def _behaviour(learner: Learner, data: Source, batch_size: int | None, hyper: Na
 
         return [loss], two_steps(1.0, -3.0), two_steps(0.0, 0.0)
 
-    arrays = dict(zip(learner.roles.names, first_member(learner.roles, {})[0], strict=True))
+    arrays, _ = setup.roster.first_member(learner.roles)
     with jax.default_matmul_precision("highest"):
         results = jax.tree.map(float, probe(arrays, batch))
     return dict(zip(("`loss`", "`optimizer`", "weight decay"), results, strict=True))

@@ -9,23 +9,13 @@ One process saves each cohort as one block. A run resumes on any number of devic
 """
 
 import dataclasses
-import itertools
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import jax
 import numpy as np
 
-from abreast.training.driver import (
-    Block,
-    Cohort,
-    Driver,
-    Ledger,
-    Named,
-    array_names,
-    joined,
-    rows_in_order,
-)
+from abreast.training.driver import Block, Cohort, Driver, Ledger, array_names, joined, joined_rows
 from abreast.trees import PyTree
 
 Saved = dict[str, np.ndarray]
@@ -36,10 +26,10 @@ class Damaged(Exception):
     """What was read is not what was written."""
 
 
-def snapshot(driver: Driver) -> dict[str, PyTree]:
+def snapshot(driver: Driver) -> PyTree:
     """In arrays that no later step changes. Orbax takes no empty ones."""
     ledger, is_shared_out = driver.ledger, driver.placement.spans_hosts
-    arrays: Named = {}
+    arrays: dict[str, jax.Array | np.ndarray] = {}
     record = {f"ledger.{name}": np.array(getattr(ledger, name)) for name in _FIELDS}
     for name, rows in zip(array_names(ledger.history), ledger.history.values(), strict=True):
         record[f"history.{name}"] = rows[: ledger.epoch].copy()
@@ -77,19 +67,12 @@ def restore(saved: Saved, driver: Driver) -> None:
     for plain, name in zip(array_names(ledger.history), list(ledger.history), strict=True):
         ledger.history[name] = saved.get(f"history.{plain}", ledger.history[name])
     for c, cohort in enumerate(driver.cohorts):
-        numbers = itertools.count()
-        prefixes = itertools.takewhile(
-            lambda prefix: f"ledger.{prefix}" in saved, (f"cohort{c}.block{b}" for b in numbers)
-        )
-        blocks = {prefix: _under(f"{prefix}.", saved) for prefix in prefixes}
-        members = np.concatenate([saved[f"ledger.{prefix}"] for prefix in blocks])
-        rows = rows_in_order(members)
-        parts = list(blocks.values())
-        named = {name: np.concatenate([part[name] for part in parts])[rows] for name in parts[0]}
-        load(cohort, named, ledger)
+        names = [name for name in _under("ledger.", saved) if name.startswith(f"cohort{c}.")]
+        blocks = [(saved[f"ledger.{name}"], _under(f"{name}.", saved)) for name in names]
+        load(cohort, joined_rows(blocks), ledger)
 
 
-def named_arrays(block: Block) -> dict[str, PyTree]:
+def named_arrays(block: Block) -> PyTree:
     """All of a block that a step or a callback may change."""
     named = {"is_frozen": block.state.is_frozen}
     for part, arrays in _parts(block).items():
@@ -97,13 +80,13 @@ def named_arrays(block: Block) -> dict[str, PyTree]:
     return named
 
 
-def saved_names(part: str, arrays: Named) -> dict[str, str]:
+def saved_names(part: str, arrays: Iterable[str]) -> dict[str, str]:
     names = sorted(arrays)
     plain = array_names(names) if part == "hyper" else names  # the rest are plain already
     return {name: f"{part}.{each}" for name, each in zip(names, plain, strict=True)}
 
 
-def load(cohort: Cohort, named: dict[str, PyTree], ledger: Ledger) -> None:
+def load(cohort: Cohort, named: Saved, ledger: Ledger) -> None:
     """Puts arrays with a row for each member, named as `named_arrays` does, into the cohort."""
     whole = joined(cohort.blocks)
     for part, arrays in _parts(whole).items():
@@ -114,7 +97,7 @@ def load(cohort: Cohort, named: dict[str, PyTree], ledger: Ledger) -> None:
     cohort.has_new_frozen_arrays = any(name.startswith("frozen.") for name in named)
 
 
-def _parts(block: Block) -> dict[str, Named]:
+def _parts(block: Block) -> dict[str, PyTree]:
     return {
         "member": block.state.arrays,
         "optimizer": block.state.optimizer,
@@ -124,7 +107,7 @@ def _parts(block: Block) -> dict[str, Named]:
     }
 
 
-def _filled(named: Mapping[str, PyTree]) -> dict[str, PyTree]:
+def _filled(named: PyTree) -> PyTree:
     return {name: array for name, array in named.items() if array.size}
 
 
@@ -154,10 +137,8 @@ def _on_each_host(named: Mapping[str, jax.Array]) -> jax.Array:
     """The checksums of the rows, each found where the row is."""
     like = named["is_frozen"]
     shards = {n: {s.device: s.data for s in x.addressable_shards} for n, x in named.items()}
-    parts = [
-        jax.device_put(
-            _row_checksums({n: np.asarray(x[device]) for n, x in shards.items()}), device
-        )
-        for device in shards["is_frozen"]
-    ]
+    parts = []
+    for device in shards["is_frozen"]:
+        checksums = _row_checksums({name: np.asarray(x[device]) for name, x in shards.items()})
+        parts.append(jax.device_put(checksums, device))
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, parts)

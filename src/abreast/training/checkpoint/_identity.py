@@ -9,25 +9,20 @@ import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from abreast.programs import Staged, evaluate, stage
-from abreast.training.driver import Driver, Lanes, Named, Roles, stored
-from abreast.trees import (
-    PyTree,
-    as_weak,
-    describe,
-    from_host,
-    is_inexact,
-    is_key,
-    kinds_of,
-    to_host,
-)
+from abreast.training.driver import Driver, stored
+from abreast.trees import PyTree, describe, is_inexact, kinds_of, to_host
 
-Json = PyTree
+# For each array, its projection and its norm; or a digest, if it does not hold floats.
+Summary = list[list[float] | str]
+# A JSON object.
+Record = dict[str, Any]
 _TOLERANCE_HERE, _TOLERANCE_ELSEWHERE = 1e-5, 1e-3  # as a share of an array's norm
 _HYPER_TOLERANCE = 1e-6
 _PROJECTED_AT_ONCE = 1 << 20
@@ -65,13 +60,11 @@ class Description:
 
     driver: Driver
     call: str
-    keys: jax.Array
-    hyper: Named
-    settings: Mapping[str, Json]
+    settings: Mapping[str, object]
     arrays: Mapping[str, PyTree]
     functions: Mapping[str, Sequence[Probe]]
     metrics: Mapping[str, list[float]] = dataclasses.field(default_factory=dict)
-    in_format_1: Callable[[], Json] | None = None
+    in_format_1: Callable[[], Record] | None = None
 
 
 class Comparison(NamedTuple):
@@ -84,34 +77,34 @@ class Comparison(NamedTuple):
 class Identity:
     """Probes compile only when their traces do not settle the matter."""
 
-    def __init__(self, description: Description, lanes: Lanes) -> None:
-        self._description, self._lanes, driver = description, lanes, description.driver
+    def __init__(self, description: Description) -> None:
+        driver, roster = description.driver, description.driver.roster
+        self._description, self._lanes = description, driver.lanes
         self._platform = f"jax {jax.__version__} on {driver.placement.backend}"
         settings = {
             "call": description.call,
-            "members": len(driver.initial),
+            "members": len(roster),
             "shapes": _hashed(_shapes(driver)),
-            "rng": digest([description.keys]),
+            "rng": digest([roster.keys]),
             "history": list(driver.ledger.history),
             **({"monitor": driver.goal[:2]} if driver.goal.patience else {}),
             **description.settings,
         }
         self._settings = json.loads(json.dumps(settings))
-        self._hyper = {name: _reals(values).tolist() for name, values in description.hyper.items()}
-        arrays = {"weights": [kind.arrays for kind in kinds_of(driver.initial)]}
+        self._hyper = {name: _reals(values).tolist() for name, values in roster.hyper.items()}
+        arrays = {"weights": [kind.arrays for kind in kinds_of(roster.members)]}
         self._arrays = {n: _summary(x) for n, x in {**arrays, **description.arrays}.items()}
 
-    def record(self) -> Json:
+    def record(self) -> Record:
+        def started(staged: Staged, probe: Probe) -> tuple[str, Future[Summary]]:
+            return _trace_digest(staged, probe), self._results(staged, probe)
+
+        names = self._description.functions
+        running = {name: [started(*pair) for pair in self._staged(name)] for name in names}
         functions = {
-            name: [
-                {"trace": _trace_digest(staged, probe), "results": self._results(staged, probe)}
-                for staged, probe in self._staged(name)
-            ]
-            for name in self._description.functions
+            name: [{"trace": trace, "results": results.result()} for trace, results in probes]
+            for name, probes in running.items()
         }
-        for probes in functions.values():
-            for probe in probes:
-                probe["results"] = probe["results"].result()
         return {
             "platform": self._platform,
             "settings": self._settings,
@@ -121,7 +114,7 @@ class Identity:
             "metrics": self._description.metrics,
         }
 
-    def compare(self, saved: Json) -> Comparison:
+    def compare(self, saved: Record) -> Comparison:
         is_here = saved["platform"] == self._platform
         tolerance = _TOLERANCE_HERE if is_here else _TOLERANCE_ELSEWHERE
         changes, doubts = [], []
@@ -162,27 +155,12 @@ class Identity:
                 staged = stage(lambda *args, fn=probe.fn: stored(fn(*args)), *probe.args)
             yield staged, probe
 
-    def _results(self, staged: Staged, probe: Probe) -> PyTree:
+    def _results(self, staged: Staged, probe: Probe) -> Future[Summary]:
         run = jax.jit(functools.partial(evaluate, staged.program))
         return self._lanes.start(lambda: _summary(run(*_inputs(staged, probe))))
 
 
-def first_member(roles: Roles, hyper: Named) -> tuple[list[PyTree], dict[str, PyTree]]:
-    """The arrays and the hyperparameters of the first member of a kind, apart from any mesh."""
-    kind = roles.kind
-
-    def local(array: jax.Array, row: int | None) -> PyTree:
-        values = np.asarray(to_host(array) if row is None else to_host(array)[row])
-        if is_key(array):
-            return from_host(values, array)
-        return as_weak(jax.device_put(values)) if getattr(array, "weak_type", False) else values
-
-    pairs = zip(kind.arrays, kind.shared, strict=True)
-    arrays = [local(array, None if is_shared else 0) for array, is_shared in pairs]
-    return arrays, {name: local(values, kind.members[0]) for name, values in hyper.items()}
-
-
-def digest(arrays: Sequence[PyTree]) -> str:
+def digest(arrays: Sequence[jax.Array | np.ndarray]) -> str:
     hashed = hashlib.blake2b(digest_size=8)
     for array in arrays:
         hashed.update(f"{np.shape(array)}".encode() + to_host(array).tobytes())
@@ -200,7 +178,7 @@ def projection(values: np.ndarray) -> tuple[float, float]:
     return float(total), float(squares**0.5)
 
 
-def _inputs(staged: Staged, probe: Probe) -> list[PyTree]:
+def _inputs(staged: Staged, probe: Probe) -> list[jax.Array]:
     return [*jax.tree.leaves(probe.args), *staged.closed_over]
 
 
@@ -226,20 +204,19 @@ def _shapes(driver: Driver) -> str:
     return ", ".join(parts)
 
 
-def _reals(array: PyTree) -> np.ndarray:
+def _reals(array: jax.Array) -> np.ndarray:
     values = to_host(array).reshape(-1)
     return np.concatenate([values.real, values.imag]) if np.iscomplexobj(values) else values
 
 
-def _summary(tree: PyTree) -> list[Json]:
-    """A projection and a norm for each array of floats, and a digest for each of the rest."""
+def _summary(tree: PyTree) -> Summary:
     return [
         list(projection(_reals(x))) if is_inexact(x) else digest([to_host(x).astype(np.int64)])
         for x in jax.tree.leaves(tree)
     ]
 
 
-def _distance(old: list[Json] | None, new: list[Json] | None) -> float:
+def _distance(old: Summary | None, new: Summary | None) -> float:
     """The largest relative change between two summaries."""
     if old is None or new is None or len(old) != len(new):
         return np.inf
@@ -256,10 +233,8 @@ def _distance(old: list[Json] | None, new: list[Json] | None) -> float:
     return distance
 
 
-def _side_by_side(
-    old: Mapping[str, Json], new: Mapping[str, Json]
-) -> Iterator[tuple[str, Json, Json]]:
-    return ((name, old.get(name), new.get(name)) for name in {**old, **new})
+def _side_by_side(old: Record, new: Mapping[str, object]) -> list[tuple[str, Any, Any]]:
+    return [(name, old.get(name), new.get(name)) for name in {**old, **new}]
 
 
 def _label(name: str) -> str:

@@ -20,7 +20,7 @@ class Orbax:
         self._checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
         logging.getLogger("absl").addFilter(_is_not_about_the_default_store)
 
-    def write(self, path: Path, arrays: dict[str, PyTree]) -> None:
+    def write(self, path: Path, arrays: PyTree) -> None:
         """Goes on in the background. The folder gets its name once it is complete."""
         self._checkpointer.save(path, args=self._ocp.args.PyTreeSave(arrays))
 

@@ -32,20 +32,20 @@ class Block:
         return np.asarray(mask[self.members] & (self.members != PADDING))
 
 
-def rows_in_order(members: np.ndarray) -> np.ndarray:
-    """The rows that are not padding, in the order of their members."""
-    return np.argsort(members)[np.count_nonzero(members == PADDING) :]
+def joined_rows(parts: Sequence[tuple[np.ndarray, PyTree]]) -> PyTree:
+    """Joins like trees on the host, without padding, in the order of the members.
+
+    Each comes after an array that says which member each of its rows is.
+    """
+    members = np.concatenate([members for members, _ in parts])
+    rows = np.argsort(members)[np.count_nonzero(members == PADDING) :]
+    trees = [tree for _, tree in parts]
+    return jax.tree.map(lambda *arrays: np.concatenate(list(map(to_host, arrays)))[rows], *trees)
 
 
 def joined(blocks: Sequence[Block]) -> Block:
-    """A copy on the host, without padding, in the order of the members."""
-    members = np.concatenate([block.members for block in blocks])
-    rows = rows_in_order(members)
-    state, constants = jax.tree.map(
-        lambda *parts: np.concatenate([to_host(part) for part in parts])[rows],
-        *((block.state, block.constants) for block in blocks),
-    )
-    return Block(members[rows], state, constants)
+    """One block on the host that holds a copy of them all."""
+    return Block(*joined_rows([(b.members, (b.members, b.state, b.constants)) for b in blocks]))
 
 
 def cut(whole: Block, rows: np.ndarray, size: int, placement: Placement) -> list[Block]:

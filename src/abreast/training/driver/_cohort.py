@@ -3,35 +3,25 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from abreast.mapping import BlockMap, Blocks, Options, Plan, plan_blocks, tracing_for
+from abreast.mapping import BlockMap, Blocks, Plan, plan_blocks, tracing_for
 from abreast.programs import Staged, stage
+from abreast.training.driver._arrays import cast_like, named_leaves, stored, stored_types, with_keys
 from abreast.training.driver._block import PADDING, Block, cut, joined
-from abreast.training.driver._placement import Placement
-from abreast.training.driver._roles import Roles, type_of_a_row
-from abreast.training.driver._state import (
-    Common,
-    Constants,
-    Measure,
-    Named,
-    State,
-    Step,
-    cast_like,
-    named_leaves,
-    stored,
-    stored_types,
-    under_flags,
-    with_keys,
-)
+from abreast.training.driver._roles import Roles, type_of_a_row, whole_type
+from abreast.training.driver._roster import Roster, rows_of
+from abreast.training.driver._state import Common, Constants, Named, State, Step, under_flags
 from abreast.trees import PyTree, member_devices, signature
 
 # The optimizer's first state, from a member's changing arrays and its hyperparameters.
 Start = Callable[[Named, Named], PyTree]
+# What is found for one member after an epoch.
+Measure = Callable[[State, Constants, Common], PyTree]
 _FLAGS = jax.ShapeDtypeStruct((2,), np.bool_)
 
 
@@ -51,31 +41,31 @@ class Cohort:
     `plan`, and then `begin`.
 
     Args:
-        members: which members of the run it holds, all of the kind in `roles`.
-        arrays: the kind's arrays, with a row for each of those.
-        constants: likewise; its `arrays` are filled in here.
+        places: the rows of the kind in `roles` that it holds.
+        rows: for training and for validation, the examples of each of those; or None for all.
     """
 
     def __init__(
         self,
+        roster: Roster,
         roles: Roles,
-        members: np.ndarray,
-        arrays: list[jax.Array],
-        constants: Constants,
-        start: Start,
-        keeps_best: bool,
-        options: Options,
-        placement: Placement,
+        places: Sequence[int],
+        start: Start = lambda arrays, hyper: (),
+        keeps_best: bool = False,
+        rows: PyTree = (None, None),
     ) -> None:
-        self.roles, self.members, self.placement = roles, members, placement
-        self.options, self.keeps_best, self._start = options, keeps_best, start
-        self.shared = placement.whole(roles.pick(arrays, "shared"))
+        members = [roles.kind.members[place] for place in places]
+        self.roles, self.members, self.keeps_best = roles, np.array(members), keeps_best
+        self.options, self.placement, self._start = roster.options, roster.placement, start
+        arrays = roles.kind.select(places, members).arrays
+        self.shared = self.placement.whole(roles.pick(arrays, "shared"))
         changing = roles.pick(arrays, "weight", "state")
-        constants = constants._replace(arrays=roles.pick(arrays, "frozen"))
+        keys, hyper = rows_of((roster.keys, roster.hyper), members)
+        constants = Constants(roles.pick(arrays, "frozen"), keys, hyper, *rows)
         state = State(changing, {}, {}, np.zeros(len(members), bool))
-        self.initial = Block(members, *stored((state, constants)))
+        self.initial = Block(self.members, *stored((state, constants)))
         # A step would make a weak type strong, and the next call would compile again.
-        array_types = jax.tree.map(lambda x: type_of_a_row(x, is_weak=False), changing)
+        array_types = jax.tree.map(lambda x: type_of_a_row(x, keeps_weak=False), changing)
         self._declare(array_types, jax.tree.map(type_of_a_row, constants))
         self.blocks: list[Block] = []
         self.layout, self.shares_cores = Blocks(self._padded(len(members)), False), False
@@ -86,7 +76,7 @@ class Cohort:
     def plan(self, call: Call, repeats: int) -> None:
         """Chooses the block for `call`, whose loops of unknown length go round `repeats` times."""
         if self.placement.has_lanes:
-            program = self._staged_step(call.step, self.common(call.data, call.position)).program
+            program = self._staged_step(call).program
             own = len(jax.tree.leaves(self.types)) + 1
             self.layout = plan_blocks(program, own, len(self.members), repeats, self.options)
 
@@ -95,21 +85,17 @@ class Cohort:
         rows = np.arange(len(self.members))
         self.blocks = cut(self.initial, rows, self.layout.size, self.placement)
         for block in self.blocks:
-            block.state = self.started(block.state.arrays, block.constants.hyper)
-
-    def started(self, arrays: Named, hyper: Named) -> State:
-        """The first state of a block with these arrays."""
-        state: State = self.start_program()(arrays, hyper)
-        return state
+            block.state = self.start_program()(block.state.arrays, block.constants.hyper)
 
     def start_program(self) -> BlockMap:
+        """`(arrays, hyper) -> state`, which is the first."""
         types = self.types[0].arrays, self.types[1].hyper
         return self._program(self._staged_start, len(jax.tree.leaves(types)), 0)
 
-    def step_program(self, step: Step, common: Common) -> BlockMap:
+    def step_program(self, call: Call) -> BlockMap:
         """`(state, constants, flags, common) -> (state, report)`, which uses up `state`."""
         own, donated = len(jax.tree.leaves(self.types)) + 1, len(jax.tree.leaves(self.types[0]))
-        program = self._program(self._staged_step(step, common), own, donated)
+        program = self._program(self._staged_step(call), own, donated)
         self._first_step = self._first_step or program
         return program
 
@@ -136,13 +122,16 @@ class Cohort:
         if self._first_step is None:
             return None
         plan = dataclasses.replace(self._first_step.plan, members=len(self.members))
+        # The reason stays the planner's if it overruled the layout, as for a hazard or a budget.
+        if self.layout.reason and plan.chunk >= (self.layout.chunk or 0):
+            plan = dataclasses.replace(plan, reason=self.layout.reason)
         if self.count == 1:
-            return dataclasses.replace(plan, reason=self._reason(plan))
+            return plan
         strategy = "loop" if plan.strategy == "loop" else "scan"
         size = plan.bytes * min(lanes, self.count)
         if self.options.memory is not None and plan.bytes:
             size = min(size, self.options.memory // plan.bytes * plan.bytes)
-        return dataclasses.replace(plan, strategy=strategy, bytes=size, reason=self._reason(plan))
+        return dataclasses.replace(plan, strategy=strategy, bytes=size)
 
     def locate(self, member: int) -> tuple[Block, int]:
         """The block and row of one of its members."""
@@ -161,7 +150,7 @@ class Cohort:
     def saving_by_shrinking(self, is_active: np.ndarray) -> tuple[float, float]:
         """The share of an epoch that a smaller block would spare, and the seconds it would cost."""
         count = self._padded(int(is_active[self.members].sum()))
-        if self.placement.backend == "cpu" or not 0 < 2 * count <= self.layout.size:
+        if self.placement.backend == "cpu" or not count or 2 * count > self.layout.size:
             return 0, 0
         compiling = sum(program.compile_seconds or 0 for program in self._programs.values())
         return 1 - count / self.layout.size, compiling
@@ -186,16 +175,9 @@ class Cohort:
         """One with the same programs, whose steps leave this one as it is."""
         other = copy.copy(self)
         states = self.placement.copied_rows([block.state for block in self.blocks])
-        other.blocks = [
-            Block(block.members, state, block.constants)
-            for block, state in zip(self.blocks, states, strict=True)
-        ]
+        pairs = zip(self.blocks, states, strict=True)
+        other.blocks = [Block(block.members, state, block.constants) for block, state in pairs]
         return other
-
-    def _reason(self, plan: Plan) -> str:
-        """The planner's own, if it overruled the layout, as for a hazard or a budget."""
-        is_overruled = plan.chunk < (self.layout.chunk or 0)
-        return plan.reason if is_overruled else self.layout.reason or plan.reason
 
     def _active_first(self, whole: Block, is_active: np.ndarray) -> list[Block]:
         assert PADDING not in whole.members
@@ -205,10 +187,10 @@ class Cohort:
     def _padded(self, count: int) -> int:
         return count + -count % member_devices(self.placement.mesh)
 
-    def _widen(self, hyper: Mapping[str, jax.Array]) -> None:
+    def _widen(self, hyper: Named) -> None:
         state, constants = self.types
         if any(hyper[name].dtype != old.dtype for name, old in constants.hyper.items()):
-            types = {
+            types: dict[str, Any] = {
                 name: jax.ShapeDtypeStruct(old.shape, hyper[name].dtype, weak_type=old.weak_type)
                 for name, old in constants.hyper.items()
             }
@@ -217,7 +199,7 @@ class Cohort:
     def _declare(self, arrays: Named, constants: Constants) -> None:
         """Sets `types`, which are one member's, as its functions see them."""
 
-        def start(given: Named, hyper: Named) -> State:
+        def start(given: Named, hyper: Named) -> PyTree:
             given = with_keys(given, arrays)
             state = jax.tree.map(jax.numpy.asarray, self._start(given, hyper))
             self.optimizer_names, self.optimizer_tree = named_leaves(state)
@@ -226,27 +208,24 @@ class Cohort:
             first = cast_like(first, first)
             types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), first)
             self.types: tuple[State, Constants] = types, constants
-            started: State = stored(first)
-            return started
+            return stored(first)
 
         with tracing_for(self.placement.mesh):
             self._staged_start = stage(start, stored_types(arrays), constants.hyper)
         self._traces: dict[Hashable, Staged] = {}
 
-    def _staged_step(self, step: Step, common: Common) -> Staged:
-        def call(own: tuple[State, Constants], flags: jax.Array, common: Common) -> PyTree:
+    def _staged_step(self, call: Call) -> Staged:
+        def step(own: tuple[State, Constants], flags: jax.Array, common: Common) -> PyTree:
             state, constants = with_keys(own, self.types)
-            return stored(under_flags(step, state, constants, flags, common))
+            return stored(under_flags(call.step, state, constants, flags, common))
 
-        return self._staged(step, call, _FLAGS, common)
+        return self._staged(call.step, step, _FLAGS, self.common(call.data, call.position))
 
     def _staged(self, fn: Hashable, call: Callable[..., PyTree], *args: PyTree) -> Staged:
         arrays, tree = jax.tree.flatten(args)
-        signatures = tuple(map(signature, arrays))
-        key = fn, tree, signatures
+        key = fn, tree, tuple(map(signature, arrays))
         if key not in self._traces:
-            types = [jax.ShapeDtypeStruct(s, d, weak_type=weak) for s, d, weak in signatures]
-            given = stored_types(self.types), *jax.tree.unflatten(tree, types)
+            given = stored_types(self.types), *jax.tree.map(whole_type, args)
             with tracing_for(self.placement.mesh):
                 self._traces[key] = stage(call, *given)
         return self._traces[key]

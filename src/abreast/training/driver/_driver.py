@@ -13,14 +13,15 @@ from typing import NamedTuple, Protocol
 import jax
 import numpy as np
 
-from abreast.mapping import BlockMap, Members, Plan, summarize
-from abreast.training.driver._block import Block
-from abreast.training.driver._cohort import Call, Cohort
+from abreast.mapping import BlockMap, Members, Plan, scratch_budget, summarize
+from abreast.training.driver._block import Block, joined_rows
+from abreast.training.driver._cohort import Call, Cohort, Measure
 from abreast.training.driver._gathering import gathered_members
-from abreast.training.driver._lanes import Lanes, count_cores
+from abreast.training.driver._lanes import Lanes
 from abreast.training.driver._ledger import Goal, Ledger
 from abreast.training.driver._placement import Placement
-from abreast.training.driver._state import Common, Measure
+from abreast.training.driver._roster import Roster
+from abreast.training.driver._state import Common
 from abreast.trees import PyTree, to_host
 
 # A part of an epoch: the calls of a cohort, by its number, for members that have done some units.
@@ -41,13 +42,13 @@ class Course(Protocol):
     every: int
     is_streamed: bool
 
-    def prepare(self, driver: "Driver", lanes: Lanes) -> None:
+    def prepare(self, driver: "Driver") -> None:
         """Has the driver plan, compile and begin, and makes the checks that need that."""
 
     def parts(self, ledger: Ledger) -> AbstractContextManager[Iterable[Part]]:
         """What is left of the next epoch."""
 
-    def measure(self, driver: "Driver", lanes: Lanes) -> dict[str, np.ndarray]:
+    def measure(self, driver: "Driver") -> dict[str, np.ndarray]:
         """The entries of the history that are found after an epoch."""
 
 
@@ -64,7 +65,9 @@ class Started(NamedTuple):
 
 @dataclasses.dataclass
 class Driver:
-    initial: Members
+    """It runs once, on lanes of its own. To go on afterwards, take a `copy`."""
+
+    roster: Roster
     cohorts: Sequence[Cohort]
     course: Course
     ledger: Ledger
@@ -73,9 +76,13 @@ class Driver:
 
     @property
     def placement(self) -> Placement:
-        return self.cohorts[0].placement
+        return self.roster.placement
 
-    def prepare(self, lanes: Lanes, first: Part, repeats: int) -> None:
+    @functools.cached_property
+    def lanes(self) -> Lanes:
+        return Lanes(scratch_budget(self.roster.options, self.placement.backend))
+
+    def prepare(self, first: Part, repeats: int) -> None:
         """Plans blocks for the calls of `first`, and compiles while later cohorts are traced."""
         blocks = 0
         for number, cohort in enumerate(self.cohorts):
@@ -83,30 +90,29 @@ class Driver:
             cohort.plan(calls[0], repeats)
             blocks += cohort.count
             # Each cohort still to come has a block at least.
-            is_crowded = blocks + len(self.cohorts) - number - 1 >= max(2, lanes.count)
+            is_crowded = blocks + len(self.cohorts) - number - 1 >= max(2, self.lanes.count)
             cohort.shares_cores = cohort.layout.is_parallel and is_crowded
             for call in calls:
-                common = cohort.common(call.data, call.position)
-                self.warm(cohort.step_program(call.step, common), lanes)
-            self.warm(cohort.start_program(), lanes)
+                self.warm(cohort.step_program(call))
+            self.warm(cohort.start_program())
 
     def begin(self) -> None:
         for cohort in self.cohorts:
             cohort.begin()
 
-    def warm(self, program: BlockMap, lanes: Lanes) -> None:
+    def warm(self, program: BlockMap) -> None:
         """Starts to compile. If that fails, so will the first call, on the caller's behalf."""
         if self.placement.is_default:
-            lanes.start(program.compile)
+            self.lanes.start(program.compile)
 
-    def train_epoch(self, lanes: Lanes, must_pause: Callable[[], bool]) -> bool:
+    def train_epoch(self, must_pause: Callable[[], bool]) -> bool:
         """Trains to the end of the epoch, or returns False if it had to pause between parts."""
         ledger, is_active, is_complete = self.ledger, self.ledger.is_active, True
         self.has_trained = True
         flying: collections.deque[list[tuple[Started, list[int]]]] = collections.deque()
         with self.course.parts(ledger) as parts:
             for part in parts:
-                flying.append(list(self._start_part(part, is_active, lanes)))
+                flying.append(list(self._start_part(part, is_active)))
                 ledger.is_best &= ~is_active
                 ledger.batch += 1
                 if len(flying) > _PARTS_IN_FLIGHT:
@@ -119,12 +125,7 @@ class Driver:
         return is_complete
 
     def start_measures(
-        self,
-        measures: Sequence[Measure],
-        data: PyTree,
-        batch: int,
-        is_chosen: np.ndarray,
-        lanes: Lanes,
+        self, measures: Sequence[Measure], data: PyTree, batch: int, is_chosen: np.ndarray
     ) -> list[Started]:
         """Starts each cohort's measure on the chosen members."""
         started = []
@@ -135,7 +136,7 @@ class Driver:
             for block in cohort.blocks:
                 if (rows := block.among(mask)).any():
                     work = functools.partial(program, block.state, block.constants, common)
-                    started.append(self._start(work, [program], block, rows, lanes))
+                    started.append(self._start(work, [program], block, rows))
         return started
 
     def tidy(self, seconds_left: float) -> None:
@@ -144,29 +145,36 @@ class Driver:
         for cohort in self.cohorts:
             cohort.regroup(is_active)
             share, cost = cohort.saving_by_shrinking(is_active)
-            saved = share * seconds_left * len(cohort.members) / len(self.initial)
-            if share and self.placement.on_any_host([saved > cost])[0]:
+            saved = share * seconds_left * len(cohort.members) / len(self.roster)
+            if share and self.placement.on_any_host(saved > cost)[0]:
                 cohort.shrink(is_active)
 
     def members(self, is_final: bool = False) -> Members:
         """As they are now; or at the end, each at its best if that is kept."""
         keeps_best = is_final and self.goal.patience is not None
-        is_current = self.ledger.is_best if keeps_best else np.ones(len(self.initial), bool)
-        return gathered_members(self.initial, self.cohorts, is_current, is_final)
+        is_current = self.ledger.is_best if keeps_best else np.ones(len(self.roster), bool)
+        return gathered_members(self.roster.members, self.cohorts, is_current, is_final)
+
+    def hyper(self) -> dict[str, np.ndarray]:
+        """Each member's hyperparameters, as they are now."""
+        blocks = [block for cohort in self.cohorts for block in cohort.blocks]
+        return dict(joined_rows([(block.members, block.constants.hyper) for block in blocks]))
 
     def cohort_of(self, argument: str, index: int) -> Cohort:
         for cohort in self.cohorts:
             if operator.index(index) in cohort.members:
                 return cohort
-        raise IndexError(f"`{argument}` {index} is out of range for {len(self.initial)} members.")
+        raise IndexError(f"`{argument}` {index} is out of range for {len(self.roster)} members.")
 
     def mask(self, argument: str, indices: int | Iterable[int] | None) -> np.ndarray:
         """For each member, whether one index, many, a mask, or None for all selects it."""
-        count = len(self.initial)
+        count = len(self.roster)
         if indices is None:
             return np.ones(count, bool)
-        is_listed = isinstance(indices, Iterable) and not hasattr(indices, "__array__")
-        chosen = np.atleast_1d(list(indices) if is_listed else indices)  # type: ignore[arg-type]
+        if isinstance(indices, Iterable) and not hasattr(indices, "__array__"):
+            chosen = np.asarray(list(indices))
+        else:
+            chosen = np.atleast_1d(np.asarray(indices))
         if chosen.dtype == bool and chosen.shape == (count,):
             return chosen.copy()
         if chosen.size and (chosen.dtype.kind not in "iu" or chosen.ndim > 1):
@@ -178,7 +186,7 @@ class Driver:
         return np.isin(np.arange(count), chosen)
 
     def plan(self) -> Plan | None:
-        lanes = count_cores() if self._has_lanes else 1
+        lanes = self.lanes.count if self._has_lanes else 1
         plans = [plan for cohort in self.cohorts if (plan := cohort.summary(lanes))]
         return summarize(plans) if self.has_trained else None
 
@@ -198,31 +206,24 @@ class Driver:
             for behind in np.unique(lag[cohort.members[is_chosen[cohort.members]]]):
                 yield number, self.ledger.done - int(behind), is_chosen & (lag == behind)
 
-    def _start_part(
-        self, part: Part, is_active: np.ndarray, lanes: Lanes
-    ) -> Iterator[tuple[Started, list[int]]]:
+    def _start_part(self, part: Part, is_active: np.ndarray) -> Iterator[tuple[Started, list[int]]]:
         for number, done, mask in self._groups(is_active):
             cohort, calls = self.cohorts[number], part(number, done)
             commons = [cohort.common(call.data, call.position) for call in calls]
-            programs = list(map(cohort.step_program, [call.step for call in calls], commons))
+            programs = list(map(cohort.step_program, calls))
             weights = [call.weight for call in calls]
             for block in cohort.blocks:
                 if (rows := block.among(mask)).any():
                     flags = np.stack([rows, rows & self.ledger.is_best[block.members]], axis=1)
                     work = functools.partial(_advance, block, programs, flags, commons)
-                    yield self._start(work, programs, block, rows, lanes), weights
+                    yield self._start(work, programs, block, rows), weights
 
     def _start(
-        self,
-        work: Callable[[], PyTree],
-        programs: Sequence[BlockMap],
-        block: Block,
-        rows: np.ndarray,
-        lanes: Lanes,
+        self, work: Callable[[], PyTree], programs: list[BlockMap], block: Block, rows: np.ndarray
     ) -> Started:
         if self._has_lanes and not any(program.has_effects for program in programs):
             scratch = max(program.plan.bytes for program in programs)
-            outcome = block.latest = lanes.compute(work, scratch, block.latest)
+            outcome = block.latest = self.lanes.compute(work, scratch, block.latest)
         else:
             outcome = Future()
             outcome.set_result(work())  # JAX returns while the device still works
@@ -235,7 +236,7 @@ class Driver:
 
 
 def _advance(
-    block: Block, programs: Sequence[BlockMap], flags: np.ndarray, commons: Sequence[Common]
+    block: Block, programs: list[BlockMap], flags: np.ndarray, commons: Sequence[Common]
 ) -> list[jax.Array]:
     reports = []
     for program, common in zip(programs, commons, strict=True):

@@ -7,13 +7,23 @@ import numpy as np
 
 from abreast.mapping import Members
 from abreast.training.driver._driver import Driver
-from abreast.training.driver._gathering import gathered_hyper
 from abreast.training.driver._replacing import replace_member
 from abreast.trees import PyTree
 
 
 class Epoch:
-    """The state of a run after an epoch of `fit` or a report of `iterate`, for its `callback`."""
+    """The state of a run after an epoch of `fit` or a report of `iterate`, for its `callback`.
+
+    The run makes it, and it always shows the run as it is now, so use it inside the callback.
+
+    >>> import abreast as ab
+    >>> def count(state, key):
+    ...     return state + 1, {"count": state}
+    >>> run = ab.iterate(count, [np.float32(0)] * 2, steps=3, progress=False,
+    ...                  callback=lambda epoch: epoch.stop(0))
+    >>> [state.item() for state in run.members], run.stopped
+    ([1.0, 3.0], [0])
+    """
 
     def __init__(self, training: Driver) -> None:
         self._driver = training
@@ -36,11 +46,18 @@ class Epoch:
 
     @property
     def hyper(self) -> dict[str, np.ndarray]:
-        """Each member's current hyperparameters."""
-        return gathered_hyper(self._driver.cohorts)
+        """Each member's current hyperparameters.
+
+        For each name, a copy on the host with a row for each member.
+        """
+        return self._driver.hyper()
 
     def stop(self, indices: int | Iterable[int] | None = None) -> None:
-        """Stops those members, given by index or by a mask, or all. They keep their scores."""
+        """Stops those members, given by index or by a mask, or all. They keep their scores.
+
+        Args:
+            indices: one index, many, a mask of shape `(members,)`, or None for all.
+        """
         ledger = self._driver.ledger
         ledger.stopped |= self._driver.mask("indices", indices) & ledger.is_active
 

@@ -1,20 +1,21 @@
 """Putting members together again from the blocks of a run."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from abreast.mapping import Members
-from abreast.training.driver._block import PADDING, rows_in_order
+from abreast.training.driver._arrays import with_keys
+from abreast.training.driver._block import PADDING
 from abreast.training.driver._cohort import Cohort
 from abreast.training.driver._placement import aligned_empty, copied
-from abreast.training.driver._state import with_keys
 from abreast.trees import PyTree, as_weak, kinds_of, to_host, with_arrays
 
 
 def gathered_members(
-    initial: Members, cohorts: Sequence[Cohort], is_current: np.ndarray, is_final: bool = False
+    initial: Members, cohorts: Sequence[Cohort], is_current: np.ndarray, is_final: bool
 ) -> Members:
     """The members in arrays that no step will use up: as they are, or else at their best.
 
@@ -24,14 +25,11 @@ def gathered_members(
     for kind in kinds_of(initial):
         own = [cohort for cohort in cohorts if cohort.members[0] in kind.members]
         roles, is_replaced = own[0].roles, any(cohort.has_new_frozen_arrays for cohort in own)
-        arrays.append(
-            [
-                array
-                if role == "shared" or (role == "frozen" and not is_replaced)
-                else _gathered(name, array, own, is_current, is_final)
-                for name, role, array in zip(roles.names, roles.each, kind.arrays, strict=True)
-            ]
-        )
+        frozen = roles.named("frozen") if is_replaced else []
+        named = dict(zip(roles.names, kind.arrays, strict=True))
+        for name in roles.named("weight", "state") + frozen:
+            named[name] = _gathered(name, named[name], own, is_current, is_final)
+        arrays.append(list(named.values()))
     return with_arrays(initial, arrays)
 
 
@@ -41,7 +39,9 @@ def _gathered(
     members = np.sort(np.concatenate([cohort.members for cohort in cohorts]))
     blocks, placement = [b for cohort in cohorts for b in cohort.blocks], cohorts[0].placement
     is_changing = name in blocks[0].state.arrays
-    holders = [b.state.arrays if is_changing else b.constants.arrays for b in blocks]
+    holders: list[dict[str, Any]] = [
+        b.state.arrays if is_changing else b.constants.arrays for b in blocks
+    ]
     first = holders[0][name]
     is_whole = np.array_equal(blocks[0].members, members) and is_current[members].all()
     if is_whole and not placement.spans_hosts:
@@ -64,17 +64,7 @@ def _gathered(
     return typed
 
 
-def gathered_hyper(cohorts: Sequence[Cohort]) -> dict[str, np.ndarray]:
-    blocks = [block for cohort in cohorts for block in cohort.blocks]
-    members = np.concatenate([block.members for block in blocks])
-    rows = rows_in_order(members)
-    return {
-        name: np.concatenate([to_host(block.constants.hyper[name]) for block in blocks])[rows]
-        for name in blocks[0].constants.hyper
-    }
-
-
-def optimizer_state(cohort: Cohort, member: int) -> PyTree:
+def optimizer_state_of(cohort: Cohort, member: int) -> PyTree:
     block, row = cohort.locate(member)
     rows = {name: to_host(array)[row].copy() for name, array in block.state.optimizer.items()}
     leaves = with_keys(jax.device_put(rows), cohort.types[0].optimizer)

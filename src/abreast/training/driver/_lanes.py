@@ -16,7 +16,7 @@ from abreast.trees import PyTree
 T = TypeVar("T")
 
 
-def count_cores() -> int:
+def _count_cores() -> int:
     """The cores that this process may use."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
@@ -46,7 +46,7 @@ class Lanes:
     """
 
     def __init__(self, budget: float) -> None:
-        self.count, self.budget = count_cores(), budget
+        self.count, self.budget = _count_cores(), budget
         self._pool = ThreadPoolExecutor(self.count, "abreast-lane")
         self._in_settings = in_callers_settings()
         self._held, self._freed = 0, threading.Condition()

@@ -16,19 +16,17 @@ class Goal(NamedTuple):
     mode: Mode = "min"
     patience: int | None = None
 
-
-def checked_goal(
-    names: Sequence[str], monitor: str | None, mode: Mode, patience: int | None = None
-) -> Goal:
-    if mode not in ("min", "max"):
-        raise ValueError(f'`mode` must be "min" or "max", not {mode!r}.')
-    if monitor is not None and monitor not in names:
-        raise ValueError(
-            f"`monitor` is {monitor!r}, but the history will hold {list(names)}. Name one of those."
-        )
-    if monitor is None and mode == "max":
-        raise ValueError(f'mode="max" needs `monitor`: one of {list(names)}.')
-    return Goal(monitor, mode, patience)
+    def check(self, names: list[str]) -> None:
+        """`names` are those that the history will hold."""
+        if self.mode not in ("min", "max"):
+            raise ValueError(f'`mode` must be "min" or "max", not {self.mode!r}.')
+        if self.monitor is not None and self.monitor not in names:
+            raise ValueError(
+                f"`monitor` is {self.monitor!r}, but the history will hold {names}. Name one of "
+                "those."
+            )
+        if self.monitor is None and self.mode == "max":
+            raise ValueError(f'mode="max" needs `monitor`: one of {names}.')
 
 
 @dataclasses.dataclass

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -39,7 +39,7 @@ class Placement:
         is_spread = len(devices) > 1 or not jax.sharding.get_abstract_mesh().empty
         if not devices:
             return cls(current_backend(), is_spread=is_spread)
-        device: PyTree = devices.pop()
+        device: Any = devices.pop()
         return cls(device.platform, None, None if is_spread else device, is_spread)
 
     @property
@@ -76,21 +76,23 @@ class Placement:
 
     def for_caller(self, array: np.ndarray) -> jax.Array:
         """With several hosts, each gets all members."""
-        placed: jax.Array = jax.device_put(array) if self.spans_hosts else self.rows(array)
-        return placed
+        return cast(jax.Array, jax.device_put(array) if self.spans_hosts else self.rows(array))
 
-    def on_any_host(self, flags: Sequence[bool]) -> list[bool]:
+    def on_any_host(self, *flags: bool) -> list[bool]:
         """So that hosts, whose clocks and signals differ, take the same turn."""
-        if not self.spans_hosts:
-            return list(flags)
-        return list(map(bool, multihost_utils.process_allgather(np.array(flags)).any(0)))
+        return on_any_process(*flags) if self.spans_hosts else list(flags)
+
+
+def on_any_process(*flags: bool) -> list[bool]:
+    """For each flag, whether any process has it set. It is also a barrier."""
+    if jax.process_count() == 1:
+        return list(flags)
+    return list(map(bool, multihost_utils.process_allgather(np.array(flags)).any(0)))
 
 
 def copied(array: jax.Array) -> jax.Array:
-    copy: jax.Array = jax.device_put(
-        array, array.sharding if array.committed else None, may_alias=False
-    )
-    return copy
+    sharding = array.sharding if array.committed else None
+    return cast(jax.Array, jax.device_put(array, sharding, may_alias=False))
 
 
 def _sharded(array: jax.Array, sharding: jax.NamedSharding) -> jax.Array:

@@ -1,10 +1,12 @@
 """Changing one member in the middle of a run. It happens on the host, so nothing compiles."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from abreast.training.driver._block import joined
 from abreast.training.driver._cohort import Cohort
@@ -15,11 +17,7 @@ from abreast.trees import PyTree, check_shared_equal, describe, flatten, signatu
 
 
 def replace_member(
-    driver: Driver,
-    index: int,
-    member: PyTree,
-    source: int | None,
-    hyper: Mapping[str, jax.typing.ArrayLike],
+    driver: Driver, index: int, member: PyTree, source: int | None, hyper: Mapping[str, ArrayLike]
 ) -> None:
     ledger, cohort = driver.ledger, driver.cohort_of("index", index)
     origin = cohort if source is None else driver.cohort_of("source", source)
@@ -36,7 +34,7 @@ def replace_member(
 
     old_state, old_constants = _row(cohort, index)
     state, copied = _row(origin, index if source is None else source)
-    constants = old_constants._replace(arrays=copied.arrays, hyper={**copied.hyper, **values})
+    constants = old_constants._replace(arrays=copied.arrays, hyper=copied.hyper | values)
     if arrays is not None:
         constants = constants._replace(arrays=cohort.roles.pick(arrays, "frozen"))
         state = _started(cohort, cohort.roles.pick(arrays, "weight", "state"), constants.hyper)
@@ -53,21 +51,21 @@ def replace_member(
         cohort.has_new_frozen_arrays = True
 
 
-def _checked_hyper(cohort: Cohort, hyper: Mapping[str, jax.typing.ArrayLike]) -> Named:
+def _checked_hyper(cohort: Cohort, hyper: Mapping[str, ArrayLike]) -> dict[str, Any]:
     types = cohort.types[1].hyper
     if unknown := set(hyper) - set(types):
         raise ValueError(f"`hyper` has {sorted(unknown)}, but the fit has {list(types)}.")
-    values: PyTree = {name: np.asarray(value) for name, value in hyper.items()}
+    values = {name: np.asarray(value) for name, value in hyper.items()}
     for name, value in values.items():
         is_number = jnp.issubdtype(value.dtype, np.number) or value.dtype == bool
         if not is_number or value.size not in (1, types[name].size):
             raise ValueError(
                 f"hyper[{name!r}] is {describe(value)}, but a member's is {describe(types[name])}."
             )
-    return dict(values)
+    return values
 
 
-def _checked_arrays(cohort: Cohort, index: int, member: PyTree) -> list[np.ndarray]:
+def _checked_arrays(cohort: Cohort, index: int, member: PyTree) -> list[Any]:
     kind, (structure, arrays) = cohort.roles.kind, flatten(member)
     expected = [signature(like)[:2] for like in member_types(kind)]
     if structure != kind.structure or [signature(x)[:2] for x in arrays] != expected:
@@ -80,7 +78,7 @@ def _checked_arrays(cohort: Cohort, index: int, member: PyTree) -> list[np.ndarr
     return [x if shared else to_host(x) for x, shared in zip(arrays, kind.shared, strict=True)]
 
 
-def _make_room(driver: Driver, values: Named) -> None:
+def _make_room(driver: Driver, values: Mapping[str, np.ndarray]) -> None:
     """Turns hyperparameters that were whole numbers into floats, if a new value is a fraction."""
     for name, value in values.items():
         dtype = driver.cohorts[0].types[1].hyper[name].dtype
@@ -109,16 +107,17 @@ def _started(cohort: Cohort, arrays: Named, hyper: Named) -> State:
         (arrays, hyper),
         (block.state.arrays, block.constants.hyper),
     )
-    state: State = jax.tree.map(
-        lambda x: to_host(x)[0], cohort.started(*cohort.placement.rows(filled))
-    )
-    return state
+    started = cohort.start_program()(*cohort.placement.rows(filled))
+    return State(*_host_row(started, 0))
 
 
 def _row(cohort: Cohort, member: int) -> tuple[State, Constants]:
     block, row = cohort.locate(member)
-    state, constants = jax.tree.map(lambda x: to_host(x)[row], (block.state, block.constants))
-    return state, constants
+    return _host_row(block.state, row), _host_row(block.constants, row)
+
+
+def _host_row(tree: PyTree, row: int) -> PyTree:
+    return jax.tree.map(lambda x: to_host(x)[row], tree)
 
 
 def _put(cohort: Cohort, member: int, state: State, constants: Constants) -> None:

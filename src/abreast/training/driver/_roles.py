@@ -6,22 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Jaxpr
 
 from abreast.programs import evaluate, inline_jits, own_outputs, pull_back, stage, trace
-from abreast.training.driver._state import Named, array_names
-from abreast.trees import (
-    Kind,
-    PathPredicate,
-    PyTree,
-    describe,
-    first_difference,
-    flatten,
-    is_inexact,
-    is_key,
-    signature,
-)
+from abreast.training.driver._arrays import array_names
+from abreast.training.driver._state import Named
+from abreast.trees import Kind, PathPredicate, PyTree, is_inexact, signature
 
 T = TypeVar("T")
 # Weights train, state is what the user's function changes, and the other two stay as they are.
@@ -53,61 +43,25 @@ class Roles:
         return [arrays.get(name) for name in self.names]
 
 
-def type_of_a_row(array: jax.Array, is_weak: bool = True) -> jax.ShapeDtypeStruct:
-    """`is_weak` says whether a weak type stays so."""
-    shape, dtype, weak_type = signature(array)
-    return jax.ShapeDtypeStruct(shape[1:], dtype, weak_type=weak_type and is_weak)
+def type_of_a_row(array: jax.Array, keeps_weak: bool = True) -> jax.ShapeDtypeStruct:
+    shape, dtype, is_weak = signature(array)
+    return jax.ShapeDtypeStruct(shape[1:], dtype, weak_type=is_weak and keeps_weak)
+
+
+def whole_type(array: jax.Array) -> jax.ShapeDtypeStruct:
+    shape, dtype, is_weak = signature(array)
+    return jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak)
 
 
 def member_types(kind: Kind) -> list[jax.ShapeDtypeStruct]:
-    return [
-        jax.ShapeDtypeStruct(*signature(array)[:2], weak_type=signature(array)[2])
-        if is_shared
-        else type_of_a_row(array)
-        for array, is_shared in zip(kind.arrays, kind.shared, strict=True)
-    ]
+    pairs = zip(kind.arrays, kind.shared, strict=True)
+    return [whole_type(array) if is_shared else type_of_a_row(array) for array, is_shared in pairs]
 
 
 def trains_alone(kind: Kind) -> list[bool]:
     """For each array, whether it is a floating weight that belongs to one member."""
-    return [
-        stacked and is_inexact(array) and not is_state
-        for array, stacked, is_state in zip(
-            kind.arrays, kind.stacked, kind.structure.is_state, strict=True
-        )
-    ]
-
-
-def arrays_after(
-    argument: str, kind: Kind, member: PyTree, advice: str, may_widen: bool
-) -> list[jax.Array]:
-    """The arrays of a member that the user's function gave back, if it is still of its kind.
-
-    With `may_widen`, an array may change its width, as statistics kept in half precision do.
-    """
-    who = f"member {kind.members[0]}"
-    structure, after = flatten(member)
-    if structure != kind.structure:
-        path, expected, found = first_difference(kind.structure, structure)
-        raise ValueError(
-            f"`{argument}` must give back the member with only its arrays changed, but for {who} "
-            f"it has {found} at {path}, where the member has {expected}. {advice}"
-        )
-    for path, old, new in zip(structure.paths, member_types(kind), after, strict=True):
-        is_held = new.dtype == old.dtype or (may_widen and _can_hold(old, new))
-        if new.shape != old.shape or not is_held:
-            raise ValueError(
-                f"`{argument}` turns {path or 'the state'} of {who} from {describe(old)} into "
-                f"{describe(new)}. State must keep its shape and type; start it as it will end."
-            )
-    return after
-
-
-def _can_hold(old: jax.ShapeDtypeStruct, new: jax.Array) -> bool:
-    """Whether a cast of `new` back to the type of `old` changes no more than its width."""
-    if is_key(old) or is_key(new) or old.dtype == bool:
-        return bool(old.dtype == new.dtype)
-    return is_inexact(new) == is_inexact(old) and jnp.iscomplexobj(new) <= jnp.iscomplexobj(old)
+    triples = zip(kind.arrays, kind.stacked, kind.structure.is_state, strict=True)
+    return [stacked and is_inexact(array) and not is_state for array, stacked, is_state in triples]
 
 
 def find_roles(
@@ -136,16 +90,15 @@ def find_roles(
             "`trainable`; if it is a weight, give it back unchanged."
         )
 
-    roles: list[Role] = []
-    for i, shared in enumerate(kind.shared):
-        if shared and changed[i]:
+    roles: list[Role] = ["weight" if flag else "frozen" for flag in trains]
+    for i, is_shared in enumerate(kind.shared):
+        if is_shared and changed[i]:
             raise ValueError(
                 f"`{argument}` changes {paths[i]}, which is shared, so members would overwrite "
                 "each other. Stop sharing it, or run that part in inference mode."
             )
-        roles.append(
-            "shared" if shared else "state" if changed[i] else "weight" if trains[i] else "frozen"
-        )
+        if is_shared or changed[i]:
+            roles[i] = "shared" if is_shared else "state"
     return Roles(kind, tuple(roles))
 
 

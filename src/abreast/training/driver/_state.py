@@ -1,22 +1,19 @@
-"""What the driver keeps on the devices for each member, and the shape of a step.
+"""What the driver keeps on the devices for each member, and the shape of a step."""
 
-Arrays are stored flat and by name, with keys as their raw data, so that the host can cut, join and
-save them without compiling anything.
-"""
-
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from abreast.trees import PyTree, is_key
+from abreast.training.driver._arrays import cast_like
+from abreast.trees import PyTree
 
-Array = PyTree  # traced, on a device or on the host; or only its shape and dtype
-Named = dict[str, Array]
-_LONGEST_NAME = 120  # a name is also a folder's, in a checkpoint
+# Typed as a step sees them. On the host they are NumPy's, and in `Cohort.types` only types.
+Named = dict[str, jax.Array]
+# Indices of examples; None for all.
+Rows = jax.Array | None
 
 
 class State(NamedTuple):
@@ -32,7 +29,15 @@ class State(NamedTuple):
     arrays: Named
     optimizer: Named
     best: Named
-    is_frozen: Array
+    is_frozen: jax.Array | np.ndarray | np.bool_
+
+    def advanced(self, arrays: Named, optimizer: Named, has_failed: jax.Array) -> "State":
+        """With the results of a step, in the old types. A member that is frozen keeps its own."""
+        is_frozen = self.is_frozen | has_failed
+        arrays = _select(is_frozen, self.arrays, cast_like(arrays, self.arrays))
+        # The optimizer's state does not wait for the checks, so that it can be updated in place.
+        optimizer = _select(self.is_frozen, self.optimizer, cast_like(optimizer, self.optimizer))
+        return State(arrays, optimizer, self.best, is_frozen)
 
 
 class Constants(NamedTuple):
@@ -41,8 +46,8 @@ class Constants(NamedTuple):
     arrays: Named
     key: jax.Array
     hyper: Named
-    rows: jax.Array | None = None
-    validation_rows: jax.Array | None = None
+    rows: Rows = None
+    validation_rows: Rows = None
 
 
 class Common(NamedTuple):
@@ -53,55 +58,12 @@ class Common(NamedTuple):
     position: np.ndarray | jax.Array
 
 
-# Both are written for one member. A step also gives the mean of each number that it reports.
+# It is written for one member, and also gives the mean of each number that it reports.
 Step = Callable[[State, Constants, Common], tuple[State, list[jax.Array]]]
-Measure = Callable[[State, Constants, Common], PyTree]
 
 
-def array_names(paths: Iterable[str]) -> tuple[str, ...]:
-    """A plain and distinct name for each path, such as `layers.0.bias`."""
-    names: dict[str, str] = {}
-    for path in paths:
-        name = ".".join(re.findall(r"\w+", path, re.ASCII))[-_LONGEST_NAME:] or "value"
-        if name.lower() in names:
-            name = f"{name}-{len(names)}"
-        names[name.lower()] = name
-    return tuple(names.values())
-
-
-def named_leaves(tree: PyTree) -> tuple[tuple[str, ...], jax.tree_util.PyTreeDef]:
-    """A name for each leaf, in order, and the structure."""
-    pairs, structure = jax.tree.flatten_with_path(tree)
-    return array_names(jax.tree_util.keystr(path) for path, _ in pairs), structure
-
-
-def stored(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, tree)
-
-
-def stored_types(types: PyTree) -> PyTree:
-    return jax.tree.map(lambda t: jax.eval_shape(jax.random.key_data, t) if is_key(t) else t, types)
-
-
-def with_keys(tree: PyTree, types: PyTree) -> PyTree:
-    """The reverse of `stored`."""
-
-    def wrapped(array: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-        return jax.random.wrap_key_data(array, dtype=like.dtype) if is_key(like) else array
-
-    return jax.tree.map(wrapped, tree, types)
-
-
-def select(condition: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
+def _select(condition: jax.typing.ArrayLike, if_true: PyTree, if_false: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jax.lax.select(condition, a, b), if_true, if_false)
-
-
-def cast_like(tree: PyTree, like: PyTree) -> PyTree:
-    def cast(new: jax.Array, old: jax.Array) -> jax.Array:
-        is_same = jax.typeof(new).dtype == old.dtype and not jax.typeof(new).weak_type
-        return new if is_same else jax.lax.convert_element_type(new, old.dtype)
-
-    return jax.tree.map(cast, tree, like)
 
 
 def as_reported(value: jax.typing.ArrayLike) -> jax.Array:
@@ -110,12 +72,12 @@ def as_reported(value: jax.typing.ArrayLike) -> jax.Array:
 
 
 def mean_over_steps(
-    step: Callable[[PyTree, jax.Array], tuple[PyTree, jax.Array]],
-    state: PyTree,
+    step: Callable[[State, jax.Array], tuple[State, jax.Array]],
+    state: State,
     start: int | jax.Array,
     stop: int | jax.Array,
     shape: tuple[int, ...] = (),
-) -> tuple[PyTree, jax.Array]:
+) -> tuple[State, jax.Array]:
     """The state after `step(state, index)` for each index, and the mean of what it reports."""
     count = as_reported(stop - start)
 
@@ -141,7 +103,7 @@ def under_flags(
     are inputs, so that a change of either compiles nothing.
     """
     is_active, is_best = flags
-    best = select(is_best, state.arrays, state.best) if state.best else {}
+    best = _select(is_best, state.arrays, state.best) if state.best else {}
     given = State(state.arrays, state.optimizer, {}, state.is_frozen | ~is_active)
     new, values = step(given, constants, common)
     has_failed = jnp.where(is_active, new.is_frozen, state.is_frozen)

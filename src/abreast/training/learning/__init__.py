@@ -1,16 +1,17 @@
 """What `fit` gives the driver: a step that learns, and the measures of an epoch."""
 
 from abreast.training.learning._course import FitCourse
+from abreast.training.learning._examiner import Predict
 from abreast.training.learning._hyper import (
     Hyper,
     accepted_names,
     check_hyper_size,
     checked_hyper,
     explaining_traces,
-    hyper_rows,
 )
 from abreast.training.learning._learner import Learner, offers
 from abreast.training.learning._loss import LossFunction
 from abreast.training.learning._optimizer import OptimizerLike, checked_optimizer, for_optax
+from abreast.training.learning._returned import arrays_after
 from abreast.training.learning._setup import Request, Setup
-from abreast.training.learning._validation import Metric, Predict
+from abreast.training.learning._validation import Metric

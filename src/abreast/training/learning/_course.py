@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from abreast.training.data import Arrays, Source, Stream
-from abreast.training.driver import Call, Driver, Lanes, Ledger, Part
+from abreast.training.driver import Call, Driver, Ledger, Part
 from abreast.training.learning._learner import Learner
 from abreast.training.learning._validation import Validation
 from abreast.trees import PyTree
@@ -24,18 +24,20 @@ class FitCourse:
     steps_per_epoch: int | None
     unit: str = "epoch"
     every: int = 1
-    is_streamed: bool = False
 
-    def prepare(self, driver: Driver, lanes: Lanes) -> None:
+    def __post_init__(self) -> None:
+        self.is_streamed = isinstance(self.data, Stream)
+
+    def prepare(self, driver: Driver) -> None:
         first: Part = self._on_arrays
         if isinstance(self.data, Stream):
             first = functools.partial(self._on_batch, self.data.sample, self.data.examples, 0)
-        driver.prepare(lanes, first, repeats=1)
+        driver.prepare(first, repeats=1)
         if self.validation is not None:
-            self.validation.prepare(driver, lanes, [each.batch_size for each in self.learners])
+            self.validation.prepare(driver, [each.batch_size for each in self.learners])
         driver.begin()
         if self.validation is not None:
-            self.validation.check_metrics(driver, lanes)
+            self.validation.check_metrics(driver)
 
     @contextlib.contextmanager
     def parts(self, ledger: Ledger) -> Iterator[Iterable[Part]]:
@@ -53,10 +55,10 @@ class FitCourse:
                 for index, (examples, batch) in enumerate(batches, ledger.batch)
             )
 
-    def measure(self, driver: Driver, lanes: Lanes) -> dict[str, np.ndarray]:
+    def measure(self, driver: Driver) -> dict[str, np.ndarray]:
         if self.validation is None:
             return {}
-        return self.validation.measure(driver, lanes, driver.ledger.is_active)
+        return self.validation.measure(driver, driver.ledger.is_active)
 
     def _on_arrays(self, number: int, epoch: int) -> list[Call]:
         assert isinstance(self.data, Arrays)

@@ -3,16 +3,18 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import cast
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from abreast.training.data import as_numeric
 from abreast.training.driver import Named
-from abreast.trees import PyTree, describe, is_array, is_number, stack_arrays, take_rows
+from abreast.trees import describe, is_array, is_number, stack_arrays
 
 # A dict of sequences or arrays, or a DataFrame.
-Hyper = Mapping[str, PyTree]
+Hyper = Mapping[str, ArrayLike]
 
 
 def checked_hyper(hyper: Hyper | None) -> Named:
@@ -32,10 +34,6 @@ def check_hyper_size(hyper: Named, members: int) -> None:
                 f"hyper[{name!r}] has {len(values)} values, but there are {members} members. "
                 "Give one value for each member."
             )
-
-
-def hyper_rows(hyper: Named, members: Sequence[int]) -> Named:
-    return {name: take_rows(values, members) for name, values in hyper.items()}
 
 
 def required_keywords(fn: Callable[..., object]) -> tuple[str, ...]:
@@ -75,23 +73,20 @@ def _parameters(fn: Callable[..., object]) -> list[inspect.Parameter]:
     return [*own, *inspect.signature(fn).parameters.values()] if passes_on else own
 
 
-def _stacked(name: str, given: PyTree) -> jax.Array:
+def _stacked(name: str, given: object) -> jax.Array:
     values = as_numeric(f"hyper[{name!r}]", given)
-    is_listed = isinstance(values, list | tuple | range)
-    stacked: jax.Array
     if is_array(values) and values.ndim:
-        stacked = jax.device_put(values)
-    elif is_listed and all(is_array(value) or is_number(value) for value in values):
-        for member, value in enumerate(values):
-            if np.shape(value) != np.shape(values[0]):
-                raise ValueError(
-                    f"hyper[{name!r}] is {describe(value)} for member {member}, but "
-                    f"{describe(values[0])} for member 0. All values need one shape."
-                )
-        stacked = stack_arrays(values) if values else values
-    else:
+        return cast(jax.Array, jax.device_put(values))
+    is_listed = isinstance(values, list | tuple | range)
+    if not (is_listed and all(is_array(value) or is_number(value) for value in values)):
         raise TypeError(
             f"hyper[{name!r}] must hold one number for each member, but is {describe(values)}. "
             "Build anything else, such as a schedule or a common setting, inside the factory."
         )
-    return stacked
+    for member, value in enumerate(values):
+        if np.shape(value) != np.shape(values[0]):
+            raise ValueError(
+                f"hyper[{name!r}] is {describe(value)} for member {member}, but "
+                f"{describe(values[0])} for member 0. All values need one shape."
+            )
+    return cast(jax.Array, stack_arrays(values) if values else values)

@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from abreast.training.data import shuffled, take_examples
 from abreast.training.driver import (
@@ -15,15 +17,14 @@ from abreast.training.driver import (
     Constants,
     Named,
     Roles,
+    Rows,
     State,
     as_reported,
-    cast_like,
     mean_over_steps,
     named_leaves,
-    select,
 )
 from abreast.training.learning._loss import Loss
-from abreast.training.learning._optimizer import Optimizer, for_optax
+from abreast.training.learning._optimizer import Offer, Optimizer, for_optax
 from abreast.trees import PyTree, is_inexact
 
 Outcome = tuple[State, list[jax.Array]]
@@ -62,17 +63,14 @@ class Learner:
 
     def one_batch(self, state: State, constants: Constants, common: Common) -> Outcome:
         """One update on all that it is given, in the order given."""
-        number, batch = common.position
-        key = jax.random.fold_in(jax.random.fold_in(constants.key, number), batch)
-        state, value = self._update(state, constants, common, constants.rows, key)
+        rows, key = self._batch_at(self.examples, constants, *common.position)
+        state, value = self._update(state, constants, common, rows, key)
         return state, [value]
 
     def full_batches(self, state: State, constants: Constants, common: Common) -> Outcome:
-        key, count = (
-            jax.random.fold_in(constants.key, common.position[0]),
-            self.examples - self.rest,
-        )
-        order = self._rows(constants, key, jnp.arange(count)).reshape(-1, self.batch_size)
+        key = jax.random.fold_in(constants.key, common.position[0])
+        positions = jnp.arange(self.examples - self.rest)
+        order = self._rows(constants, key, positions).reshape(-1, self.batch_size)
 
         def step(state: State, batch: jax.Array) -> tuple[State, jax.Array]:
             rows = jax.lax.dynamic_index_in_dim(order, batch, keepdims=False)
@@ -82,8 +80,9 @@ class Learner:
         return state, [mean]
 
     def short_batch(self, state: State, constants: Constants, common: Common) -> Outcome:
-        number, last = common.position[0], np.uint32(self.batches - 1)
-        state, value = self._batch_at(self.rest, constants, common, state, number, last)
+        last = np.uint32(self.batches - 1)
+        rows, key = self._batch_at(self.rest, constants, common.position[0], last)
+        state, value = self._update(state, constants, common, rows, key)
         return state, [value]
 
     def cycled_batches(self, state: State, constants: Constants, common: Common) -> Outcome:
@@ -92,7 +91,8 @@ class Learner:
         first_pass, first_batch = common.position
 
         def update(size: int, state: State, number: jax.Array, batch: jax.Array) -> PyTree:
-            state, value = self._batch_at(size, constants, common, state, number, batch)
+            rows, key = self._batch_at(size, constants, number, batch)
+            state, value = self._update(state, constants, common, rows, key)
             return state, jnp.stack([value * size, as_reported(size)])
 
         full, short = (functools.partial(update, size) for size in (self.batch_size, self.rest))
@@ -129,27 +129,17 @@ class Learner:
         return rows if constants.rows is None else take_examples(constants.rows, rows)
 
     def _batch_at(
-        self,
-        size: int,
-        constants: Constants,
-        common: Common,
-        state: State,
-        number: jax.Array,
-        batch: jax.Array | np.uint32,
-    ) -> tuple[State, jax.Array]:
+        self, size: int, constants: Constants, number: ArrayLike, batch: jax.Array | np.uint32
+    ) -> tuple[Rows, jax.Array]:
+        """The examples and the key of that batch, of `size` examples, in that pass."""
         key, rows = jax.random.fold_in(constants.key, number), constants.rows
         if self.batches > 1:
             positions = batch * np.uint32(self.batch_size) + jnp.arange(size, dtype=np.uint32)
             rows = self._rows(constants, key, positions)
-        return self._update(state, constants, common, rows, jax.random.fold_in(key, batch))
+        return rows, jax.random.fold_in(key, batch)
 
     def _update(
-        self,
-        state: State,
-        constants: Constants,
-        common: Common,
-        rows: jax.Array | None,
-        key: jax.Array,
+        self, state: State, constants: Constants, common: Common, rows: Rows, key: jax.Array
     ) -> tuple[State, jax.Array]:
         batch, hyper = batch_of(common.data, rows, self.example_axis), constants.hyper
         others = {**common.shared, **constants.arrays, **state.arrays}
@@ -160,26 +150,19 @@ class Learner:
         old = self.weights(state.arrays)
         (value, changed), gradient = jax.value_and_grad(objective, has_aux=True)(old)
         names, tree = named_leaves(jax.eval_shape(self.start, state.arrays, hyper))
-        updates, optimizer = self.optimizer.update(
-            gradient,
-            tree.unflatten([state.optimizer[name] for name in names]),
-            old,
-            hyper,
-            offers(value, gradient, lambda weights: objective(weights)[0]),
-        )
+        moments = tree.unflatten([state.optimizer[name] for name in names])
+        extra = offers(value, gradient, lambda weights: objective(weights)[0])
+        updates, moments = self.optimizer.update(gradient, moments, old, hyper, extra)
+        optimizer = dict(zip(names, jax.tree.leaves(moments), strict=True))
         weights = self._named(optax.apply_updates(old, updates))
 
         checks = [jnp.isfinite(x).all() for x in (value, *weights.values())]
         checks += [~jnp.isnan(x).any() for x in changed.values() if is_inexact(x)]
-        is_frozen = state.is_frozen | ~jnp.stack(checks).all()
-        arrays = select(is_frozen, state.arrays, cast_like({**weights, **changed}, state.arrays))
-        # The optimizer's state does not wait for the checks, so that it can be updated in place.
-        moments = dict(zip(names, jax.tree.leaves(optimizer), strict=True))
-        moments = select(state.is_frozen, state.optimizer, cast_like(moments, state.optimizer))
-        return State(arrays, moments, state.best, is_frozen), as_reported(value)
+        has_failed = ~jnp.stack(checks).all()
+        return state.advanced(weights | changed, optimizer, has_failed), as_reported(value)
 
 
-def offers(value: jax.Array, gradient: PyTree, value_fn: PyTree) -> list[dict[str, object]]:
+def offers(value: jax.Array, gradient: PyTree, value_fn: Callable[..., jax.Array]) -> list[Offer]:
     """The extra arguments that line searches and schedules ask for, that SAM does, and none."""
     return [
         {"value": value, "grad": gradient, "value_fn": value_fn},
@@ -188,7 +171,7 @@ def offers(value: jax.Array, gradient: PyTree, value_fn: PyTree) -> list[dict[st
     ]
 
 
-def batch_of(data: PyTree, rows: jax.Array | None, example_axis: str | None) -> PyTree:
+def batch_of(data: PyTree, rows: Rows, example_axis: str | None) -> PyTree:
     batch = data if rows is None else take_examples(data, rows)
     if example_axis is None:
         return batch

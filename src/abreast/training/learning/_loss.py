@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from abreast.training.driver import Named, arrays_after
+from abreast.training.driver import Named
 from abreast.training.learning._hyper import explaining_traces, required_keywords
+from abreast.training.learning._returned import arrays_after
 from abreast.trees import Kind, PyTree, describe, is_array, is_number
 
 # `(member, batch, key, **hyper)` gives a scalar, or a scalar and the member.
@@ -27,7 +28,7 @@ class Loss:
     names: tuple[str, ...]
 
     def value_and_member(
-        self, kind: Kind, arrays: Sequence[PyTree], batch: PyTree, key: jax.Array, hyper: Named
+        self, kind: Kind, arrays: Sequence[object], batch: PyTree, key: jax.Array, hyper: Named
     ) -> tuple[jax.Array, PyTree]:
         """The loss, and the member afterwards, whether returned or changed in place."""
         member = kind.structure.build(arrays)
@@ -45,7 +46,7 @@ class Loss:
         return value if is_floating else value.astype(jnp.result_type(float)), member
 
     def arrays_and_value(
-        self, kind: Kind, arrays: Sequence[PyTree], batch: PyTree, key: jax.Array, hyper: Named
+        self, kind: Kind, arrays: Sequence[object], batch: PyTree, key: jax.Array, hyper: Named
     ) -> tuple[list[jax.Array], jax.Array]:
         value, member = self.value_and_member(kind, arrays, batch, key, hyper)
         return arrays_after(self.argument, kind, member, _ADVICE, may_widen=True), value

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from typing import TypeAlias
 
 import jax
 import optax
@@ -11,14 +12,17 @@ from abreast.training.driver import Named
 from abreast.training.learning._hyper import accepted_names, explaining_traces
 from abreast.trees import Opened, PyTree, Structure, describe
 
-OptimizerLike = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+Transformation: TypeAlias = optax.GradientTransformation
+OptimizerLike: TypeAlias = Transformation | Callable[..., Transformation]
+# Extra arguments for an update.
+Offer = Mapping[str, object]
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
     """An optax transformation, or a factory of them that takes the hyperparameters in `names`."""
 
-    given: PyTree
+    given: OptimizerLike
     names: tuple[str, ...]
 
     def init(self, weights: PyTree, hyper: Named) -> optax.OptState:
@@ -40,14 +44,9 @@ class Optimizer:
         return state
 
     def update(
-        self,
-        gradient: PyTree,
-        state: optax.OptState,
-        weights: PyTree,
-        hyper: Named,
-        offers: Sequence[Mapping[str, object]],
+        self, gradient: PyTree, state: PyTree, weights: PyTree, hyper: Named, offers: list[Offer]
     ) -> tuple[PyTree, optax.OptState]:
-        """Passes the first of `offers`, which are sets of extra arguments, that it takes."""
+        """Passes the first of `offers` that it takes."""
         refusals = []
         with self._explaining():
             made = self._made(hyper)
@@ -75,7 +74,7 @@ class Optimizer:
 
 
 def checked_optimizer(
-    optimizer: PyTree, names: Iterable[str] | None, taken: Sequence[str] = ()
+    optimizer: OptimizerLike, names: Iterable[str] | None, taken: Sequence[str] = ()
 ) -> Optimizer:
     """`names` are those of `hyper`, if it is given, and the losses take those in `taken`."""
     is_factory = callable(optimizer) and not _is_transformation(optimizer)
@@ -98,11 +97,12 @@ def checked_optimizer(
 
 def for_optax(structure: Structure, weights: Sequence[jax.Array | None]) -> PyTree:
     """In the member's own shape, so that masks and labels written for one member apply."""
-    return jax.tree.map(
-        lambda node: node.nested() if isinstance(node, Opened) else node,
-        structure.arrays_only(weights),
-        is_leaf=lambda node: isinstance(node, Opened),
-    )
+    tree = structure.arrays_only(weights)
+    return jax.tree.map(lambda x: x.nested() if _is_opened(x) else x, tree, is_leaf=_is_opened)
+
+
+def _is_opened(node: object) -> bool:
+    return isinstance(node, Opened)
 
 
 def _is_transformation(value: object) -> bool:

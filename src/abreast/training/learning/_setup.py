@@ -1,56 +1,33 @@
 """Checking the arguments of `fit`, and sorting its members into cohorts."""
 
-import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from abreast.mapping import Members, Options
 from abreast.support import checked_count
-from abreast.training.data import Source, Stream, checked_rows, opened_source
-from abreast.training.driver import (
-    Cohort,
-    Constants,
-    Driver,
-    Goal,
-    Ledger,
-    Mode,
-    Named,
-    Placement,
-    Roles,
-    checked_goal,
-    find_roles,
-    member_keys,
-    type_of_a_row,
-)
+from abreast.training.data import GivenRows, Source, Stream, checked_rows, opened_source
+from abreast.training.driver import Cohort, Driver, Goal, Ledger, Roles, Roster, Seeds, find_roles
+from abreast.training.learning import _pitfalls
 from abreast.training.learning._course import FitCourse
-from abreast.training.learning._hyper import Hyper, check_hyper_size, checked_hyper, hyper_rows
+from abreast.training.learning._examiner import Examiner, Predict
+from abreast.training.learning._hyper import Hyper, check_hyper_size, checked_hyper
 from abreast.training.learning._learner import Learner
 from abreast.training.learning._loss import Loss, LossFunction, checked_loss
 from abreast.training.learning._optimizer import OptimizerLike, checked_optimizer
-from abreast.training.learning._pitfalls import (
-    warn_of_complex_ascent,
-    warn_of_inference_mode,
-    warn_of_roles,
-)
-from abreast.training.learning._validation import (
-    Examiner,
-    Metric,
-    Predict,
-    Validation,
-    checked_metrics,
-)
+from abreast.training.learning._validation import Metric, Validation, checked_metrics
 from abreast.trees import (
     PathPredicate,
     PyTree,
     check_predicate,
     kinds_of,
     noting_modes,
+    positions_of_equals,
     signature,
-    take_rows,
 )
 
 _PREDICTED_AT_ONCE = 1024  # where no batch size is given
@@ -67,26 +44,24 @@ class Request:
     epochs: int
     batch_size: int | Sequence[int] | None
     steps_per_epoch: int | None
-    rng: PyTree
+    rng: Seeds
     hyper: Hyper | None
-    rows: PyTree
+    rows: GivenRows | None
     trainable: PathPredicate | None
     validation: PyTree
     validation_loss: LossFunction | None
-    validation_rows: PyTree
+    validation_rows: GivenRows | None
     validation_batch_size: int | None
     predict: Predict | None
     metrics: Mapping[str, Metric] | None
-    monitor: str | None
-    mode: Mode
-    patience: int | None
+    goal: Goal
 
 
 class Setup:
     """A checked request. Lists have an entry for each member."""
 
     def __init__(self, request: Request, options: Options) -> None:
-        self.request, self.options, count = request, options, len(request.members)
+        self.request, count = request, len(request.members)
         self.hyper = checked_hyper(request.hyper)
         check_hyper_size(self.hyper, count)
         check_predicate("trainable", request.trainable)
@@ -102,10 +77,9 @@ class Setup:
             "validation_batch_size", request.validation_batch_size
         )
         self.batch_sizes = _checked_batch_sizes(request.batch_size, count)
-        self.keys = member_keys(request.rng, count)
 
-        mesh, arrays = options.mesh, (request.members, request.data, request.validation)
-        self.placement = Placement.following(arrays, mesh)
+        mesh, examples = options.mesh, (request.data, request.validation)
+        self.roster = Roster(request.members, request.rng, self.hyper, options, examples)
         self.example_axis = mesh.axis_names[1] if mesh and len(mesh.axis_names) > 1 else None
         self.data, self.rows = self._opened("data", request.data, "rows", request.rows)
         self.validation: Source | None = None
@@ -118,23 +92,19 @@ class Setup:
     def driver(self) -> Driver:
         cohorts, learners, examiners = [], [], []
         for roles in self._roles():
-            for places in self._alike(roles.kind.members):
+            for places in positions_of_equals(map(self._sizes, roles.kind.members)):
                 first = roles.kind.members[places[0]]
                 learners.append(self._learner(roles, first))
                 examiners.append(self._examiner(roles, first))
                 cohorts.append(self._cohort(learners[-1], places))
-            warn_of_roles(roles, self.request.trainable)
-            warn_of_complex_ascent(learners[-1], self.hyper)
+            _pitfalls.warn_of_roles(roles, self.request.trainable)
+            _pitfalls.warn_of_complex_ascent(learners[-1], self.hyper)
         validation = None
         if self.validation is not None:
             validation = Validation(self.validation, self.validation_rows, examiners, self.metrics)
-        is_streamed = isinstance(self.data, Stream)
-        course = FitCourse(
-            learners, self.data, validation, self.steps_per_epoch, is_streamed=is_streamed
-        )
-        members = self.request.members
-        ledger = Ledger.empty(len(members), ["loss"], validation.names if validation else [])
-        return Driver(members, cohorts, course, ledger, self.goal)
+        course = FitCourse(learners, self.data, validation, self.steps_per_epoch)
+        ledger = Ledger.empty(len(self.roster), ["loss"], validation.names if validation else [])
+        return Driver(self.roster, cohorts, course, ledger, self.goal)
 
     def _checked_validation_loss(self) -> Loss | None:
         request = self.request
@@ -148,20 +118,20 @@ class Setup:
         return checked_loss("validation_loss", request.validation_loss or request.loss, self.hyper)
 
     def _checked_goal(self) -> Goal:
-        request, default = self.request, "validation" if self.validation_loss else "loss"
+        goal, default = self.request.goal, "validation" if self.validation_loss else "loss"
         names = [*dict.fromkeys(["loss", default]), *self.metrics]
-        patience = _count_or_none("patience", request.patience)
-        if patience is not None and request.monitor is None and default == "loss":
+        patience = _count_or_none("patience", goal.patience)
+        if patience is not None and goal.monitor is None and default == "loss":
             raise ValueError(
                 f"`patience` needs `monitor`: one of {names}."
                 if self.metrics
                 else "`patience` needs `validation`: the data to judge members on."
             )
-        goal = checked_goal(names, request.monitor, request.mode, patience)
-        return goal._replace(monitor=goal.monitor or default)
+        goal.check(names)
+        return Goal(goal.monitor or default, goal.mode, patience)
 
     def _opened(
-        self, argument: str, data: PyTree, rows_argument: str, rows: PyTree
+        self, argument: str, data: PyTree, rows_argument: str, rows: GivenRows | None
     ) -> tuple[Source, list[np.ndarray] | None]:
         request, is_training = self.request, argument == "data"
         size_argument = "batch_size" if is_training else "validation_batch_size"
@@ -169,7 +139,7 @@ class Setup:
         passes = request.epochs + (not is_training and bool(self.metrics))
         is_read_again = passes > 1 and not (is_training and self.steps_per_epoch)
         prefers_arrays = is_cut or request.batch_size is not None
-        source = opened_source(argument, data, is_read_again, prefers_arrays, self.placement)
+        source = opened_source(argument, data, is_read_again, prefers_arrays, self.roster.placement)
         if isinstance(source, Stream) and is_cut:
             raise ValueError(
                 f"`{argument}` is already in batches, so leave out `{size_argument}` and "
@@ -186,8 +156,7 @@ class Setup:
         return min(self.batch_sizes[member] or self._examples(member), self._examples(member))
 
     def _roles(self) -> list[Roles]:
-        key = jax.ShapeDtypeStruct((), self.keys.dtype)
-        hyper, trainable = jax.tree.map(type_of_a_row, self.hyper), self.request.trainable
+        (key, hyper), trainable = self.roster.types(), self.request.trainable
         found = []
         with noting_modes() as modes:
             for kind in kinds_of(self.request.members):
@@ -200,16 +169,13 @@ class Setup:
                 f"{' passes `trainable`' if trainable else ' was found'}. The paths are "
                 f"{', '.join(found[0].kind.structure.paths) or 'none'}."
             )
-        warn_of_inference_mode(modes)
+        _pitfalls.warn_of_inference_mode(modes)
         return found
 
-    def _alike(self, members: Sequence[int]) -> Iterator[list[int]]:
-        """The places, among `members`, of each group that has the same numbers of examples."""
-        groups = collections.defaultdict(list)
-        for place, member in enumerate(members):
-            held_out = None if self.validation_rows is None else len(self.validation_rows[member])
-            groups[self._batch_size(member), self._examples(member), held_out].append(place)
-        return iter(groups.values())
+    def _sizes(self, member: int) -> tuple[int, int, int | None]:
+        """The numbers of examples, which the members of a cohort have in common."""
+        held_out = None if self.validation_rows is None else len(self.validation_rows[member])
+        return self._batch_size(member), self._examples(member), held_out
 
     def _learner(self, roles: Roles, member: int) -> Learner:
         sizes = self._examples(member), self._batch_size(member), self.steps_per_epoch
@@ -223,31 +189,21 @@ class Setup:
         functions = self.validation_loss, self.request.predict
         return Examiner(roles, *functions, self.validation_batch, at_once, self.example_axis)
 
-    def _cohort(self, learner: Learner, places: list[int]) -> Cohort:
-        kind = learner.roles.kind
-        members = [kind.members[place] for place in places]
-        rows: PyTree = (
+    def _cohort(self, learner: Learner, places: Sequence[int]) -> Cohort:
+        members = [learner.roles.kind.members[place] for place in places]
+        rows = [
             None if each is None else np.stack([each[member] for member in members])
             for each in (self.rows, self.validation_rows)
-        )
-        hyper: Named = hyper_rows(self.hyper, members)
-        return Cohort(
-            learner.roles,
-            np.array(members),
-            list(kind.map_stacked(lambda x: take_rows(x, places))),
-            Constants({}, take_rows(self.keys, members), hyper, *rows),
-            learner.start,
-            self.goal.patience is not None,
-            self.options,
-            self.placement,
-        )
+        ]
+        keeps_best = self.goal.patience is not None
+        return Cohort(self.roster, learner.roles, places, learner.start, keeps_best, rows)
 
 
 def _count_or_none(argument: str, value: int | None) -> int | None:
     return None if value is None else checked_count(argument, value)
 
 
-def _checked_batch_sizes(batch_size: PyTree, members: int) -> list[int | None]:
+def _checked_batch_sizes(batch_size: Any, members: int) -> list[int | None]:
     if not isinstance(batch_size, list | tuple) and np.ndim(batch_size) != 1:
         return [_count_or_none("batch_size", batch_size)] * members
     sizes = np.asarray(batch_size).tolist() if hasattr(batch_size, "__array__") else batch_size

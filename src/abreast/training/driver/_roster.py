@@ -1,0 +1,57 @@
+"""The members of a run as it begins, with what each is given."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from abreast.mapping import Members, Options
+from abreast.programs.passes import fold_in_each
+from abreast.training.driver._placement import Placement
+from abreast.training.driver._roles import Roles, type_of_a_row
+from abreast.training.driver._state import Named
+from abreast.trees import PyTree, as_key, as_weak, from_host, is_array, is_key, take_rows, to_host
+
+# A seed, a key, or one key a member.
+Seeds = int | jax.Array | Sequence[jax.Array]
+
+
+class Roster:
+    """`keys` and `hyper` have a row for each member. It runs where the members or `data` are."""
+
+    def __init__(
+        self, members: Members, rng: Seeds, hyper: Named, options: Options, data: PyTree = ()
+    ) -> None:
+        self.members, self.hyper, self.options = members, hyper, options
+        if isinstance(rng, list | tuple) and rng and all(map(is_array, rng)):
+            rng = jnp.stack(rng)
+        keys = as_key("rng", rng, len(members))
+        self.keys: jax.Array = keys if keys.shape else fold_in_each(keys, len(members))
+        self.placement = Placement.following((members, data), options.mesh)
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def types(self) -> PyTree:
+        """Of one member's key and hyperparameters."""
+        return jax.tree.map(type_of_a_row, (self.keys, self.hyper))
+
+    def first_member(self, roles: Roles) -> tuple[Named, Named]:
+        """The arrays and the hyperparameters of the first member of a kind, apart from any mesh."""
+        kind = roles.kind
+        triples = zip(roles.names, kind.arrays, kind.shared, strict=True)
+        arrays = {name: _local(x, None if is_shared else 0) for name, x, is_shared in triples}
+        return arrays, {name: _local(x, kind.members[0]) for name, x in self.hyper.items()}
+
+
+def rows_of(tree: PyTree, rows: Sequence[int]) -> PyTree:
+    return jax.tree.map(lambda array: take_rows(array, rows), tree)
+
+
+def _local(array: jax.Array, row: int | None) -> Any:
+    values = np.asarray(to_host(array) if row is None else to_host(array)[row])
+    if is_key(array):
+        return from_host(values, array)
+    return as_weak(jax.device_put(values)) if getattr(array, "weak_type", False) else values
