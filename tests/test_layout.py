@@ -93,3 +93,9 @@ def test_the_architecture_names_only_files_that_exist():
 def test_no_test_imports_a_benchmark():
     imported = {parts[0] for file in ROOT.glob("tests/**/*.py") for parts in imported_names(file)}
     assert "benchmarks" not in imported
+
+
+def test_few_types_are_any():
+    count = sum(node.id == "Any" for file in FILES for node in nodes(file, ast.Name))
+    lines = sum(len(file.read_text().splitlines()) for file in FILES)
+    assert 1000 * count / lines <= 25

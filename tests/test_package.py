@@ -5,6 +5,7 @@ line that changes or goes is a broken promise.
 """
 
 import dataclasses
+import importlib.metadata
 import inspect
 from pathlib import Path
 
@@ -63,6 +64,32 @@ def reference():
 
 def test_public_names_and_signatures_are_pinned():
     assert reference().splitlines() == REFERENCE.read_text().splitlines()
+
+
+def public_callables():
+    for module in (ab, ab.nn, ab.models, haiku):
+        for value in (getattr(module, name) for name in module.__all__):
+            if callable(value) and value not in HANDED_OUT:
+                yield value
+            if value in WITH_MEMBERS:
+                names = [name for name in dir(value) if not name.startswith(("_", "tree_"))]
+                yield from filter(inspect.isroutine, (getattr(value, name) for name in names))
+
+
+def test_every_public_argument_and_layer_shape_is_documented():
+    missing = []
+    for value in public_callables():
+        text = inspect.getdoc(value)
+        parameters = inspect.signature(value.__init__ if inspect.isclass(value) else value)
+        needed = [f"{name}:" for name in parameters.parameters if name not in ("self", "name")]
+        if inspect.isclass(value) and issubclass(value, ab.nn.Layer) and value is not ab.nn.Layer:
+            needed += ["Input:", "Output:"]
+        missing += [(value.__qualname__, word) for word in needed if word not in text]
+    assert missing == []
+
+
+def test_the_version_is_the_installed_one():
+    assert ab.__version__ == importlib.metadata.version("abreast")
 
 
 if __name__ == "__main__":

@@ -301,3 +301,9 @@ ONES = jnp.ones((3, 2))
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_a_chunked_sum_of_doubles_needs_no_promotion():
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
+        total = ab.vmap(jnp.multiply, (0, None), "sum", chunk=2)(jnp.arange(5.0), jnp.array(2.0))
+        assert (total.item(), total.dtype) == (20, np.float64)

@@ -7,8 +7,9 @@ import numpy as np
 
 def wide_dtype(dtype: np.dtype) -> np.dtype:
     """A floating type that is at least as wide as float32, and holds `dtype`."""
-    is_narrow_float = jnp.issubdtype(dtype, np.floating) and dtype.itemsize < 4
-    return np.dtype(np.float32) if is_narrow_float else jnp.promote_types(dtype, np.float32)
+    if jnp.issubdtype(dtype, np.floating):  # with no promotion, which a user may have forbidden
+        return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
+    return jnp.promote_types(dtype, np.float32)
 
 
 def widened(array: jax.Array) -> jax.Array:
