@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-PYTEST = $(VENV)/bin/python -m pytest -q -n 2
+PYTEST = $(VENV)/bin/python -m pytest -q -n 2 --dist worksteal
 NUMERICAL_CORE = tests/programs/passes tests/mapping/test_*.py tests/nn/layers \
 	tests/training/test_fit.py tests/release/test_seeded.py
 

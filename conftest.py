@@ -1,8 +1,10 @@
+import gc
 import os
 
 import jax
 from hypothesis import HealthCheck, settings
 
+gc.set_threshold(50_000)  # tracing makes many objects, and few of them in cycles
 # Test processes share one accelerator, so none may take most of its memory at the start.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would round to 10 bits

@@ -28,7 +28,9 @@ def test_demo(tmp_path):
     assert (tmp_path / "learning_curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_ppo_resumes_as_if_never_paused(tmp_path):
+def test_ppo_resumes_as_if_never_paused(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
+
     def train(updates, *flags):
         return run(ROOT / "examples/ppo.py", "--updates", str(updates), *flags, cwd=tmp_path)
 

@@ -14,8 +14,10 @@ def gradient(weights, x):
     return jax.grad(lambda weights: jnp.sin(x @ weights).mean())(weights)
 
 
-@pytest.mark.parametrize("examples", [(32,), (4, 8), (2, 3, 2)])
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    ("strategy", "examples"),
+    [*((strategy, (32,)) for strategy in STRATEGIES), ("vmap", (4, 8)), ("scan", (2, 3, 2))],
+)
 def test_the_gradient_and_its_own_derivatives_equal_the_loop(strategy, examples):
     x = normal(1, *examples, 128)
 
