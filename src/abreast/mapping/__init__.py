@@ -9,7 +9,7 @@ from abreast.mapping._options import Options, Strategy, checked_options
 from abreast.mapping._route import route
 from abreast.mapping.describe import member_type, split_by_prefix
 from abreast.mapping.plan import (
-    Blocks,
+    BlockLayout,
     OverBudget,
     Plan,
     Plans,

@@ -12,7 +12,7 @@ from jax.core import ShapedArray
 from abreast.mapping._engine import Compilation, prepare
 from abreast.mapping._options import Options
 from abreast.mapping.describe import Input, Work, build_job
-from abreast.mapping.plan import Blocks, scratch_budget
+from abreast.mapping.plan import BlockLayout, scratch_budget
 from abreast.programs import HAS_PRODUCT_LIBRARY, Staged, type_of
 from abreast.trees import PyTree, member_sharding
 
@@ -35,7 +35,7 @@ class BlockMap:
         staged: Staged,
         options: Options,
         *,
-        blocks: Blocks,
+        blocks: BlockLayout,
         own: int,
         donated: int,
         backend: str,
@@ -77,7 +77,7 @@ class BlockMap:
         return jax.tree.unflatten(self._result, self._run(*arrays))
 
 
-def _cpu_options(blocks: Blocks, shares_cores: bool) -> tuple[tuple[str, str | int], ...]:
+def _cpu_options(blocks: BlockLayout, shares_cores: bool) -> tuple[tuple[str, str | int], ...]:
     options: dict[str, str | int] = {"xla_cpu_prefer_vector_width": 512}
     if not jax.config.values["jax_disable_most_optimizations"]:
         options["xla_backend_optimization_level"] = 1  # compiles sooner, and runs as fast

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from abreast.training.checkpoint import Description, Probe, digest, identity_in_format_1
-from abreast.training.data import Arrays, Source, Stream
+from abreast.training.data import Dataset, HeldArrays, Stream
 from abreast.training.driver import Driver, Named
 from abreast.training.learning import FitCourse, Learner, Setup, offers
 from abreast.trees import PyTree, to_host
@@ -19,7 +19,7 @@ _PROBED_STEPS = 4
 def describe_fit(setup: Setup, driver: Driver) -> Description:
     course, request = driver.course, setup.request
     assert isinstance(course, FitCourse)
-    sources = {"data": setup.data, "validation": setup.validation}
+    datasets = {"data": setup.data, "validation": setup.validation}
     sizes = setup.batch_sizes
     settings = {
         "batch_size": sizes[0] if len(set(sizes)) == 1 else sizes,
@@ -28,9 +28,11 @@ def describe_fit(setup: Setup, driver: Driver) -> Description:
         "validation_rows": setup.validation_rows and digest(setup.validation_rows),
         "validation_batch_size": setup.validation_batch,
         "patience": driver.goal.patience,
-        **{f"{name}_shapes": source and _shapes(source) for name, source in sources.items()},
+        **{f"{name}_shapes": dataset and _shapes(dataset) for name, dataset in datasets.items()},
     }
-    arrays = {n: source.sample for n, source in sources.items() if isinstance(source, Arrays)}
+    arrays = {
+        n: dataset.sample for n, dataset in datasets.items() if isinstance(dataset, HeldArrays)
+    }
 
     probes: dict[str, list[Probe]] = {}
     for number in {id(each.roles): i for i, each in enumerate(course.learners)}.values():
@@ -48,10 +50,10 @@ def describe_fit(setup: Setup, driver: Driver) -> Description:
     return Description(driver, "fit", settings, arrays, probes, metrics, in_format_1)
 
 
-def _shapes(source: Source) -> str:
+def _shapes(dataset: Dataset) -> str:
     """A stream may shuffle, so only its shapes can be known."""
-    count = "batches" if isinstance(source, Stream) else f"{source.examples} examples"
-    leaves = jax.tree.leaves(source.sample)
+    count = "batches" if isinstance(dataset, Stream) else f"{dataset.examples} examples"
+    leaves = jax.tree.leaves(dataset.sample)
     return f"{count} of {', '.join(str(list(x.shape[1:])) for x in leaves)}"
 
 
@@ -69,7 +71,7 @@ def _probes(setup: Setup, course: FitCourse, number: int) -> dict[str, Probe]:
     }
     if course.validation is not None:
         examiner, ordered = course.validation.examiners[number], learner.roles.ordered(named)
-        batch = _batch(course.validation.source, learner.batch_size)
+        batch = _batch(course.validation.dataset, learner.batch_size)
         if examiner.loss is not None:
             probes["validation_loss"] = Probe(examiner.score, (ordered, batch, key, hyper))
         if examiner.predict is not None:
@@ -87,11 +89,11 @@ def _nudged(learner: Learner, arrays: Named) -> Named:
     return named
 
 
-def _batch(source: Source, batch_size: int) -> PyTree:
-    if isinstance(source, Stream):
-        return jax.tree.map(lambda x: np.ones(x.shape, x.dtype), source.sample)
-    size = batch_size if batch_size < source.examples else _PROBED_EXAMPLES
-    return jax.tree.map(lambda x: to_host(x)[:size], source.sample)
+def _batch(dataset: Dataset, batch_size: int) -> PyTree:
+    if isinstance(dataset, Stream):
+        return jax.tree.map(lambda x: np.ones(x.shape, x.dtype), dataset.sample)
+    size = batch_size if batch_size < dataset.examples else _PROBED_EXAMPLES
+    return jax.tree.map(lambda x: to_host(x)[:size], dataset.sample)
 
 
 def _updates(learner: Learner, arrays: Named, hyper: Named, scale: jax.Array) -> list[jax.Array]:

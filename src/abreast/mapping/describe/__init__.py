@@ -9,6 +9,6 @@ from abreast.mapping.describe._arguments import (
     unmapped_argument,
 )
 from abreast.mapping.describe._builder import Input, Work, build_job
+from abreast.mapping.describe._describe import describe_map
 from abreast.mapping.describe._kinds import member_type
 from abreast.mapping.describe._lost_changes import Snapshot
-from abreast.mapping.describe._results import describe_map

@@ -1,6 +1,6 @@
 """From a `Job` to the schedule of each of its tasks."""
 
-from abreast.mapping.plan._blocks import Blocks, plan_blocks
+from abreast.mapping.plan._blocks import BlockLayout, plan_blocks
 from abreast.mapping.plan._budget import OverBudget, hold_to_budget, scratch_budget
 from abreast.mapping.plan._hardware import current_backend
 from abreast.mapping.plan._plan import Plan, Plans, Schedule, summarize

@@ -18,7 +18,7 @@ _MANY_BLOCKS = 8
 _FLOPS, _BYTES = 6e10, 4e10  # a second, on one core
 
 
-class Blocks(NamedTuple):
+class BlockLayout(NamedTuple):
     """How a repeated map is cut.
 
     Attributes:
@@ -35,13 +35,15 @@ class Blocks(NamedTuple):
     has_convolutions: bool = False
 
 
-def plan_blocks(program: Jaxpr, own: int, members: int, repeats: int, options: Options) -> Blocks:
+def plan_blocks(
+    program: Jaxpr, own: int, members: int, repeats: int, options: Options
+) -> BlockLayout:
     """For a CPU. The first `own` inputs are a member's, and a call does it `repeats` times."""
     if program.effects or (options.strategy == "vmap" and options.chunk is None):
-        return Blocks(members, False)
+        return BlockLayout(members, False)
     if options.chunk is not None:
         size = math.ceil(members / math.ceil(members / options.chunk))
-        return Blocks(size, False, f"a chunk of {options.chunk} was given")
+        return BlockLayout(size, False, f"a chunk of {options.chunk} was given")
     work = profile(program, [i < own for i in range(len(program.invars))])
     batched = _worth_batching(work)
     size = _block_size(members, max(batched, _worth_a_call(work, repeats)))
@@ -49,7 +51,7 @@ def plan_blocks(program: Jaxpr, own: int, members: int, repeats: int, options: O
     is_one_step = options.strategy == "auto" and batched > 1 and size <= 2 * batched
     reason = f"cores take blocks of {size} in turn" if size < members else None
     has_convolutions = 2 * work.convolution_flops > work.flops
-    return Blocks(size, True, reason, size if is_one_step else None, has_convolutions)
+    return BlockLayout(size, True, reason, size if is_one_step else None, has_convolutions)
 
 
 def _worth_batching(work: Profile) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 
 from abreast.training.checkpoint._format_2 import Saved, load, named_arrays, saved_names
 from abreast.training.checkpoint._identity import Comparison, Record, digest, projection
-from abreast.training.data import Source, Stream
+from abreast.training.data import Dataset, Stream
 from abreast.training.driver import Cohort, Driver, Named, joined
 from abreast.training.learning import Learner, Setup
 from abreast.trees import PyTree, describe, kinds_of, to_host
@@ -72,10 +72,10 @@ def identity_in_format_1(setup: Setup, driver: Driver, learner: Learner) -> Reco
         described = [describe(named[name]) for name in _order(cohort)]
         shapes.append(", ".join([*cohort.roles.each, *described]))
 
-    def sketch(source: Source) -> str | list[float]:
-        if isinstance(source, Stream):
-            return ", ".join(f"{x.dtype}{x.shape[1:]}" for x in jax.tree.leaves(source.sample))
-        return _sketch(source.sample)
+    def sketch(dataset: Dataset) -> str | list[float]:
+        if isinstance(dataset, Stream):
+            return ", ".join(f"{x.dtype}{x.shape[1:]}" for x in jax.tree.leaves(dataset.sample))
+        return _sketch(dataset.sample)
 
     return {
         "the number of members": len(driver.roster),

@@ -74,7 +74,7 @@ def restore(saved: Saved, driver: Driver) -> None:
 
 def named_arrays(block: Block) -> PyTree:
     """All of a block that a step or a callback may change."""
-    named = {"is_frozen": block.state.is_frozen}
+    named = {"is_frozen": block.state.is_halted}
     for part, arrays in _parts(block).items():
         named |= {saved: arrays[name] for name, saved in saved_names(part, arrays).items()}
     return named
@@ -92,7 +92,7 @@ def load(cohort: Cohort, named: Saved, ledger: Ledger) -> None:
     for part, arrays in _parts(whole).items():
         for name, saved in saved_names(part, arrays).items():
             arrays[name] = named.get(saved, arrays[name])
-    whole.state = whole.state._replace(is_frozen=named["is_frozen"])
+    whole.state = whole.state._replace(is_halted=named["is_frozen"])
     cohort.load(whole, ledger.is_active)
     cohort.has_new_frozen_arrays = any(name.startswith("frozen.") for name in named)
 

@@ -1,5 +1,5 @@
 """What `fit` trains on: arrays, streams, each member's rows, and their order."""
 
+from abreast.training.data._datasets import Dataset, HeldArrays, Stream, opened_dataset
 from abreast.training.data._examples import GivenRows, as_numeric, checked_rows, take_examples
 from abreast.training.data._shuffle import shuffled
-from abreast.training.data._sources import Arrays, Source, Stream, opened_source

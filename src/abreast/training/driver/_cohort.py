@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from abreast.mapping import BlockMap, Blocks, Plan, plan_blocks, tracing_for
+from abreast.mapping import BlockLayout, BlockMap, Plan, plan_blocks, tracing_for
 from abreast.programs import Staged, stage
 from abreast.training.driver._arrays import cast_like, named_leaves, stored, stored_types, with_keys
 from abreast.training.driver._block import PADDING, Block, cut, joined
@@ -68,9 +68,9 @@ class Cohort:
         array_types = jax.tree.map(lambda x: type_of_a_row(x, keeps_weak=False), changing)
         self._declare(array_types, jax.tree.map(type_of_a_row, constants))
         self.blocks: list[Block] = []
-        self.layout, self.shares_cores = Blocks(self._padded(len(members)), False), False
+        self.layout, self.shares_cores = BlockLayout(self._padded(len(members)), False), False
         self.has_new_frozen_arrays = False
-        self._programs: dict[Hashable, BlockMap] = {}
+        self._maps: dict[Hashable, BlockMap] = {}
         self._first_step: BlockMap | None = None
 
     def plan(self, call: Call, repeats: int) -> None:
@@ -85,21 +85,21 @@ class Cohort:
         rows = np.arange(len(self.members))
         self.blocks = cut(self.initial, rows, self.layout.size, self.placement)
         for block in self.blocks:
-            block.state = self.start_program()(block.state.arrays, block.constants.hyper)
+            block.state = self.start_map()(block.state.arrays, block.constants.hyper)
 
-    def start_program(self) -> BlockMap:
+    def start_map(self) -> BlockMap:
         """`(arrays, hyper) -> state`, which is the first."""
         types = self.types[0].arrays, self.types[1].hyper
-        return self._program(self._staged_start, len(jax.tree.leaves(types)), 0)
+        return self._map(self._staged_start, len(jax.tree.leaves(types)), 0)
 
-    def step_program(self, call: Call) -> BlockMap:
+    def step_map(self, call: Call) -> BlockMap:
         """`(state, constants, flags, common) -> (state, report)`, which uses up `state`."""
         own, donated = len(jax.tree.leaves(self.types)) + 1, len(jax.tree.leaves(self.types[0]))
-        program = self._program(self._staged_step(call), own, donated)
+        program = self._map(self._staged_step(call), own, donated)
         self._first_step = self._first_step or program
         return program
 
-    def measure_program(self, measure: Measure, common: Common) -> BlockMap:
+    def measure_map(self, measure: Measure, common: Common) -> BlockMap:
         """`(state, constants, common) -> result`."""
 
         def call(own: tuple[State, Constants], common: Common) -> PyTree:
@@ -107,7 +107,7 @@ class Cohort:
             return measure(state, constants, common)
 
         staged = self._staged(measure, call, common)
-        return self._program(staged, len(jax.tree.leaves(self.types)), 0)
+        return self._map(staged, len(jax.tree.leaves(self.types)), 0)
 
     def common(self, data: PyTree, position: np.ndarray) -> Common:
         return Common(self.shared, data, position)
@@ -152,13 +152,13 @@ class Cohort:
         count = self._padded(int(is_active[self.members].sum()))
         if self.placement.backend == "cpu" or not count or 2 * count > self.layout.size:
             return 0, 0
-        compiling = sum(program.compile_seconds or 0 for program in self._programs.values())
+        compiling = sum(program.compile_seconds or 0 for program in self._maps.values())
         return 1 - count / self.layout.size, compiling
 
     def shrink(self, is_active: np.ndarray) -> None:
         """Fits one block to the active members. Its programs compile again."""
         self.layout = self.layout._replace(size=self._padded(int(is_active[self.members].sum())))
-        self._programs = {}
+        self._maps = {}
         self.blocks = self._active_first(joined(self.blocks), is_active)
 
     def load(self, whole: Block, is_active: np.ndarray) -> None:
@@ -230,10 +230,10 @@ class Cohort:
                 self._traces[key] = stage(call, *given)
         return self._traces[key]
 
-    def _program(self, staged: Staged, own: int, donated: int) -> BlockMap:
+    def _map(self, staged: Staged, own: int, donated: int) -> BlockMap:
         key = staged.program, self.layout.size
-        if key not in self._programs:
-            self._programs[key] = BlockMap(
+        if key not in self._maps:
+            self._maps[key] = BlockMap(
                 staged,
                 self.options,
                 blocks=self.layout,
@@ -242,4 +242,4 @@ class Cohort:
                 backend=self.placement.backend,
                 shares_cores=self.shares_cores,
             )
-        return self._programs[key]
+        return self._maps[key]

@@ -65,7 +65,7 @@ class Started(NamedTuple):
 
 @dataclasses.dataclass
 class Driver:
-    """It runs once, on lanes of its own. To go on afterwards, take a `copy`."""
+    """Hands the blocks of a run to its lanes. It runs once; to go on afterwards, take a `copy`."""
 
     roster: Roster
     cohorts: Sequence[Cohort]
@@ -93,8 +93,8 @@ class Driver:
             is_crowded = blocks + len(self.cohorts) - number - 1 >= max(2, self.lanes.count)
             cohort.shares_cores = cohort.layout.is_parallel and is_crowded
             for call in calls:
-                self.warm(cohort.step_program(call))
-            self.warm(cohort.start_program())
+                self.warm(cohort.step_map(call))
+            self.warm(cohort.start_map())
 
     def begin(self) -> None:
         for cohort in self.cohorts:
@@ -132,7 +132,7 @@ class Driver:
         for number, done, mask in self._groups(is_chosen):
             cohort = self.cohorts[number]
             common = cohort.common(data, np.array([done, batch], np.uint32))
-            program = cohort.measure_program(measures[number], common)
+            program = cohort.measure_map(measures[number], common)
             for block in cohort.blocks:
                 if (rows := block.among(mask)).any():
                     work = functools.partial(program, block.state, block.constants, common)
@@ -210,7 +210,7 @@ class Driver:
         for number, done, mask in self._groups(is_active):
             cohort, calls = self.cohorts[number], part(number, done)
             commons = [cohort.common(call.data, call.position) for call in calls]
-            programs = list(map(cohort.step_program, calls))
+            programs = list(map(cohort.step_map, calls))
             weights = [call.weight for call in calls]
             for block in cohort.blocks:
                 if (rows := block.among(mask)).any():

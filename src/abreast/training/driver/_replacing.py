@@ -42,7 +42,7 @@ def replace_member(
         state = _started(cohort, state.arrays, constants.hyper)
     elif values:
         state = _with_new_settings(cohort, state, copied.hyper, constants.hyper)
-    _put(cohort, index, state._replace(best=old_state.best, is_frozen=np.False_), constants)
+    _put(cohort, index, state._replace(best=old_state.best, is_halted=np.False_), constants)
 
     ledger.failed[index] = ledger.stopped[index] = ledger.paused[index] = False
     ledger.waited[index] = 0
@@ -107,7 +107,7 @@ def _started(cohort: Cohort, arrays: Named, hyper: Named) -> State:
         (arrays, hyper),
         (block.state.arrays, block.constants.hyper),
     )
-    started = cohort.start_program()(*cohort.placement.rows(filled))
+    started = cohort.start_map()(*cohort.placement.rows(filled))
     return State(*_host_row(started, 0))
 
 

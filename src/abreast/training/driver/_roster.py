@@ -19,7 +19,10 @@ Seeds = int | jax.Array | Sequence[jax.Array]
 
 
 class Roster:
-    """`keys` and `hyper` have a row for each member. It runs where the members or `data` are."""
+    """All members of a run, with their keys and hyperparameters, and where they are placed.
+
+    `keys` and `hyper` have a row for each member. It runs where the members or `data` are.
+    """
 
     def __init__(
         self, members: Members, rng: Seeds, hyper: Named, options: Options, data: PyTree = ()

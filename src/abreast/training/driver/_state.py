@@ -23,21 +23,21 @@ class State(NamedTuple):
         arrays: those of the member's own arrays that change.
         optimizer: the leaves of its optimizer's state.
         best: `arrays` at the best score so far; empty unless the best is kept.
-        is_frozen: a step must leave such a member as it is, and sets this when one fails.
+        is_halted: a step must leave such a member as it is, and sets this when one fails.
     """
 
     arrays: Named
     optimizer: Named
     best: Named
-    is_frozen: jax.Array | np.ndarray | np.bool_
+    is_halted: jax.Array | np.ndarray | np.bool_
 
     def advanced(self, arrays: Named, optimizer: Named, has_failed: jax.Array) -> "State":
         """With the results of a step, in the old types. A member that is frozen keeps its own."""
-        is_frozen = self.is_frozen | has_failed
-        arrays = _select(is_frozen, self.arrays, cast_like(arrays, self.arrays))
+        is_halted = self.is_halted | has_failed
+        arrays = _select(is_halted, self.arrays, cast_like(arrays, self.arrays))
         # The optimizer's state does not wait for the checks, so that it can be updated in place.
-        optimizer = _select(self.is_frozen, self.optimizer, cast_like(optimizer, self.optimizer))
-        return State(arrays, optimizer, self.best, is_frozen)
+        optimizer = _select(self.is_halted, self.optimizer, cast_like(optimizer, self.optimizer))
+        return State(arrays, optimizer, self.best, is_halted)
 
 
 class Constants(NamedTuple):
@@ -104,8 +104,8 @@ def under_flags(
     """
     is_active, is_best = flags
     best = _select(is_best, state.arrays, state.best) if state.best else {}
-    given = State(state.arrays, state.optimizer, {}, state.is_frozen | ~is_active)
+    given = State(state.arrays, state.optimizer, {}, state.is_halted | ~is_active)
     new, values = step(given, constants, common)
-    has_failed = jnp.where(is_active, new.is_frozen, state.is_frozen)
+    has_failed = jnp.where(is_active, new.is_halted, state.is_halted)
     report = jnp.stack([as_reported(value) for value in (*values, has_failed)])
     return State(new.arrays, new.optimizer, best, has_failed), report

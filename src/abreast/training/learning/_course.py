@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from abreast.training.data import Arrays, Source, Stream
+from abreast.training.data import Dataset, HeldArrays, Stream
 from abreast.training.driver import Call, Driver, Ledger, Part
 from abreast.training.learning._learner import Learner
 from abreast.training.learning._validation import Validation
@@ -16,10 +16,10 @@ from abreast.trees import PyTree
 
 @dataclasses.dataclass
 class FitCourse:
-    """It has a learner for each cohort."""
+    """The calls of one epoch of `fit`. It has a learner for each cohort."""
 
     learners: Sequence[Learner]
-    data: Source
+    data: Dataset
     validation: Validation | None
     steps_per_epoch: int | None
     unit: str = "epoch"
@@ -41,7 +41,7 @@ class FitCourse:
 
     @contextlib.contextmanager
     def parts(self, ledger: Ledger) -> Iterator[Iterable[Part]]:
-        if isinstance(self.data, Arrays):
+        if isinstance(self.data, HeldArrays):
             yield [self._on_arrays]
             return
         if self.steps_per_epoch is None:
@@ -61,7 +61,7 @@ class FitCourse:
         return self.validation.measure(driver, driver.ledger.is_active)
 
     def _on_arrays(self, number: int, epoch: int) -> list[Call]:
-        assert isinstance(self.data, Arrays)
+        assert isinstance(self.data, HeldArrays)
         learner, data, position = self.learners[number], self.data.placed, _position(epoch, 0)
         if self.steps_per_epoch is not None:
             position = _position(*divmod(epoch * self.steps_per_epoch, learner.batches))

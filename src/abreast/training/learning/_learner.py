@@ -32,7 +32,9 @@ Outcome = tuple[State, list[jax.Array]]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Learner:
-    """Its public methods that take a `State` are steps. A position is a pass and a batch in it.
+    """The steps that train one member: each public method that takes a `State` is one.
+
+    A position is a pass over the data and a batch in it.
 
     Attributes:
         examples: how many the member trains on; of a stream, how many its first batch has.

@@ -10,7 +10,7 @@ import numpy as np
 
 from abreast.mapping import Members, Options
 from abreast.support import checked_count
-from abreast.training.data import GivenRows, Source, Stream, checked_rows, opened_source
+from abreast.training.data import Dataset, GivenRows, Stream, checked_rows, opened_dataset
 from abreast.training.driver import Cohort, Driver, Goal, Ledger, Roles, Roster, Seeds, find_roles
 from abreast.training.learning import _pitfalls
 from abreast.training.learning._course import FitCourse
@@ -82,7 +82,7 @@ class Setup:
         self.roster = Roster(request.members, request.rng, self.hyper, options, examples)
         self.example_axis = mesh.axis_names[1] if mesh and len(mesh.axis_names) > 1 else None
         self.data, self.rows = self._opened("data", request.data, "rows", request.rows)
-        self.validation: Source | None = None
+        self.validation: Dataset | None = None
         self.validation_rows: list[np.ndarray] | None = None
         if request.validation is not None:
             self.validation, self.validation_rows = self._opened(
@@ -132,22 +132,24 @@ class Setup:
 
     def _opened(
         self, argument: str, data: PyTree, rows_argument: str, rows: GivenRows | None
-    ) -> tuple[Source, list[np.ndarray] | None]:
+    ) -> tuple[Dataset, list[np.ndarray] | None]:
         request, is_training = self.request, argument == "data"
         size_argument = "batch_size" if is_training else "validation_batch_size"
         is_cut = getattr(request, size_argument) is not None or rows is not None
         passes = request.epochs + (not is_training and bool(self.metrics))
         is_read_again = passes > 1 and not (is_training and self.steps_per_epoch)
         prefers_arrays = is_cut or request.batch_size is not None
-        source = opened_source(argument, data, is_read_again, prefers_arrays, self.roster.placement)
-        if isinstance(source, Stream) and is_cut:
+        dataset = opened_dataset(
+            argument, data, is_read_again, prefers_arrays, self.roster.placement
+        )
+        if isinstance(dataset, Stream) and is_cut:
             raise ValueError(
                 f"`{argument}` is already in batches, so leave out `{size_argument}` and "
                 f"`{rows_argument}`; or give arrays, in a tuple or a dict."
             )
         if rows is None:
-            return source, None
-        return source, checked_rows(rows_argument, rows, len(request.members), source.examples)
+            return dataset, None
+        return dataset, checked_rows(rows_argument, rows, len(request.members), dataset.examples)
 
     def _examples(self, member: int) -> int:
         return self.data.examples if self.rows is None else len(self.rows[member])

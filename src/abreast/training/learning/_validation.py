@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from abreast.mapping import BlockMap, OverBudget
-from abreast.training.data import Arrays, Source
+from abreast.training.data import Dataset, HeldArrays
 from abreast.training.driver import Driver, Started, warn
 from abreast.training.learning._examiner import Examiner, Predict
 from abreast.trees import PyTree, describe, is_array, is_number, to_host
@@ -26,7 +26,7 @@ class Validation:
         first_scores: each metric for the first member of each cohort, before any training.
     """
 
-    source: Source
+    dataset: Dataset
     rows: Sequence[np.ndarray] | None
     examiners: list[Examiner]
     metrics: Mapping[str, Metric]
@@ -40,7 +40,7 @@ class Validation:
     def prepare(self, driver: Driver, batch_sizes: Sequence[int]) -> None:
         """Starts to compile. A set that does not fit whole is cut, first by `batch_sizes`."""
         for number, batch_size in enumerate(batch_sizes):
-            driver.warm(self._program(driver, number, batch_size))
+            driver.warm(self._map(driver, number, batch_size))
 
     def check_metrics(self, driver: Driver) -> None:
         """Tries them on a member of each cohort, so that a bad one costs no training."""
@@ -64,13 +64,15 @@ class Validation:
                 for row, member in enumerate(started.members if self.metrics else ()):
                     outputs[member].append(_taken(predicted, row))
 
-        with self.source.one_pass() as parts:
+        with self.dataset.one_pass() as parts:
             for number, (examples, batch) in enumerate(parts):
                 calls = driver.start_measures(self.examiners, batch, number, is_chosen)
                 flying.append((examples, calls))
                 seen += examples
                 if self.metrics:
-                    batches.append(self.source.sample if isinstance(self.source, Arrays) else batch)
+                    batches.append(
+                        self.dataset.sample if isinstance(self.dataset, HeldArrays) else batch
+                    )
                 if len(flying) > _BATCHES_IN_FLIGHT:
                     settle()
         while flying:
@@ -85,15 +87,15 @@ class Validation:
                 scores[name][member] = _checked_score(name, member, metric(*given))
         return scores
 
-    def _program(self, driver: Driver, number: int, batch_size: int) -> BlockMap:
+    def _map(self, driver: Driver, number: int, batch_size: int) -> BlockMap:
         """That cohort's, with its examiner's batches made small enough to fit."""
         cohort, first = driver.cohorts[number], self.examiners[number]
-        common = cohort.common(self.source.sample, np.zeros(2, np.uint32))
-        examples = self.source.examples if self.rows is None else len(self.rows[cohort.members[0]])
-        size, may_cut = examples, isinstance(self.source, Arrays) and not first.loss_batch
+        common = cohort.common(self.dataset.sample, np.zeros(2, np.uint32))
+        examples = self.dataset.examples if self.rows is None else len(self.rows[cohort.members[0]])
+        size, may_cut = examples, isinstance(self.dataset, HeldArrays) and not first.loss_batch
         while True:
             try:
-                program = cohort.measure_program(self.examiners[number], common)
+                program = cohort.measure_map(self.examiners[number], common)
                 if program.plan.bytes <= driver.lanes.budget or not may_cut or size == 1:
                     break
             except OverBudget:

@@ -19,7 +19,7 @@ _PREFETCHED = 2
 Batch = tuple[int, PyTree]
 
 
-class Arrays:
+class HeldArrays:
     """All examples at once. `sample` is the arrays as given, and `placed` is on the devices."""
 
     def __init__(self, argument: str, data: PyTree, placement: Placement) -> None:
@@ -87,15 +87,15 @@ class Stream:
         return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch)
 
 
-Source = Arrays | Stream
+Dataset = HeldArrays | Stream
 
 
-def opened_source(
+def opened_dataset(
     argument: str, data: PyTree, is_read_again: bool, is_cut: bool, placement: Placement
-) -> Source:
+) -> Dataset:
     """`is_cut` says whether the caller asked for batches or rows of it."""
     if not _is_stream(argument, data, is_cut):
-        return Arrays(argument, data, placement)
+        return HeldArrays(argument, data, placement)
     if isinstance(data, Iterator) and is_read_again:
         raise ValueError(
             f"`{argument}` is a one-shot iterator, which would be empty in the second epoch. "
