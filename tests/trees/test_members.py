@@ -176,3 +176,10 @@ def test_program_size_follows_kinds_not_members():
         return len(equations(lambda m: m(jnp.ones(3)), members))
 
     assert size(16) == size(64)
+
+
+def test_a_slice_of_a_subclass_is_a_pytree():
+    class Team(ab.Members):
+        pass
+
+    assert jax.jit(lambda members: members[1])(Team([np.ones(1), np.zeros(1)])[::-1]).item() == 1

@@ -1,11 +1,13 @@
 """`Members`: many pytrees or modules as one pytree, which can be called."""
 
+from collections.abc import Iterable
+
 import jax
 
 from abreast.mapping._engine import run_map
 from abreast.mapping._options import Options
 from abreast.mapping.describe import sequence_argument, unmapped_argument
-from abreast.trees import BaseMembers, PyTree
+from abreast.trees import BaseMembers, PyTree, _Layout
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -27,6 +29,10 @@ class Members(BaseMembers):
     >>> members[1]["w"].shape
     (3,)
     """
+
+    @classmethod
+    def tree_unflatten(cls, layout: _Layout, leaves: Iterable[jax.Array]) -> "Members":
+        return super(Members, Members).tree_unflatten(layout, leaves)  # a subclass is no pytree
 
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """Calls every member on the same arguments, and stacks the results on axis 0.

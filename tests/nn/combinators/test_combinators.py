@@ -100,6 +100,21 @@ def test_each_chunk_draws_and_normalises_as_a_batch_of_its_own(examples):
     assert_close(outcome(model), outcome(nn.Serial(nn.transform(by_hand), Noise()).init(x)), 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("fn", "size"),
+    [
+        (lambda x: jnp.where(x > 3, 1.0, 0.0), 2),
+        (lambda x: x, 2),
+        (lambda x: x.sum(-1).squeeze(), 1),
+    ],
+    ids=["weak", "tiny", "scalar"],
+)
+def test_chunk_hands_outputs_on_untouched(fn, size):
+    x = np.float32([[1e-40], [1], [2], [4], [5]])
+    chunked, whole = nn.Chunk(nn.Fn("f", fn), size)(x), fn(jnp.asarray(x))
+    assert jax.typeof(chunked) == jax.typeof(whole) and chunked.tolist() == whole.tolist()
+
+
 def test_chunk_refuses_a_layer_that_drops_examples():
     with pytest.raises(nn.LayerError, match="one row of each output"):
         nn.Chunk(nn.Fn("First", lambda x: x[:1]), 2)(jnp.ones(4))

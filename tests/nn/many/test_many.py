@@ -210,6 +210,20 @@ def test_reversible_replays_dropout_and_state_as_its_forward_pass_had_them():
     assert_close(*map(evaluate, nets), 1e-4)
 
 
+def test_layers_that_are_pytrees_stay_apart_by_their_arrays():
+    @jax.tree_util.register_dataclass
+    class Times(nn.Layer):
+        factor: jax.Array
+
+        def forward(self, scope, x):
+            return self.factor * x
+
+    assert nn.Ensemble([Times(jnp.ones(1)), Times(jnp.zeros(1))])(jnp.ones(1)).tolist() == [
+        [1],
+        [0],
+    ]
+
+
 def test_depth_costs_neither_program_size_nor_reversible_memory():
     x = jax.ShapeDtypeStruct((512, 16), jnp.float32)
 

@@ -46,12 +46,15 @@ class ChunkLoop:
     Attributes:
         unrolled: whether the chunks are written out, rather than scanned.
         recompute: whether the backward pass works each chunk out again, which bounds memory.
+        in_place: whether scanned chunks read and write their rows where they are. Reshaping
+            arguments and results into chunks, or joining the rest to them, makes XLA copy them.
     """
 
     size: int
     chunk: int
     unrolled: bool = False
     recompute: bool = False
+    in_place: bool = False
 
     def __call__(
         self, fn: ChunkFunction, rows: PyTree, carry: PyTree = (), has_totals: bool = False
@@ -87,19 +90,16 @@ class ChunkLoop:
     def _scanned(
         self, fn: ChunkFunction, rows: PyTree, carry: PyTree, has_totals: bool
     ) -> ChunkResult:
-        """When memory is bounded, chunks read and write their rows in place.
-
-        Reshaping arguments and results into chunks, or joining the rest to them, makes XLA copy
-        them whole.
-        """
         steps, rest = divmod(self.size, self.chunk)
-        in_place, is_single = self.recompute, self.chunk == 1
+        in_place, is_single = self.in_place, self.chunk == 1
         starts = np.arange(steps, dtype=np.int32) * self.chunk
         scanned = jax.tree.map(self._in_chunks, rows) if is_single or not in_place else None
 
         def chunk_at(count: int, start: Start, given: PyTree, carry: PyTree) -> ChunkResult:
-            if given is None:
+            if given is None and in_place:
                 given = jax.tree.map(lambda x: _rows_at(x, start, count), rows)
+            elif given is None:
+                given = jax.tree.map(lambda x: x[self.size - count :], rows)
             elif is_single:
                 given = jax.tree.map(lambda x: x[None], given)
             return fn(count, start, given, carry)
@@ -143,7 +143,7 @@ class ChunkLoop:
 
     def _first_totals(self, types: ChunkResult, carry: PyTree) -> ChunkResult:
         sums, last = jax.tree.map(lambda t: _empty(t, t.shape), (types.sums, types.last))
-        in_place = types.rows if self.recompute else ()
+        in_place = types.rows if self.in_place else ()
         rows = jax.tree.map(lambda t: _empty(t, (self.size, *t.shape[1:])), in_place)
         return ChunkResult(rows, carry, sums, last)
 

@@ -63,7 +63,7 @@ def _run_task(
     for axis in reversed(range(len(task.sizes))):
         size, chunk = schedule.sizes[axis], schedule.chunks[axis]
         recompute = schedule.backward == "recomputed" and (axis == 0 or chunk < size)
-        loop = ChunkLoop(size, chunk, schedule.unrolled, recompute)
+        loop = ChunkLoop(size, chunk, schedule.unrolled, recompute, in_place=recompute)
         reductions = [of_output[axis] for of_output in task.reductions]
         sweep = Sweep(fn, [flags[axis] for flags in has_axis], reductions, loop, job.axis_name)
         fn = sweep

@@ -146,6 +146,8 @@ class Chunk(Wrapper):
             lifted = full if count == self.chunk_size else short
             key = full.step_key(start // count) if lifted is full else short.key
             y, changed = lifted(lifted.weights, state, key, rows)
+            if self.chunk_size == 1:  # a scalar then belongs to its one example
+                y = jax.tree.map(lambda leaf: jnp.reshape(leaf, np.shape(leaf) or 1), y)
             if any(np.shape(leaf)[:1] != (count,) for leaf in jax.tree.leaves(y)):
                 raise ValueError("`layer` must give one row of each output for each example.")
             return ChunkResult(y, {**state, **changed})

@@ -9,4 +9,5 @@ from abreast.nn.core._model import Model
 from abreast.nn.core._paths import is_under, join
 from abreast.nn.core._runnable import BALANCE_LOSS
 from abreast.nn.core._scope import Scope
+from abreast.nn.core._settings import _Freezing
 from abreast.nn.core._shapes import eval_shape, fast_eval_shape, shapes_only

@@ -1,11 +1,12 @@
 """Which members a layer of many has, how they sort into kinds, and what they share."""
 
+from collections.abc import Hashable
 from typing import NamedTuple, cast
 
 from abreast.nn.combinators import LayerLike, Wrapper, as_layer
 from abreast.nn.core import Layer, Scope
 from abreast.support import checked_count
-from abreast.trees import PyTree, flatten, sort_into_kinds
+from abreast.trees import PyTree, positions_of_equals
 
 
 class Shared(Wrapper):
@@ -71,8 +72,8 @@ def layer_kinds(owner: Layer, n: int | None) -> list[LayerKind]:
     if n is not None:
         kinds = [LayerKind(name, layer, tuple(range(n))) for name, layer in children]
     else:
-        alike = sort_into_kinds([flatten(_with_its_ties(layer)) for _, layer in children])
-        kinds = [LayerKind(*children[kind.members[0]], kind.members) for kind in alike]
+        alike = positions_of_equals(_with_its_ties(layer) for _, layer in children)
+        kinds = [LayerKind(*children[members[0]], members) for members in alike]
     names = ["shared", *(kind.name for kind in kinds)]
     if len(set(names)) < len(names):
         raise ValueError(
@@ -81,6 +82,6 @@ def layer_kinds(owner: Layer, n: int | None) -> list[LayerKind]:
     return kinds
 
 
-def _with_its_ties(layer: Layer) -> tuple[Layer, list[int]]:
+def _with_its_ties(layer: Layer) -> Hashable:
     """Equal layers are of one kind only if what they share is the very same object."""
-    return layer, [id(held.layer) for held in layer._family if isinstance(held, Shared)]
+    return layer, *(id(held.layer) for held in layer._family if isinstance(held, Shared))
