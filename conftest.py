@@ -2,6 +2,7 @@ import gc
 import os
 
 import jax
+import pytest
 from hypothesis import HealthCheck, settings
 
 gc.set_threshold(50_000)  # tracing makes many objects, and few of them in cycles
@@ -23,3 +24,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _keep_old_objects_out_of_collections():
+    """JAX's leak checker collects garbage after every trace, which would walk all its caches."""
+    gc.collect()
+    gc.freeze()
