@@ -31,3 +31,9 @@ def _keep_old_objects_out_of_collections():
     """JAX's leak checker collects garbage after every trace, which would walk all its caches."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith("tests/release/test_snippets.py"):  # a file that is never edited
+            item.add_marker(pytest.mark.slow)

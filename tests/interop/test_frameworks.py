@@ -80,6 +80,7 @@ def haiku_loss(member, x, key):
     return error(y), (member[0], state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "loss", "weights"),
     [
@@ -113,6 +114,7 @@ def test_functional_frameworks(make, loss, weights):
         assert_close(trained, member, 1e-4)
 
 
+@pytest.mark.slow
 def test_nnx_trains_as_with_its_own_optimizer(tmp_path):
     members, hyper = ab.Members.create(NnxNet, keys(4)), {"learning_rate": RATES}
     run = ab.fit(
@@ -178,6 +180,7 @@ def test_nnx_in_route_partition_and_stack():
         ab.Members([[nets[0].first, nets[0].again]])
 
 
+@pytest.mark.slow
 def test_importing_abreast_imports_no_framework_and_a_missing_one_names_its_extra():
     script = """
 import sys, abreast

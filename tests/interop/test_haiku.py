@@ -41,6 +41,7 @@ CONTEXTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", CONTEXTS)
 def test_map_equals_the_loop_in_parameters_state_draws_and_gradients(context):
     def evaluate(mapper):
@@ -68,6 +69,7 @@ def test_like_modules_run_as_one_product():
     assert sum(eqn.primitive.name == "dot_general" for eqn in eqns) == 1
 
 
+@pytest.mark.slow
 def test_map_explains_what_it_cannot_do():
     def forward(x):
         block = Block()
@@ -80,6 +82,7 @@ def test_map_explains_what_it_cannot_do():
         hk.transform(lambda: many.map([hk.Linear(1), hk.Linear(1)], X)).init(KEY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["alone", "scan"])
 def test_ensemble_equals_the_loop_after_conversion(context):
     def net(build):

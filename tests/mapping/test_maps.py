@@ -40,6 +40,7 @@ def test_numbers_are_weak_and_flags_are_static():
     assert (y.dtype, y.tolist()) == (jnp.bfloat16, [-2, 3])
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(1, 2), min_size=1, max_size=7), chunks, strategies)
 def test_values_and_gradients_equal_the_loop(widths, chunk, strategy):
     items = [{"w": normal(i, 3, width), "act": jnp.tanh} for i, width in enumerate(widths)]
@@ -122,6 +123,7 @@ def test_sums_are_accumulated_wide(chunk):
     assert [total.item(), mean.item(), count.item(), share.item()] == [1024, 1, 1024, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
 @pytest.mark.parametrize("chunk", [None, 3])
 def test_keys_draw_as_in_a_loop_and_a_short_chunk_has_finite_gradients(impl, chunk):
@@ -151,6 +153,7 @@ def test_a_loop_in_the_branch_not_taken_does_not_run(strategy):
     assert mapped(jnp.array([2.0, -1.0, 3.0])).tolist() == [2, -1, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_composes_with_transforms(strategy):
     xs, w = normal(0, 5, 3), normal(1, 3)
@@ -196,6 +199,7 @@ def test_collectives_need_one_step():
         ab.vmap(lambda m: share(m.sum()), axis_name="i")(ab.Members([xs, xs[1:]]))
 
 
+@pytest.mark.slow
 def test_a_returned_module_comes_back_as_members():
     nets = [
         eqx.nn.MLP(2, 2, 3, depth, key=key) for depth, key in zip([1, 2, 1], keys(3), strict=True)

@@ -30,6 +30,7 @@ def mixing(*args):
     return product, jnp.outer(product, args[0])
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.sampled_from([BOTH, BATCH, HEAD, NEITHER]), max_size=2),
     st.tuples(*[st.sampled_from([BOTH, BATCH, HEAD])] * 2),
@@ -57,6 +58,7 @@ def test_equals_a_double_loop(more_flags, out_flags, sizes, parallel, use_python
     assert_close(ab.chunked_multihead_map(mixing, *settings, cotangent)(*args), expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parallel", [1, 2, 7])
 def test_second_derivatives(parallel):
     flags = (True, False), (False, True), (True, False), (False, True)
@@ -85,6 +87,7 @@ def test_prefixes_static_values_and_one_forward_evaluation():
     assert_close(gradients, (jnp.array([8, 8]), {"w": w, "i": None}, None))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("examples", "dtype"), [(2, "float32"), (400, "float32"), (40, "bfloat16")]
 )

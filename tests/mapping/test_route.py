@@ -35,6 +35,7 @@ def check(widths, index):
     return ours
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.lists(st.integers(1, 2), min_size=1, max_size=6), st.integers(1, 40), st.data())
 def test_equals_running_every_expert(widths, examples, data):
@@ -43,6 +44,7 @@ def test_equals_running_every_expert(widths, examples, data):
     check(widths, generator.choice(len(widths), (examples, data.draw(st.integers(1, 3))), p=skew))
 
 
+@pytest.mark.slow
 def test_skew_drops_nothing_and_unused_experts_get_zero():
     index = np.random.default_rng(0).permutation([5] * 224 + [0] * 31 + [2])
     _, (gradient, *_) = check([4] * 8, index[:, None])
@@ -59,6 +61,7 @@ def test_an_expert_never_sees_what_is_not_its_own():
     assert_close(([g["a"] for g in gradient], of_x), ([1.5, -1, 0], jnp.array([0.25, -0.25, 0.5])))
 
 
+@pytest.mark.slow
 def test_modules_are_called_and_transforms_compose():
     nets, x = [eqx.nn.Linear(3, 2, key=key) for key in keys(3)], normal(0, 2, 4, 3)
     index = jnp.array([[2, 0, 2, 1], [0, 0, 0, 0]])
@@ -69,6 +72,7 @@ def test_modules_are_called_and_transforms_compose():
     assert ab.route(nets, np.zeros(0, int), x[0, :0]).shape == (0, 2)
 
 
+@pytest.mark.slow
 def test_second_derivatives():
     with jax.enable_x64():
         experts = ab.Members([{"w": np.asarray(normal(i, 3, 2), float)} for i in range(2)])

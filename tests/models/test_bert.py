@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from abreast.models import load_bert
 
+pytestmark = pytest.mark.slow  # they download the model
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 REFERENCE = np.load(Path(__file__).parent / "minilm_reference.npz")
 

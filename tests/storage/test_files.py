@@ -120,6 +120,7 @@ def test_bad_files_are_refused(tmp_path):
             ab.load(path, X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("handler", ["SIG_IGN", "SIG_DFL"], ids=["full disk", "crash"])
 def test_a_failed_save_leaves_the_old_file(tmp_path, handler):
     ab.save(tmp_path / "f", X)

@@ -27,6 +27,7 @@ def clipped_adam(learning_rate):
     return optax.chain(optax.clip_by_global_norm(0.5), optax.adam(learning_rate))
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.sampled_from(STRATEGIES), st.none() | st.integers(1, 4))
 def test_equals_a_loop_of_plain_optax(strategy, chunk):
@@ -49,6 +50,7 @@ def test_equals_a_loop_of_plain_optax(strategy, chunk):
         assert_close((run.members[i], run.history["loss"][:, i]), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_shuffled_batches_cover_each_epoch_and_train_as_plain_optax_does():
     def recording(member, batch, key):
         *batch, ids = batch
@@ -72,6 +74,7 @@ def test_shuffled_batches_cover_each_epoch_and_train_as_plain_optax_does():
     assert_close(run.history["loss"][:, 0], losses.reshape(2, 3) @ np.array([10, 10, 3]) / 23)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2, 3, 10, 16])
 def test_the_shuffle_is_uniform(size):
     draws = 20_000
@@ -83,6 +86,7 @@ def test_the_shuffle_is_uniform(size):
     assert np.abs(pairs - expected).max() < 5 * np.sqrt(expected)
 
 
+@pytest.mark.slow
 def test_a_member_ends_where_it_would_alone_with_its_key():
     items, settings = [network(i) for i in range(3)], {"epochs": 2, "batch_size": 5}
     together = fit(items, noisy_loss, optax.adam(0.1), DATA, rng=7, **settings)
@@ -158,6 +162,7 @@ def test_equinox_convnets_equal_plain_optax():
         assert_close(trained, jax.tree.map(lambda w, g: w - 0.1 * g, net, gradient))
 
 
+@pytest.mark.slow
 def test_later_epochs_do_not_compile():
     def count(epochs, width):
         items = [{"w": jnp.full((3, width), 0.1), "v": jnp.ones(width, jnp.bfloat16)}] * 2

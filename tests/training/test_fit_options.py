@@ -58,6 +58,7 @@ def recording(member, batch, key):
     return loss(member, batch, key), {**member, "seen": seen, "count": member["count"] + 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "steps_per_epoch"), [([(7, 3), (4, 9), (7, 3)], None), ([(7, 3), (7, 3)], 4)]
 )
@@ -143,6 +144,7 @@ def short():
     return sweep(2)
 
 
+@pytest.mark.slow
 def test_resume_is_as_if_never_paused(short):
     whole = sweep(5)
     for run in (short.resume(3), short.resume(1).resume(0).resume(2)):

@@ -65,6 +65,7 @@ def run():
     return wandering(steps=7, report_every=3, monitor="size", mode="max")
 
 
+@pytest.mark.slow
 def test_equals_a_loop_over_two_kinds_with_a_short_last_report(run):
     assert_equals_the_loop(run, STATES, [3, 6, 7])
     assert list(run.history) == ["size", "count", "is_high"]
@@ -174,6 +175,7 @@ def test_a_callback_sees_stops_and_replaces_members():
     assert run.stopped == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_a_mesh_and_refuses_another_step(tmp_path):
     wandering(ALIKE, steps=3, report_every=2, checkpoint=tmp_path)
     mesh, seen = jax.sharding.Mesh(jax.devices("cpu")[:3], "members"), []

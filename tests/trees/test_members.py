@@ -106,6 +106,7 @@ def test_bad_input():
         members(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
 def test_create_equals_a_loop(impl):
     def make(key):

@@ -33,6 +33,7 @@ def gradient_scratch(items, **how):
     return scratch(mapped, shapes(items, 128), shapes(128, 128), shapes(items, 128))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [{"chunk": 4}, {"chunk": 5}, {"strategy": "scan"}])
 def test_a_chunk_bounds_the_backward_pass(how):
     copies_of_arguments = 4 * 256 * 128 * 4
@@ -49,6 +50,7 @@ def test_a_single_step_recomputes_nothing():
     assert products(chunk=4) == products(strategy="vmap") == products(chunk=2) - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [{"chunk": 4}, {"chunk": 1}, {"chunk": 1000, "strategy": "loop"}])
 def test_a_shared_bfloat16_gradient_is_summed_wide(how):
     def total(w):
@@ -58,6 +60,7 @@ def test_a_shared_bfloat16_gradient_is_summed_wide(how):
     assert (gradient.dtype, gradient.item()) == (jnp.bfloat16, 4096)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [{"chunk": 3}, {"memory": "1MiB"}, {"strategy": "scan"}])
 def test_derivatives_with_closed_over_weights_integers_masks_and_keys(how):
     ids, mask, some = jnp.arange(7) % 3, jnp.arange(7) % 2 == 0, keys(7)
@@ -81,6 +84,7 @@ def test_derivatives_with_closed_over_weights_integers_masks_and_keys(how):
         jax.test_util.check_grads(exact, (np.asarray(w, np.float64),), order=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["auto", "vmap", "scan"])
 @pytest.mark.parametrize(("items", "budget"), [(64, 2**20), (640, 2**20), (61, 2**22), (8, 2**26)])
 def test_the_compiled_scratch_is_within_the_budget(items, budget, strategy):
@@ -97,6 +101,7 @@ def test_a_generous_budget_changes_nothing_and_a_tight_one_is_explained():
     assert 1 < tight.chunk < 64 and 2**20 < tight.bytes <= 2**22 and "4 MiB" in tight.reason
 
 
+@pytest.mark.slow
 def test_the_error_names_a_budget_that_works():
     args = normal(0, 6, 128), normal(1, 128, 128) / 16
     with pytest.raises(ValueError, match="`memory` allows 1000 B, but one member needs") as caught:
@@ -116,6 +121,7 @@ def test_the_decision_is_cached():
     assert not seen
 
 
+@pytest.mark.slow
 def test_mixed_kinds_share_one_budget():
     items = [{"w": normal(i, 128, 64 + i % 2) / 16} for i in range(24)]
     members, x = ab.Members(items), normal(0, 128)
@@ -142,6 +148,7 @@ def test_auto_does_not_ask_for_more_than_the_device_has():
     assert plan.strategy == "scan" and "device" in plan.reason
 
 
+@pytest.mark.slow
 def test_fit_under_a_budget_ends_where_it_would_without():
     members, data = ab.Members([{"w": normal(i, 64, 64) / 8} for i in range(16)]), normal(0, 4, 64)
 

@@ -58,6 +58,7 @@ def wide_loss(w, x, scale, finish=lambda y: y):
     return jnp.mean(finish(jnp.tanh(jnp.outer(x, w) * scale)) ** 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("out_axes", [0, "sum", "mean"])
 def test_gradients_taken_in_the_forward_loop_equal_jax(out_axes):
     args = normal(0, 23, 512), normal(1, 23, 512), jnp.float32(0.7)
@@ -82,6 +83,7 @@ def test_gradients_taken_in_the_forward_loop_equal_jax(out_axes):
     assert_close(jax.jit(lambda: derivatives(ours))(), jax.jit(lambda: derivatives(theirs))(), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU takes steps unasked")
 def test_a_call_with_no_gradient_takes_one_step_if_it_fits():
     def loss(w, xs):

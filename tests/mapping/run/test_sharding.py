@@ -24,6 +24,7 @@ MESHES = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @MESHES
 @pytest.mark.parametrize(
     ("items", "how"), [(5, {}), (6, {}), (8, {"chunk": 1}), (1, {}), (9, {"memory": "1MB"})]
@@ -72,6 +73,7 @@ def rows_on_a_device(tree):
     return {leaf.addressable_shards[0].data.shape[0] for leaf in jax.tree.leaves(tree)}
 
 
+@pytest.mark.slow
 def test_members_are_created_and_stay_on_their_own_devices():
     x, layer = normal(0, 5, 3), nn.Serial(nn.Dense(2), nn.BatchNorm())
     spread, plain = (nn.Ensemble(layer, 8, mesh=m).init(x) for m in (mesh(4), None))
@@ -85,6 +87,7 @@ def test_members_are_created_and_stay_on_their_own_devices():
     assert rows_on_a_device(members) == rows_on_a_device(run.members) == {2}
 
 
+@pytest.mark.slow
 @MESHES
 def test_fit_equals_one_device(shape, kind):
     items = [network(i, width) for i, width in enumerate([4, 2, 4, 4, 4, 4])]
@@ -96,6 +99,7 @@ def test_fit_equals_one_device(shape, kind):
     assert_close((ours.members, ours.history), (theirs.members, theirs.history), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "needs_them"), [((4,), False), ((2, 2), True)])
 def test_only_splitting_examples_needs_collectives(shape, needs_them):
     ab.clear_caches()
@@ -115,6 +119,7 @@ def test_only_splitting_examples_needs_collectives(shape, needs_them):
     assert steps and any(name in steps for name in collectives) == needs_them
 
 
+@pytest.mark.slow
 @MESHES
 @pytest.mark.parametrize("batch", [7, 8, 10])
 def test_data_parallelism_equals_one_device(shape, kind, batch):

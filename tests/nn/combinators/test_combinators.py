@@ -77,6 +77,7 @@ def test_chunk_changes_neither_values_nor_gradients(size):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("examples", [6, 8])
 def test_each_chunk_draws_and_normalises_as_a_batch_of_its_own(examples):
     x, inner = normal(0, examples, 2), nn.Serial(nn.BatchNorm(0.5), nn.Dropout(0.5), Counter())

@@ -26,6 +26,7 @@ INITIALIZERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INITIALIZERS)
 def test_eager_weights_equal_jitted_ones(name):
     net = nn.Ensemble(nn.Dense(3, kernel_init=INITIALIZERS[name]), 2)

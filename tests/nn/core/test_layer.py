@@ -244,6 +244,7 @@ def test_repr_summary_and_shape_agreement():
         nn.check_shape_agreement(fickle, X)
 
 
+@pytest.mark.slow
 def test_models_train_in_fit_with_their_batch_statistics():
     net = nn.Serial(nn.Dense(3), nn.BatchNorm(momentum=0.5))
     models, optimizer = [net.init(X, i) for i in range(2)], optax.adamw(0.1, weight_decay=0.5)

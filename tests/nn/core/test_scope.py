@@ -49,6 +49,7 @@ class OwnEnsemble(nn.Layer):
         return jnp.stack([lifted(rows(i), {}, lifted.key, i)[0] for i in range(3)])
 
 
+@pytest.mark.slow
 def test_own_layers_equal_the_built_in_ones():
     def net(ensemble, shared, dropout):
         return nn.Serial(ensemble(nn.Serial(shared(nn.Dense(3)), nn.Dense(2), dropout, Noise())))

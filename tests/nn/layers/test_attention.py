@@ -30,6 +30,7 @@ def oracle(weights, x, context, allowed, heads, groups):
     return jnp.stack(list(map(example, x, context, allowed)))
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     st.booleans(),
@@ -62,6 +63,7 @@ def test_equals_a_loop_over_heads(causal, cross, mask_rank, groups, budgeted):
     assert_close(ours, theirs, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layer",
     [
@@ -78,6 +80,7 @@ def test_a_query_that_sees_no_key_gives_zeros(layer):
     assert all(np.isfinite(g).all() for g in jax.tree.leaves(gradients))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", [None, jax.random.key(0)])
 def test_the_size_of_the_blocks_changes_nothing(key):
     args, mask = (normal(0, 2, 7, 3), normal(1, 7, 3), normal(2, 7, 3)), normal(3, 7, 7) > -1
@@ -89,6 +92,7 @@ def test_the_size_of_the_blocks_changes_nothing(key):
     assert_close(jax.jit(lambda: evaluate(21))(), jax.jit(lambda: evaluate(1000))())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most_scores", [10, 1000])
 def test_forward_mode_and_second_derivatives(most_scores):
     qkv, mask = normal(0, 3, 5, 2), normal(1, 5, 5) > 0
@@ -117,6 +121,7 @@ def test_a_second_call_outside_jit_compiles_nothing():
     assert not seen
 
 
+@pytest.mark.slow
 def test_dropout_is_unbiased_and_the_same_under_a_budget():
     x = normal(0, 1, 4, 4)
     model = nn.Attention(4, 2, dropout=0.5).init(x)
@@ -133,6 +138,7 @@ def test_the_fused_call_masks_as_the_layer_does():
     assert_close(attend_fused(q, k, v, mask, True, "xla")[0, :, 0], expected)
 
 
+@pytest.mark.slow
 def test_memory_is_linear_in_length_and_within_the_budget():
     def size(tokens, memory=None):
         x = jax.ShapeDtypeStruct((1, tokens, 64), jnp.float32)

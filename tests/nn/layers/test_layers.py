@@ -117,6 +117,7 @@ def flax_gru(weights):
     return linen.GRUCell(3), params
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sequence", "cell", "convert"),
     [(nn.LSTM, nn.LSTMCell, flax_lstm), (nn.GRU, nn.GRUCell, flax_gru)],

@@ -37,6 +37,7 @@ def check(model, oracle, x=X):
         assert_close(evaluate(ours), expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [{}, {"chunk": 2}, {"memory": "1MB"}, {"strategy": "loop"}])
 @pytest.mark.parametrize("mixed", [False, True])
 def test_ensemble(how, mixed):
@@ -53,6 +54,7 @@ def test_ensemble(how, mixed):
     check(nn.Ensemble(*layers, in_axis=1, **how).init(xs), oracle, xs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remat", [False, True])
 def test_repeat(remat):
     def oracle(model, x):
@@ -65,6 +67,7 @@ def test_repeat(remat):
     check(nn.Repeat(block(), 3, remat).init(X), oracle)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parallel", [None, 2])
 def test_multi_head(parallel):
     def oracle(model, xs):
@@ -77,6 +80,7 @@ def test_multi_head(parallel):
     assert model.state["head/1/mean"].shape == (2, 3, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("experts", "top_k"),
     [((nn.Dense(2), 3), 1), (([nn.Dense(2), [nn.Tanh(), nn.Dense(2)], nn.Dense(2)],), 2)],
@@ -141,6 +145,7 @@ def test_only_shared_crosses_members():
     assert {path: w.shape for path, w in weights.items()} == {"0/w": (), "1/0/w": (2,)}
 
 
+@pytest.mark.slow
 def test_they_nest_and_every_member_draws_its_own():
     inner = nn.MultiHead(nn.Repeat([nn.Experts(Noise(), 2), Noise(), Counter()], 2), 2)
     model = nn.Ensemble([nn.Scan(inner, n_carry=0)] * 3).init(jnp.ones((2, 2, 1, 4)))
@@ -190,6 +195,7 @@ def test_reversible_equals_ordinary_differentiation_of_its_blocks():
     assert_close(outcome(lambda w, pair: model.replace(weights=w)(pair)), outcome(by_hand), 1e-4)
 
 
+@pytest.mark.slow
 def test_reversible_replays_dropout_and_state_as_its_forward_pass_had_them():
     class Stored(nn.Reversible):
         backward = nn.Layer.backward

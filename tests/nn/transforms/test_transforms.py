@@ -72,6 +72,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_equals_plain_python(transform, layer):
@@ -102,6 +103,7 @@ def test_equals_plain_python(transform, layer):
     assert_close(result, evaluate(theirs), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", ["cond", "switch", "jit", "remat", "named_call", "grad"])
 def test_a_single_call_draws_as_plain_python_does(transform):
     def net(run):
@@ -138,6 +140,7 @@ def masks_of_vmap(scope, **options):
     return nn.vmap(scope, lambda s, x: s.run(nn.Dropout(0.5), x), **options)(jnp.ones((3, 64)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masks", [masks_of_scan, masks_of_fori, masks_of_while, masks_of_vmap])
 @pytest.mark.parametrize(("split_rng", "distinct"), [(True, 6), (False, 2)])
 def test_each_step_and_item_draws_afresh(masks, split_rng, distinct):

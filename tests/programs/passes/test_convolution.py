@@ -41,6 +41,7 @@ def convolutions(draw):
     return convolve, [sizes[a] for a in layouts[0]], [taps[a] for a in layouts[1]]
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(convolutions(), st.sampled_from([(0, 0), (None, 0), (0, None)]), st.sampled_from([1, 3]))
 def test_any_convolution_equals_the_loop(case, in_axes, chunk):
@@ -63,6 +64,7 @@ def test_any_convolution_equals_the_loop(case, in_axes, chunk):
     assert_close(ours, jax.jit(lambda: evaluate(looped))(), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("features", "dilation", "taps"),
     [(4, 2, (3, 3)), (4, 1, (3, 3)), (16, 2, (3, 3)), (5, 1, (2, 5))],
@@ -115,12 +117,14 @@ def assert_equals_tap_by_tap(layouts, padding, shapes, chunk):
     assert_close(ours(*args), loop(theirs, *args), 1e-4)
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(narrow_convolutions(), st.sampled_from([1, 2]))
 def test_narrow_convolutions_equal_the_loop(case, chunk):
     assert_equals_tap_by_tap(*case, chunk)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", [((0, 0), (-1, 1)), ((-1, 1), (0, 0)), ((1, 1), (2, 0))])
 def test_negative_padding_reads_nothing_beyond_the_input(padding):
     shapes = (2, 14, 12, 9), (2, 2, 9, 8)
@@ -149,6 +153,7 @@ def test_a_narrow_convolution_and_its_gradients_share_two_sets_of_strips(channel
     assert text.count(" gather(") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("features", [1, 3, 8])
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_members_on_devices_convolve_the_same(features, axis_type):
@@ -181,6 +186,7 @@ def same(x, kernel):
     return lax.conv_general_dilated(x, kernel, (1, 1), "SAME")
 
 
+@pytest.mark.slow
 def test_second_derivatives_and_inner_transforms():
     x, kernels = normal(0, 2, 16, 9, 9) / 9, normal(1, 3, 16, 16, 3, 3) / 9
 
@@ -199,12 +205,14 @@ def test_second_derivatives_and_inner_transforms():
     assert_close(ours / scale, theirs / scale, 2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.int32, jnp.bfloat16, jnp.complex64])
 def test_other_dtypes(dtype):
     xs, kernels = (normal(i, 2, 2, 2, 3, 3).round().astype(dtype) for i in range(2))
     assert_close(ab.map(same, xs, kernels), loop(same, xs, kernels))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU has the slow forms")
 @pytest.mark.parametrize("strategy", ["auto", "vmap", "scan"])
 def test_only_the_tuned_form_reaches_the_compiler(strategy):

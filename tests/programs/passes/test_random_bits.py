@@ -37,6 +37,7 @@ def draws(key):
     return random.bits(first, (3, 5)), second
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.tuples(WORDS, WORDS), WORDS, SHAPES, st.booleans())
 @example((2**32 - 1, 2**32 - 1), 2**32 - 1, (3, 3), False)
@@ -62,6 +63,7 @@ def test_each_draw_keeps_the_setting_that_it_was_traced_with():
     assert_identical(ab.vmap(both)(keys(3)), loop(both, keys(3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("partitionable", [True, False])
 def test_strict_settings_are_met(partitionable):
     def fn(key):
@@ -75,6 +77,7 @@ def test_strict_settings_are_met(partitionable):
             assert_identical(ab.vmap(fn, strategy="vmap")(keys(3)), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_map_draws_what_the_loop_draws(strategy):
     raw = random.key_data(keys(3))
@@ -82,6 +85,7 @@ def test_a_map_draws_what_the_loop_draws(strategy):
     assert_identical(ab.vmap(draws, strategy=strategy)(raw), loop(draws, raw))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (1, 0)])
 def test_keys_and_numbers_batch_along_any_axis(in_axes):
     def fn(keys, number):
@@ -117,6 +121,7 @@ WRAPPED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRAPPED)
 def test_draws_are_reached_at_any_depth_and_keep_their_gradients(name):
     fn, x = WRAPPED[name], normal(0, 4, 9)
@@ -134,6 +139,7 @@ def test_a_map_over_devices_draws_the_same():
     assert_identical(ab.vmap(draws, mesh=mesh)(keys(8)), loop(draws, keys(8)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_sharded_keys_draw_the_same(axis_type):
     mesh, expected = jax.make_mesh((4,), ("members",), (axis_type,)), loop(draws, keys(8))
@@ -147,6 +153,7 @@ def test_sharded_keys_draw_the_same(axis_type):
         assert_identical(fast(jax.vmap(draws))(sharded), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
 def test_other_generators_are_left_alone(impl):
     key = random.key(0, impl=impl)

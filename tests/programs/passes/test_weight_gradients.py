@@ -14,6 +14,7 @@ def gradient(weights, x):
     return jax.grad(lambda weights: jnp.sin(x @ weights).mean())(weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "examples"),
     [*((strategy, (32,)) for strategy in STRATEGIES), ("vmap", (4, 8)), ("scan", (2, 3, 2))],

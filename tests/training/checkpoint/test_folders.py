@@ -52,6 +52,7 @@ def saves(folder):
     return sorted(path.name for path in folder.iterdir() if path.is_dir())
 
 
+@pytest.mark.slow
 def test_each_small_change_is_refused_by_name(tmp_path):
     def error(member, batch, key):
         return ((member["activation"](batch[0] @ member["w"]) - batch[1]) ** 2).mean()

@@ -40,6 +40,7 @@ def assert_same_run(run, expected):
     assert run.stopped == expected.stopped
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_other_devices(tmp_path):
     sweep(epochs=4, batch_size=10, checkpoint=tmp_path)
     mesh, seen = jax.sharding.Mesh(devices(2), "members"), []
@@ -51,6 +52,7 @@ def test_a_run_resumes_on_other_devices(tmp_path):
     assert_same_run(sweep(batch_size=10, checkpoint=tmp_path), run)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Resuming .* may be slightly different")
 @pytest.mark.parametrize("name", ["format_1", "format_2"])
 def test_each_format_resumes_and_then_resumes_again_in_the_latest(name, tmp_path):
@@ -64,6 +66,7 @@ def test_each_format_resumes_and_then_resumes_again_in_the_latest(name, tmp_path
     assert seen == [3, 4, 5]
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_in_the_middle_of_an_epoch(tmp_path):
     # With conftest's compiler settings, since the member with a rate of 3 amplifies rounding.
     module = "tests.training.checkpoint.test_resuming"
@@ -85,6 +88,7 @@ def interrupted(folder):
     sweep(data=batches(), epochs=1, checkpoint=folder)
 
 
+@pytest.mark.slow
 def test_another_run_is_refused_and_the_folder_is_untouched(tmp_path):
     def contents():
         return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
@@ -105,6 +109,7 @@ def test_another_run_is_refused_and_the_folder_is_untouched(tmp_path):
     assert contents() == before
 
 
+@pytest.mark.slow
 def test_small_changes_of_regularization_are_noticed(tmp_path):
     def run(decay=1e-4, penalty=0.0):
         def penalized(member, *rest):
@@ -146,6 +151,7 @@ def unbroken():
     return final_losses(start_example("--processes", 1))
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_change_nothing(tmp_path, unbroken):
     generator, arguments = np.random.default_rng(0), ("--processes", 1, "--checkpoint", tmp_path)
     for _ in range(3):
@@ -157,6 +163,7 @@ def test_kills_at_random_moments_change_nothing(tmp_path, unbroken):
     assert_close(final_losses(start_example(*arguments)), unbroken, 1e-6)
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one_even_if_one_dies(tmp_path, unbroken):
     with start_example("--checkpoint", tmp_path) as launcher:
         wait_for_epochs(launcher, 4)

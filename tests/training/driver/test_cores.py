@@ -37,6 +37,7 @@ def three_cores_and_blocks_of_three():
         yield
 
 
+@pytest.mark.slow
 def test_results_do_not_depend_on_the_number_of_cores(monkeypatch):
     results = []
     for cores in (1, 2, 5):
@@ -194,6 +195,7 @@ INDICES = st.integers(0, 6)
 ACTIONS = st.sampled_from(["stop", "member", "hyper", "source"])
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     st.lists(st.integers(0, 20), min_size=7, max_size=7),

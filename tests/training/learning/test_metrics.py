@@ -108,6 +108,7 @@ def test_a_validation_loss_sees_the_whole_set_unless_batches_are_asked_for():
     assert_close(cut.scores[0], np.average(each, weights=[10, 10, 3]))
 
 
+@pytest.mark.slow
 def test_a_set_that_does_not_fit_is_cut_with_a_warning():
     x = np.asarray(normal(2, 3000, 3))
     arguments = {"epochs": 1, "validation": (x, x[:, 0]), "memory": 200_000}

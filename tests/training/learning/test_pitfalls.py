@@ -27,6 +27,7 @@ def in_epoch(number, action):
     return lambda epoch: action(epoch) if epoch.number == number else None
 
 
+@pytest.mark.slow
 def test_a_whole_number_in_hyper_may_be_replaced_by_a_fraction(tmp_path):
     def run(epochs):
         return fit(
@@ -95,6 +96,7 @@ def test_layers_left_in_inference_mode_are_pointed_out():
     assert not caught
 
 
+@pytest.mark.slow
 def test_folds_of_unequal_size_equal_separate_fits():
     rows, held_out = zip(*KFold(4).split(X), strict=True)
     own, arguments = keys(4), {"epochs": 2, "batch_size": 9}
@@ -208,6 +210,7 @@ def test_another_linen_collection_is_pointed_out():
     assert run.members[0]["constants"]["scale"] == 1
 
 
+@pytest.mark.slow
 def test_a_healthy_fit_runs_under_strict_settings():
     arguments, hyper = {"batch_size": 10, "patience": 1}, {"learning_rate": [0.0, 0.1]}
     with strictness():
