@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 
 PYTEST = $(VENV)/bin/python -m pytest -q -n 2 --dist worksteal
-NUMERICAL_CORE = tests/programs/passes tests/mapping/test_*.py tests/nn/layers \
-	tests/training/test_fit.py tests/release/test_seeded.py
+NUMERICAL_CORE = tests/programs/passes tests/mapping/test_maps.py tests/mapping/test_multihead.py \
+	tests/nn/layers/test_layers.py tests/release/test_seeded.py
 
 .PHONY: demo test test-quick test-optimized coverage lint bench clean
 

@@ -10,14 +10,15 @@ gc.set_threshold(50_000)  # tracing makes many objects, and few of them in cycle
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would round to 10 bits
 jax.config.update("jax_num_cpu_devices", 4)
-if not os.environ.get("ABREAST_TEST_OPTIMIZED"):  # the tests spend their time compiling
+IS_OPTIMIZED = bool(os.environ.get("ABREAST_TEST_OPTIMIZED"))
+if not IS_OPTIMIZED:  # the tests spend their time compiling
     jax.config.update("jax_disable_most_optimizations", True)
     if jax.__version_info__ < (0, 11):  # its older code generator nearly halves that time
         os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 settings.register_profile(
     "quick",
-    max_examples=20,
+    max_examples=20 if IS_OPTIMIZED else 12,  # each one compiles
     derandomize=True,
     deadline=None,
     database=None,

@@ -131,7 +131,7 @@ def test_small_changes_of_regularization_are_noticed(tmp_path):
 
 def start_example(*arguments):
     command = [sys.executable, "examples/multi_host.py", "--epochs", "30", *map(str, arguments)]
-    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
 
 
