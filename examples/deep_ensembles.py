@@ -6,14 +6,13 @@ hidden layer that predict a mean and a variance.
 """
 
 import argparse
-import re
-import unicodedata
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 
 import abreast as ab
 from abreast import nn
@@ -23,33 +22,35 @@ EPOCHS, BATCH_SIZE, LEARNING_RATE = 40, 100, 0.03
 NETWORK = nn.Serial(nn.Dense(50), nn.Relu(), nn.Dense(2))
 
 
-def read_table(path):
-    """Rows of numbers, apart by spaces, tabs, commas or semicolons, below any header lines."""
-    raw = path.expanduser().read_bytes()
-    is_utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")
-    text = raw.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
-    rows = []
-    for number, line in enumerate(unicodedata.normalize("NFKC", text).splitlines(), start=1):
-        line = line.partition("#")[0].replace('"', "").strip().rstrip(",;\x1a")
-        # Where something else parts the cells, a comma is a decimal mark.
-        if re.search(r";|\t|\d +[-\d]", line) and "." not in line:
-            line = line.replace(",", ".")
-        cells = re.split(r"\s*[,;]\s*|\s+", line) if line else []
-        try:
-            row = [float(cell) for cell in cells]
-        except ValueError as error:
-            numbers = sum(bool(re.match(r"[-+.]?\d", cell)) for cell in cells)
-            if rows or 2 * numbers >= len(cells):  # not a header
-                raise ValueError(f"line {number}: {error}") from None
-            continue
-        if row and not np.isfinite(row).all():
-            raise ValueError(f"line {number} has a missing or infinite value")
-        if row and rows and len(row) != len(rows[0]):
-            raise ValueError(f"line {number} has {len(row)} columns, not {len(rows[0])}")
-        rows += [row] if row else []
-    if len(rows) < 10 or len(rows[0]) < 2:
+def read_table(path, separator=r"\s+", decimal=".", thousands=None, skip=0, encoding="utf-8"):
+    frame = pd.read_csv(
+        path,
+        sep=separator,
+        decimal=decimal,
+        thousands=thousands,
+        skiprows=skip,
+        encoding=encoding,
+        header=None,
+        skipinitialspace=True,
+        keep_default_na=False,
+        na_values=[""],
+        low_memory=False,
+    ).dropna(how="all")
+    for column, cells in frame.items():
+        # pandas leaves a whole column as text if one cell is no number.
+        marks = str.maketrans({".": "?", thousands or " ": "", decimal: "."})
+        numbers = cells if cells.dtype.kind in "iuf" else cells.astype(str).str.translate(marks)
+        is_good = pd.to_numeric(numbers, errors="coerce").abs() <= np.finfo(np.float32).max
+        if not is_good.all():
+            row = is_good.idxmin()
+            found = "empty" if pd.isna(cells[row]) else f"'{cells[row]}'"
+            raise ValueError(
+                f"row {skip + row + 1}, column {column + 1} is {found}, not a finite number. Mend "
+                "it, or give --skip, --separator, --decimal or --thousands"
+            )
+    if len(frame) < 10 or frame.shape[1] < 2:
         raise ValueError("it needs at least 10 rows of 2 or more numbers, with the target last")
-    return np.array(rows, np.float32)
+    return frame.to_numpy(np.float32)
 
 
 def predict(member, table):
@@ -106,11 +107,18 @@ def main():
     parser.add_argument(
         "path", type=Path, help="a table of numbers whose last column is the target"
     )
-    path = parser.parse_args().path
+    parser.add_argument("--separator", default=r"\s+", help="between cells; by default, blanks")
+    parser.add_argument("--decimal", default=".", help="the decimal mark")
+    parser.add_argument("--thousands", help="the mark between groups of digits, if any")
+    parser.add_argument("--skip", type=int, default=0, help="the lines above the first numbers")
+    parser.add_argument("--encoding", default="utf-8")
+    arguments = parser.parse_args()
     try:
-        table = read_table(path)
-    except (OSError, ValueError) as error:
-        parser.error(f"cannot use {path}: {error}")
+        table = read_table(**vars(arguments))
+    except UnicodeError as error:
+        parser.error(f"{arguments.path} is not {arguments.encoding} ({error}); give --encoding")
+    except (OSError, LookupError, ValueError) as error:
+        parser.error(f"cannot use {arguments.path}: {error}")
     members, train_rows, test_rows = set_up(table)
     rmse = rmse_of_each_split(train(members, table, train_rows), table, test_rows)
     print(f"{len(table)} rows, {table.shape[1] - 1} features")

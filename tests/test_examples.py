@@ -59,21 +59,33 @@ def test_deep_ensembles_reach_the_noise_floor(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("header", "row", "encoding"),
+    ("header", "row", "encoding", "options"),
     [
-        ("", "1.5 \t-2\n\n", "utf-8"),
-        ("a,b\r\n", '"1.5","-2"\r\n', "utf-8-sig"),
-        ("A title\na;b\n", "1,5;-2\n", "utf-16"),
+        ("", "2251.5 \t-2\n\n", "utf-8", {}),
+        ("a,b\r\n", '"2251.5","-2"\r\n', "utf-8-sig", {"separator": ",", "skip": 1}),
+        ("", '"2,251.5",-2\n', "utf-8", {"separator": ",", "thousands": ","}),
+        (
+            "A title\na;b\n",
+            "2251,5;-2\n",
+            "utf-16",
+            {"separator": ";", "decimal": ",", "skip": 2, "encoding": "utf-16"},
+        ),
     ],
 )
-def test_tables_are_read_as_people_save_them(tmp_path, header, row, encoding):
+def test_tables_are_read_as_people_save_them(tmp_path, header, row, encoding, options):
     (tmp_path / "t").write_bytes((header + row * 10).encode(encoding))
-    assert read_table(tmp_path / "t").tolist() == [[1.5, -2]] * 10
+    assert read_table(tmp_path / "t", **options).tolist() == [[2251.5, -2]] * 10
 
 
-@pytest.mark.parametrize("row", ["1 2 3", "1 ?", "1 nan"])
-def test_a_bad_row_is_named(tmp_path, row):
-    (tmp_path / "t").write_text("1 2\n" * 10 + row)
+@pytest.mark.parametrize("cell", ["?", "nan", "#N/A", "", '"2,251.1"', "1e99"])
+def test_a_bad_cell_is_named(tmp_path, cell):
+    (tmp_path / "t").write_text("1,2\n" * 10 + f"1,{cell}")
+    with pytest.raises(ValueError, match="row 11, column 2"):
+        read_table(tmp_path / "t", ",")
+
+
+def test_a_long_row_is_named(tmp_path):
+    (tmp_path / "t").write_text("1 2\n" * 10 + "1 2 3")
     with pytest.raises(ValueError, match="line 11"):
         read_table(tmp_path / "t")
 
