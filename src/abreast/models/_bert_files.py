@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,10 @@ from abreast.support import needs_extra
 
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 _BLOCK = "encoder/block/"
+_SIZES = (
+    *("num_hidden_layers", "num_attention_heads", "hidden_size", "intermediate_size"),
+    *("vocab_size", "max_position_embeddings", "type_vocab_size"),
+)
 _MODULES = {
     "embeddings/words": "embeddings.word_embeddings",
     "embeddings/positions": "embeddings.position_embeddings",
@@ -48,19 +54,19 @@ def load_bert(
         `encoder/block`.
     """
     config = _read_config(_find(name_or_folder, _CONFIG))
-    try:
-        layer = bert(config, memory)
-    except KeyError as error:
-        raise ValueError(f"The {_CONFIG} of {name_or_folder} lacks {error}.") from None
-    tokens = jax.ShapeDtypeStruct((1, 1), np.int32)
-    shapes: nn.Model = fast_eval_shape(layer.init, (tokens, tokens))
-
     file = _find(name_or_folder, _WEIGHTS)
     try:
         tensors = safetensors.safe_open(file, "numpy")
     except safetensors.SafetensorError as error:
         raise ValueError(f"{file} is truncated, or is not a safetensors file ({error}).") from error
     with tensors:
+        _check_sizes(config, file, tensors)
+        try:
+            layer = bert(config, memory)
+        except KeyError as error:
+            raise ValueError(f"The {_CONFIG} of {name_or_folder} lacks {error}.") from None
+        tokens = jax.ShapeDtypeStruct((1, 1), np.int32)
+        shapes: nn.Model = fast_eval_shape(layer.init, (tokens, tokens))
         weights = {p: _read(file, tensors, p, like.shape) for p, like in shapes.weights.items()}
     return shapes.replace(weights=jax.device_put(weights))
 
@@ -85,7 +91,7 @@ def _find(source: str | os.PathLike[str], name: str) -> Path:
 def _read_config(file: Path) -> dict[str, object]:
     try:
         config = dict(json.loads(file.read_bytes()))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{file} is not a JSON object: {error}") from None
     supported: dict[str, list[object]] = {
         "model_type": ["bert"],
@@ -100,6 +106,26 @@ def _read_config(file: Path) -> dict[str, object]:
                 f"{' or '.join(map(repr, values))}."
             )
     return config
+
+
+def _check_sizes(config: dict[str, Any], file: Path, tensors: Any) -> None:
+    """Before the model is described, which takes memory for each layer and head."""
+    names = tensors.keys()
+    longest = max((size for n in names for size in tensors.get_slice(n).get_shape()), default=0)
+    layers = len({found[1] for name in names if (found := re.search(r"layer\.(\d+)\.", name))})
+    for setting in filter(config.__contains__, _SIZES):
+        most = layers if setting == "num_hidden_layers" else longest
+        if type(config[setting]) is not int or not 1 <= config[setting] <= most:
+            raise ValueError(
+                f"{file.with_name(_CONFIG)} has {setting}={config[setting]!r}, but {file.name} "
+                f"allows only a whole number from 1 to {most}."
+            )
+    if (used := config.get("num_hidden_layers", layers)) < layers:
+        warnings.warn(
+            f"{file} has {layers} layers, but its {_CONFIG} has num_hidden_layers={used}, so the "
+            f"last {layers - used} are left out.",
+            stacklevel=3,
+        )
 
 
 def _read(file: Path, tensors: Any, path: str, shape: tuple[int, ...]) -> np.ndarray:
