@@ -24,6 +24,7 @@ _MANIFEST, _PARTIAL, _LOCK = "abreast_run.json", ".abreast_run.json", ".abreast_
 _IGNORED = {_PARTIAL, _LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
 _IGNORED |= {".gitkeep", ".gitignore", ".directory", "lost+found"}
 _KEPT = 2
+_SIGNS_OF_DAMAGE = LookupError, ValueError, TypeError, AttributeError, OverflowError, RecursionError
 
 
 class Checkpoints:
@@ -83,12 +84,17 @@ class Checkpoints:
             return None
         try:
             manifest: Record = json.loads(path.read_bytes())
-            comparison = self._compare(manifest)
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError) as error:
+            is_newer = _entry(manifest, "format", int) > FORMAT
+            comparison = None if is_newer else self._compare(manifest)
+        except _SIGNS_OF_DAMAGE as error:
             raise ValueError(
                 f"{path} is damaged ({error!r}), so the folder cannot be told to be this run's. "
                 "Restore that file from a copy, or give another folder."
             ) from error
+        if comparison is None:
+            raise ValueError(
+                f"{folder} has checkpoint format {manifest['format']}. Upgrade abreast."
+            )
         if comparison.changes:
             raise ValueError(
                 f"{folder} holds a different run, left as it is. These differ: "
@@ -103,11 +109,11 @@ class Checkpoints:
             )
         return manifest
 
-    def _compare(self, manifest: object) -> Comparison:
-        if (version := _entry(manifest, "format", int)) > FORMAT:
-            raise ValueError(f"{self._folder} has checkpoint format {version}. Upgrade abreast.")
+    def _compare(self, manifest: Record) -> Comparison:
         saved = _entry(manifest, "run", dict)
-        if version == FORMAT:
+        if manifest["format"] < 1:
+            raise KeyError("format")
+        if manifest["format"] == FORMAT:
             return self._identity.compare(saved)
         if self._description.in_format_1 is None:
             return Comparison(["arguments that its release of abreast did not have"], [])
