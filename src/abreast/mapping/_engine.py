@@ -1,18 +1,19 @@
 """The mapping engine: every map describes itself as a `Job`, and is planned and run here."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
-from abreast.mapping._explain import record
+from abreast.mapping._explain import is_explaining, record
 from abreast.mapping._job import Job
 from abreast.mapping._options import Options
-from abreast.mapping.describe import Argument, describe_map
+from abreast.mapping.describe import Call, RefColumn, describe_map
 from abreast.mapping.plan import Plan, current_backend, hold_to_budget, plan_job, summarize
 from abreast.mapping.run import run_job, tracing_for
-from abreast.programs import cached
+from abreast.programs import Fingerprint, cached_for
+from abreast.support import is_symbolic
 from abreast.trees import BaseMembers, PyTree, member_devices
 
 # A plan, and the jitted function from a job's sources to its results.
@@ -36,32 +37,85 @@ class Compilation(NamedTuple):
 
 
 def run_map(
-    call: Callable[[list[PyTree]], PyTree],
-    arguments: Sequence[Argument],
+    call: Call,
     size: int,
-    out_axes: PyTree,
     options: Options,
     members_type: type[BaseMembers],
     axis_name: Hashable | None = None,
 ) -> PyTree:
-    """Describes, plans and runs a map of `call`, which takes a member's value of each argument."""
-    with tracing_for(options.mesh):
-        job, sources, build = describe_map(call, arguments, size, out_axes, axis_name, members_type)
-    return build(execute(job, sources, options))
+    """Describes, plans and runs a map."""
+    refs = [c for argument in call.arguments for c in argument.columns if isinstance(c, RefColumn)]
+    if refs:
+        call = _with_final_rows(call, refs)
+
+    def run(on_values: bool) -> PyTree:
+        how = Options() if on_values else options
+        with tracing_for(how.mesh):
+            job, sources, build = describe_map(call, size, axis_name, members_type, on_values)
+        _check_unshared(refs, sources)
+        return build(execute(job, sources, how))
+
+    can_loop = axis_name is None and size != 0 and not is_symbolic(size)
+    try:
+        result = run(on_values=can_loop and is_jit_disabled())
+    except FloatingPointError:
+        if not can_loop or is_jit_disabled():
+            raise
+        run(on_values=True)  # raises again, at the member and line that made the NaN
+        raise
+    if refs:
+        result, rows = result
+        for column, array in zip(refs, rows, strict=True):
+            column.ref[...] = array
+    return result
+
+
+def is_jit_disabled() -> bool:
+    """Whether a map should be a Python loop over values."""
+    return bool(jax.config.values["jax_disable_jit"]) and not is_explaining()
+
+
+def _with_final_rows(call: Call, refs: Sequence[RefColumn]) -> Call:
+    """A call that also returns what each member leaves in its row of each Ref."""
+
+    def fn(values: list[PyTree]) -> PyTree:
+        return call.fn(values), [column.latest[...] for column in refs]
+
+    return Call(fn, call.arguments, (call.out_axes, [column.axis for column in refs]))
+
+
+def _check_unshared(refs: Sequence[RefColumn], sources: Sequence[object]) -> None:
+    for column in refs:
+        others = [*sources, *(other.ref for other in refs if other is not column)]
+        if any(other is column.ref for other in others):
+            raise ValueError(
+                f"{column.name} is a Ref that the function also reaches in another way, so one "
+                "member could see another's row. Pass it once."
+            )
 
 
 def execute(job: Job, sources: Sequence[jax.Array], options: Options) -> list[jax.Array]:
     plan, run = prepare(job, options)
-    record(plan)
+    if is_explaining():
+        record(_with_doubt(plan, job))
     return list(run(*sources))
 
 
+def _with_doubt(plan: Plan, job: Job) -> Plan:
+    doubt = next(filter(None, (Fingerprint(program).doubt for program in job.programs)), None)
+    if doubt is None:
+        return plan
+    return dataclasses.replace(plan, reason=f"{plan.reason}; not merged or cached, since {doubt}")
+
+
 def prepare(job: Job, options: Options, compilation: Compilation = Compilation()) -> Prepared:
-    return cached(_prepare, job, options, compilation.backend or current_backend(), compilation)
+    settings = options, compilation.backend or current_backend(), compilation
+    key = job.outline, *settings
+    return cached_for(job.programs, key, lambda same: _prepare(job.with_programs(same), *settings))
 
 
 def _prepare(job: Job, options: Options, backend: str, compilation: Compilation) -> Prepared:
-    is_spread = member_devices(options.mesh) > 1 and all(task.members for task in job.tasks)
+    is_spread = member_devices(options.mesh) > 1 and all(task.members != 0 for task in job.tasks)
     job = job._replace(mesh=options.mesh if is_spread else None)
     schedules = hold_to_budget(job, plan_job(job, options, backend), options, backend, run_job)
 

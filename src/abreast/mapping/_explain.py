@@ -48,6 +48,10 @@ def explain(fn: Callable[..., object], *args: PyTree, **kwargs: PyTree) -> Plans
     return plans
 
 
+def is_explaining() -> bool:
+    return _recording.get() is not None
+
+
 def record(plan: Plan) -> None:
     if (plans := _recording.get()) is not None:
         plans.append(plan)

@@ -1,16 +1,13 @@
 """A map as plain data: what to run on which arrays, and how to put the results together."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr
 from jax.sharding import Mesh
-
-from abreast.programs import Fingerprint
 
 # What becomes of an output along one mapped axis. "same" marks one that no member can change.
 Reduction = Literal["stack", "sum", "same"]
@@ -49,16 +46,6 @@ class Task:
     def own_inputs(self) -> list[bool]:
         return [any(axis is not None for axis in feed.axes) for feed in self.feeds]
 
-    @functools.cached_property
-    def _key(self) -> Hashable:
-        return Fingerprint(self.program), self.sizes, self.feeds, self.reductions
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Task) and self._key == other._key
-
 
 class Piece(NamedTuple):
     """One task's share of a result, and the members that its rows belong to."""
@@ -81,3 +68,25 @@ class Job(NamedTuple):
     source_types: tuple[ShapedArray, ...]
     axis_name: Hashable | None = None
     mesh: Mesh | None = None
+
+    @property
+    def programs(self) -> list[Jaxpr]:
+        return [task.program for task in self.tasks]
+
+    @property
+    def outline(self) -> Hashable:
+        """All but its programs."""
+        return tuple((task.sizes, task.feeds, task.reductions) for task in self.tasks), *self[1:]
+
+    def split_of(self, task: Task) -> list[Hashable]:
+        """For each mapped axis, the Explicit mesh axes that an input splits it over, or None."""
+        found: list[Hashable] = [None] * len(task.sizes)
+        for feed in task.feeds:
+            for i, axis in enumerate(feed.axes):
+                if axis is not None:
+                    found[i] = found[i] or self.source_types[feed.source].sharding.spec[axis]
+        return found
+
+    def with_programs(self, programs: Sequence[Jaxpr]) -> "Job":
+        pairs = zip(self.tasks, programs, strict=True)
+        return self._replace(tasks=tuple(dataclasses.replace(t, program=p) for t, p in pairs))

@@ -8,8 +8,14 @@ import jax
 from abreast.mapping._engine import run_map
 from abreast.mapping._members import Members
 from abreast.mapping._options import Strategy, checked_options
-from abreast.mapping.describe import axis_argument, common_size, sequence_argument, split_by_prefix
-from abreast.support import checked_count
+from abreast.mapping.describe import (
+    Call,
+    axis_argument,
+    common_size,
+    sequence_argument,
+    split_by_prefix,
+)
+from abreast.support import checked_count, is_symbolic
 from abreast.trees import PyTree, describe
 
 
@@ -50,7 +56,7 @@ def map(
     arguments = [sequence_argument(f"sequences[{i}]", s) for i, s in enumerate(sequences)]
     size = common_size(arguments, None)
     _check_entries("out_axes", out_axes, "sum", "mean")
-    return run_map(lambda values: fn(*values), arguments, size, out_axes, options, Members)
+    return run_map(Call(lambda values: fn(*values), arguments, out_axes), size, options, Members)
 
 
 def vmap(
@@ -91,7 +97,9 @@ def vmap(
     _check_entries("out_axes", out_axes, "sum", "mean")
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
     _check_entries("in_axes", in_axes)
-    size = None if axis_size is None else checked_count("axis_size", axis_size, least=0)
+    size = axis_size
+    if size is not None and not is_symbolic(size):
+        size = checked_count("axis_size", size, least=0)
 
     @functools.wraps(fn, updated=())
     def mapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
@@ -115,7 +123,7 @@ def vmap(
         hint = " A list is a pytree here; to map over its items, use ab.map."
         has_list = any(isinstance(arg, list) for arg in args)
         members = common_size(arguments, size, hint if has_list else "")
-        return run_map(call, arguments, members, out_axes, options, Members, axis_name)
+        return run_map(Call(call, arguments, out_axes), members, options, Members, axis_name)
 
     return mapped
 

@@ -6,7 +6,7 @@ import jax
 
 from abreast.mapping._engine import run_map
 from abreast.mapping._options import Options
-from abreast.mapping.describe import sequence_argument, unmapped_argument
+from abreast.mapping.describe import Call, sequence_argument, unmapped_argument
 from abreast.trees import BaseMembers, PyTree, _Layout
 
 
@@ -49,7 +49,7 @@ class Members(BaseMembers):
         """
         shared = unmapped_argument("args", args), unmapped_argument("kwargs", kwargs)
         arguments = [sequence_argument("members", self), *shared]
-        return run_map(_call_member, arguments, len(self), 0, Options(), Members)
+        return run_map(Call(_call_member, arguments, 0), len(self), Options(), Members)
 
 
 def _call_member(values: list[PyTree]) -> PyTree:

@@ -10,12 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from abreast.mapping._engine import execute
+from abreast.mapping._engine import execute, is_jit_disabled
 from abreast.mapping._job import Reduction
 from abreast.mapping._options import checked_options
-from abreast.mapping.describe import Input, Snapshot, Work, build_job, member_type, split_by_prefix
+from abreast.mapping.describe import (
+    Input,
+    Snapshot,
+    Work,
+    build_job,
+    is_mapped_specially,
+    member_type,
+    naming,
+    split_by_prefix,
+)
 from abreast.programs import FlatFunction, evaluate, pull_back, trace, type_of
-from abreast.support import checked_count
+from abreast.support import checked_count, is_symbolic
 from abreast.trees import PyTree, Structure, describe, flatten, is_inexact, is_module, is_number
 
 
@@ -97,7 +106,10 @@ def chunked_multihead_map(
             found.append((tree, leaves))
             return ys
 
-        program, inputs = _traced(one_pair, inputs)
+        if is_jit_disabled() and grad is None and not is_symbolic(*sizes) and all(sizes):
+            program, inputs = _ran_pairs(one_pair, inputs, sizes)
+        else:
+            program, inputs = _traced(one_pair, inputs)
         result_structure, returned = found[0]
         _check_axes(given, returned)
         moved = [i for i, array in enumerate(arrays) if is_inexact(array) and grad is not None]
@@ -130,6 +142,22 @@ def _traced(fn: FlatFunction, inputs: list[Input]) -> tuple[Jaxpr, list[Input]]:
     return program, [*inputs, *(Input(array, (None, None)) for array in closed_over)]
 
 
+def _ran_pairs(
+    fn: FlatFunction, inputs: list[Input], sizes: tuple[int, int]
+) -> tuple[Jaxpr, list[Input]]:
+    """Runs each pair on its values. What is left for the job is to hand on the results."""
+
+    def part(item: Input, pair: tuple[int, int]) -> jax.Array:
+        return item.array[tuple(i for i, at in zip(pair, item.axes, strict=True) if at is not None)]
+
+    results = []
+    for example, head in itertools.product(*map(range, sizes)):
+        with naming(f"example {example}, head {head}"):
+            results.append(fn(*(part(item, (example, head)) for item in inputs)))
+    stacked = [jnp.stack(ys).reshape(*sizes, *ys[0].shape) for ys in zip(*results, strict=True)]
+    return _traced(lambda *ys: list(ys), [Input(array, (0, 1)) for array in stacked])
+
+
 def _flagged(
     side: str, name: str, tree: PyTree, prefixes: Sequence[PyTree]
 ) -> tuple[Structure, list[jax.Array], list[_Leaf]]:
@@ -158,6 +186,11 @@ def _flag_of_each_array(argument: str, name: str, prefix: PyTree, tree: PyTree) 
                 f"`{argument}` is True for {name}{path}, but the Python value {numbers[0]!r} there "
                 "has no axis. Give it False, or pass an array."
             )
+        if flag and any(map(is_mapped_specially, jax.tree.leaves(subtree, is_mapped_specially))):
+            raise TypeError(
+                f"`{argument}` is True for {name}{path}, which holds a Ref or a type with its own "
+                "rule for jax.vmap. Only arrays can have such axes: pass those, or use ab.vmap."
+            )
         flags += [bool(flag)] * len(flatten(subtree)[1])
     return flags
 
@@ -177,7 +210,7 @@ def _common_size(leaves: Sequence[_Leaf], arrays: Sequence[jax.Array], word: str
                 f"{name} has a {word} axis of {size}, but {sizes[0][0]} has {sizes[0][1]}. They "
                 f"must agree; check `in_has_{word}_dim`, and that the batch axis comes first."
             )
-    return int(sizes[0][1]) if sizes else 1
+    return sizes[0][1] if sizes else 1
 
 
 def _check_axes(inputs: Sequence[_Leaf], outputs: Sequence[_Leaf]) -> None:

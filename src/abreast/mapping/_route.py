@@ -15,9 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from abreast.mapping._engine import is_jit_disabled
 from abreast.mapping._maps import vmap
 from abreast.mapping._members import Members
 from abreast.programs import cached
+from abreast.support import guessed, is_symbolic
 from abreast.trees import Kind, PyTree, describe, is_array, is_inexact, is_key, kinds_of, listed
 
 # As multiples of an expert's mean load: a cold expert, an even share with its noise, and hot ones.
@@ -57,15 +59,29 @@ def route(
     """
     experts = experts if isinstance(experts, Members) else Members(listed("experts", experts))
     index = _checked_index(index, weights, len(experts))
-    x = _checked_examples(x, len(index))
+    x = _checked_examples(x, index.shape[0])
     apply = fn or (lambda expert, example: expert(example))
-    choices = index.reshape(-1)
-    per_example, mean_load = math.prod(index.shape[1:]), choices.size / len(experts)
-    sizes = sorted({min(choices.size, math.ceil(mean_load * size)) for size in _BATCH_SIZES})
+    choices, per_example = index.reshape(index.size), math.prod(index.shape[1:])
+    if is_jit_disabled() and not isinstance(choices, jax.core.Tracer) and choices.size:
+        rows = np.arange(choices.size) // per_example
+        chosen = jax.tree.map(lambda a: a[rows], x)
+        result = vmap(lambda e, example: apply(experts[int(e)], example))(choices, chosen)
+    else:
+        result = _run_in_batches(apply, experts, choices, per_example, x)
+    if weights is None:
+        return result
+    return jax.tree.map(functools.partial(_weighted_sum, jnp.asarray(weights)), result)
 
+
+def _run_in_batches(
+    apply: Callable[..., PyTree], experts: Members, choices: jax.Array, per_example: int, x: PyTree
+) -> PyTree:
+    """The output for each choice."""
+    (count,) = guessed(choices.shape)
+    sizes = sorted({min(count, math.ceil(count / len(experts) * size)) for size in _BATCH_SIZES})
     result = None
     for kind in kinds_of(experts):
-        if choices.size:
+        if count:
             batches, places = cached(_sorter, sizes[-1])(choices, np.array(kind.members))
             batches = batches._replace(examples=batches.examples // per_example)
             outputs = _run_batches(apply, kind, batches, sizes, x)
@@ -74,10 +90,7 @@ def route(
             outputs, places = vmap(apply, (None, 0))(kind.member(0), empty), choices
         _check_agreement(result, outputs, kind)
         result = _picked(outputs, places, result)
-
-    if weights is None:
-        return result
-    return jax.tree.map(functools.partial(_weighted_sum, jnp.asarray(weights)), result)
+    return result
 
 
 def _sorter(size: int) -> Callable[[jax.Array, np.ndarray], tuple[_Batches, jax.Array]]:
@@ -98,7 +111,8 @@ def _sort_into_batches(
     batch_count = (load + size - 1) // size
     first_batch = jnp.cumsum(batch_count) - batch_count
 
-    batch = jnp.arange(min(len(choices), (len(choices) + count * (size - 1)) // size))
+    most = (choices.size + count * (size - 1)) // size
+    batch = jnp.arange(most if is_symbolic(most) else min(choices.size, most))
     expert = jnp.searchsorted(first_batch, batch, side="right", method="scan_unrolled") - 1
     offset = (batch - first_batch[expert]) * size
     # Padding with zeros could give NaN gradients; an example that the expert sees anyway cannot.
@@ -106,7 +120,7 @@ def _sort_into_batches(
     examples = order[first_row[expert, None] + rank]
     batches = _Batches(expert, jnp.clip(load[expert] - offset, 0, size), examples)
 
-    row = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
+    row = jnp.zeros_like(order).at[order].set(jnp.arange(order.size), unique_indices=True)
     return batches, jnp.where(is_ours, (first_batch * size - first_row)[local] + row, -1)
 
 

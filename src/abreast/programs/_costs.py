@@ -9,6 +9,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
 from abreast.programs._dependence import only_calls, own_outputs
 from abreast.programs._jaxprs import Atom, shape_of, type_of
+from abreast.support import guessed
 
 # Operations whose results XLA folds into their consumers instead of storing them.
 _VIEWS = frozenset(
@@ -51,7 +52,9 @@ class Profile:
 
 def size_in_bytes(atom: Atom) -> int:
     aval = type_of(atom)  # a token has no dtype
-    return int(math.prod(aval.shape) * aval.dtype.itemsize) if hasattr(aval, "dtype") else 0
+    return (
+        int(math.prod(guessed(aval.shape)) * aval.dtype.itemsize) if hasattr(aval, "dtype") else 0
+    )
 
 
 def profile(jaxpr: Jaxpr, own_inputs: Sequence[bool]) -> Profile:
@@ -88,10 +91,10 @@ def _count(found: Profile, eqn: JaxprEqn, own: list[bool], repeats: int) -> None
 def _flops(eqn: JaxprEqn) -> int:
     if eqn.primitive is primitives.dot_general_p:
         (contracted, _), _ = eqn.params["dimension_numbers"]
-        terms = math.prod(shape_of(eqn.invars[0])[axis] for axis in contracted)
+        terms = math.prod(guessed(shape_of(eqn.invars[0])[axis] for axis in contracted))
     elif "window_strides" in eqn.params and "feature_group_count" in eqn.params:
-        kernel = shape_of(eqn.invars[1])
+        kernel = guessed(shape_of(eqn.invars[1]))
         terms = math.prod(kernel[axis] for axis in eqn.params["dimension_numbers"].rhs_spec[1:])
     else:
         return 0
-    return 2 * terms * math.prod(shape_of(eqn.outvars[0]))
+    return 2 * terms * math.prod(guessed(shape_of(eqn.outvars[0])))

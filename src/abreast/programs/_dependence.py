@@ -1,4 +1,7 @@
-"""Which values of a program are a member's own, and which are shared by all members."""
+"""Which values of a program are a member's own, and which are shared by all members.
+
+The rules are those of `jax.vmap`: an own value is one that it would batch.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -6,9 +9,14 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
 
 from abreast.programs._jax_versions import opened, scan_counts
 from abreast.programs._jaxprs import Atom, inner_jaxprs
+from abreast.programs._primitives import CALLS
+from abreast.support import guessed
 
 # Gets an equation, whether each operand is own, and how often the scans around it repeat it.
 Visitor = Callable[[JaxprEqn, list[bool], int], None]
+
+_ONE_FOR_ONE = "optimization_barrier", "device_put"
+_ALWAYS_OWN = "axis_index", "new_ref", "rng_uniform"
 
 
 def own_outputs(
@@ -24,36 +32,42 @@ def own_outputs(
         operands = flags(eqn.invars)
         if visit is not None:
             visit(eqn, operands, repeats)
-        results = _own_results(eqn, operands, visit, repeats)
+        results = own_results(eqn, operands, visit, repeats)
         own.update(var for var, flag in zip(eqn.outvars, results, strict=True) if flag)
     return flags(jaxpr.outvars)
 
 
 def only_calls(eqn: JaxprEqn) -> bool:
     """Whether its results are just those of the programs in it, on its own operands."""
-    if eqn.primitive in (primitives.scan_p, primitives.cond_p):
-        return True
-    inner = list(inner_jaxprs(eqn))
-    return len(inner) == 1 and _interface(inner[0]) == _interface(eqn)
+    return eqn.primitive in (primitives.scan_p, primitives.cond_p) or eqn.primitive.name in CALLS
 
 
-def _interface(part: Jaxpr | JaxprEqn) -> tuple[list[object], int]:
-    """The shapes of its inputs, and the number of its outputs."""
-    return [getattr(atom.aval, "shape", None) for atom in part.invars], len(part.outvars)
+def members_part_ways(eqn: JaxprEqn, own: list[bool]) -> bool:
+    """Whether it is a `cond` or a `while_loop` whose predicate can differ between members."""
+    if eqn.primitive is primitives.while_p:
+        return _settled_while(eqn, own)[1]
+    return eqn.primitive is primitives.cond_p and own[0]
 
 
-def _own_results(eqn: JaxprEqn, own: list[bool], visit: Visitor | None, repeats: int) -> list[bool]:
-    inner = list(inner_jaxprs(eqn))
+def own_results(
+    eqn: JaxprEqn, own: list[bool], visit: Visitor | None = None, repeats: int = 1
+) -> list[bool]:
+    inner, name = list(inner_jaxprs(eqn)), eqn.primitive.name
     if eqn.primitive is primitives.scan_p:
         return _own_results_of_scan(eqn, own, visit, repeats)
+    if eqn.primitive is primitives.while_p:
+        return _own_results_of_while(eqn, own, visit, repeats)
     if eqn.primitive is primitives.cond_p:
-        by_branch = [own_outputs(branch, own[1:], visit, repeats) for branch in inner]
+        operands = [own[0] or flag for flag in own[1:]]
+        by_branch = [own_outputs(branch, operands, visit, repeats) for branch in inner]
         return [own[0] or any(column) for column in zip(*by_branch, strict=True)]
-    if only_calls(eqn):
+    if name in CALLS:
         return own_outputs(inner[0], own, visit, repeats)
+    if name in _ONE_FOR_ONE:
+        return own
     for body in inner:
         own_outputs(body, [any(own)] * len(body.invars), visit, repeats)
-    return [any(own) or eqn.primitive is primitives.axis_index_p] * len(eqn.outvars)
+    return [any(own) or name in _ALWAYS_OWN] * len(eqn.outvars)
 
 
 def _own_results_of_scan(
@@ -68,5 +82,36 @@ def _own_results_of_scan(
             break
         own = spread
     if visit is not None:
-        own_outputs(body, own, visit, repeats * eqn.params["length"])
+        own_outputs(body, own, visit, repeats * guessed([eqn.params["length"]])[0])
     return [*carry, *results[carried:]]
+
+
+def _own_results_of_while(
+    eqn: JaxprEqn, own: list[bool], visit: Visitor | None, repeats: int
+) -> list[bool]:
+    carry, _ = _settled_while(eqn, own)
+    if visit is not None:
+        for program, consts in _parts_of_while(eqn, own):
+            own_outputs(program, [*consts, *carry], visit, repeats)
+    return carry
+
+
+def _settled_while(eqn: JaxprEqn, own: list[bool]) -> tuple[list[bool], bool]:
+    """Which carried values are own, and whether the predicate is."""
+    (test, test_consts), (body, body_consts) = _parts_of_while(eqn, own)
+    carry = own[len(test_consts) + len(body_consts) :]
+    while True:
+        if own_outputs(test, [*test_consts, *carry])[0]:
+            return [True] * len(carry), True
+        results = own_outputs(body, [*body_consts, *carry])
+        spread = [a or b for a, b in zip(carry, results, strict=True)]
+        if spread == carry:
+            return carry, False
+        carry = spread
+
+
+def _parts_of_while(eqn: JaxprEqn, own: list[bool]) -> list[tuple[Jaxpr, list[bool]]]:
+    """Its test and its body, each with the flags of its constants."""
+    split = eqn.params["cond_nconsts"]
+    test, body = opened(eqn.params["cond_jaxpr"]), opened(eqn.params["body_jaxpr"])
+    return [(test, own[:split]), (body, own[split : split + eqn.params["body_nconsts"]])]

@@ -4,15 +4,18 @@ tests/programs/test_jax_versions.py checks each assumption, so that a new JAX fa
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TypeGuard, cast
 
 import jax
 from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn
 from jax.extend.linear_util import WrappedFun
+from jax.interpreters import batching
 
 # From 0.12, the CPU hands matrix products to a library that is fast at other shapes than before.
 HAS_PRODUCT_LIBRARY = jax.__version_info__ >= (0, 12)
+# Before 0.12, the reverse derivative of a scan inlines the `custom_jvp` calls of its forward pass.
+SCAN_DROPS_RULES = jax.__version_info__ < (0, 12)
 # Parameters of an equation that follow from the derivative rule beside them.
 DERIVED_PARAMS = frozenset({"out_trees"})
 # Newer versions give a random draw more parameters. With these values, they change nothing.
@@ -46,6 +49,23 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carry, _ = eqn.params["ft_in"].unpack()
     return len(consts), len(carry)
+
+
+def has_batching_rule(eqn: JaxprEqn) -> bool:
+    is_refused = "vmap_method" in eqn.params and eqn.params["vmap_method"] is None
+    return eqn.primitive in batching.fancy_primitive_batchers and not is_refused
+
+
+def types_with_vmap_rule() -> Collection[type]:
+    """Those that `jax.vmap` slices by a registered rule, such as sparse matrices."""
+    return cast(Collection[type], batching.register_vmappable.__globals__["vmappables"])
+
+
+def rule_parts(rule: WrappedFun) -> tuple[object, ...]:
+    """The user's function in a derivative rule, and all else that decides what it traces to."""
+    if wrappers := wrappers_of(rule):
+        return rule.f, wrappers
+    return tuple(rules_held_by(rule.f)) or (rule.f,)
 
 
 def rules_held_by(thunk: object, depth: int = 2) -> Iterator[WrappedFun]:

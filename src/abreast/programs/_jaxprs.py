@@ -1,14 +1,17 @@
 """Reading and editing jaxprs."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import cast
 
+import jax
 from jax.core import ShapedArray
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 
 from abreast.programs._jax_versions import constants, is_jaxpr, opened, with_equations
 
 Atom = Var | Literal
+MOST_BYTES_HELD = 256 << 10  # by one part of a cached program, which keeps its arrays alive
 
 
 def type_of(atom: Atom) -> ShapedArray:
@@ -58,6 +61,24 @@ def rewrite(jaxpr: Jaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> Jaxpr:
         return eqn if unchanged else eqn.replace(params=params)
 
     return cast(Jaxpr, in_value(jaxpr))
+
+
+def holds_large_arrays(jaxpr: Jaxpr | ClosedJaxpr) -> bool:
+    """Whether it is of a jitted function that closed over those."""
+    held = map(jax.typeof, constants(jaxpr))
+    return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in held) > MOST_BYTES_HELD
+
+
+def with_own_holders(jaxpr: Jaxpr, originals: list[object]) -> Jaxpr:
+    """Swaps each inner jaxpr that holds large arrays for a copy, and adds it to `originals`."""
+
+    def copy_holders(eqn: JaxprEqn) -> JaxprEqn:
+        held = {n: v for n, v in eqn.params.items() if is_jaxpr(v) and holds_large_arrays(v)}
+        originals.extend(held.values())
+        copies = {name: with_equations(value, opened(value).eqns) for name, value in held.items()}
+        return eqn.replace(params=eqn.params | copies) if held else eqn
+
+    return rewrite(jaxpr, copy_holders)
 
 
 def _identical(new: Iterable[object], old: Iterable[object]) -> bool:

@@ -12,7 +12,7 @@ from abreast.programs._jaxprs import pruned
 from abreast.trees import PyTree
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Staged:
     """A traced function. `result` has the structure of its results, with their abstract values."""
 

@@ -15,13 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
+from abreast.storage._index import NATIVE, checked_index
 from abreast.trees import ArrayOrShape, is_key, to_host
 
 FORMAT = 1
 FilePath = str | os.PathLike[str]
-# Types that every safetensors reader knows. Others are stored as their bytes, on one more axis.
-_NATIVE = {"bool", "bfloat16", "float16", "float32", "float64"}
-_NATIVE |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 
 def resolve(path: FilePath) -> Path:
@@ -68,11 +66,13 @@ def write(
 def _encode(name: str, array: ArrayOrShape) -> tuple[np.ndarray, dict[str, object]]:
     if isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
         raise TypeError(f"{name} has a shape but no value. Save real arrays, outside jit.")
+    if isinstance(array, np.ndarray) and not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder())
     entry: dict[str, object] = {"shape": list(array.shape), "dtype": str(array.dtype)}
     if isinstance(array, jax.Array) and is_key(array):
         entry["key"] = str(jax.random.key_impl(array))
     tensor = np.asarray(to_host(array), order="C")
-    if tensor.dtype.name not in _NATIVE:
+    if tensor.dtype.name not in NATIVE:
         tensor = tensor[..., None].view(np.uint8)
     return tensor, entry
 
@@ -94,12 +94,9 @@ class Reader:
                 f"{FORMAT}. Upgrade abreast."
             )
         try:
-            self.index: dict[str, Any] = json.loads(metadata["abreast_index"])
-            missing = set(self.index["arrays"]) - set(handle.keys())
-        except (KeyError, ValueError) as error:
-            raise ValueError(f"{path} has a damaged index: {error!r}.") from error
-        if missing:
-            raise ValueError(f"{path} is damaged: it lacks {min(missing)}, which its index lists.")
+            self.index = checked_index(metadata.get("abreast_index", ""), handle)
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged: {error}.") from error
 
     def read(self, name: str, row: int | None = None) -> jax.Array | np.ndarray:
         """The array `name`, or only one of its rows."""
@@ -110,8 +107,8 @@ class Reader:
             tensor = self._handle.get_slice(name)[row : row + 1][0, ...]
         if "key" in entry:
             return cast(jax.Array, jax.random.wrap_key_data(tensor, impl=entry["key"]))
-        if entry["dtype"] not in _NATIVE:
-            tensor = tensor.view(jnp.dtype(entry["dtype"]))[..., 0]
+        if (dtype := jnp.dtype(entry["dtype"])).name not in NATIVE:
+            tensor = tensor.view(dtype)[..., 0].astype(dtype.newbyteorder("="), copy=False)
         return cast(np.ndarray, tensor)
 
 

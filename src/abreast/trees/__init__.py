@@ -19,10 +19,25 @@ from abreast.trees._devices import (
     to_host,
     with_auto_axes,
 )
-from abreast.trees._equality import Identity, named_globals, static_key
+from abreast.trees._equality import (
+    Aside,
+    Identity,
+    named_globals,
+    package_of,
+    static_key,
+    whole_state,
+)
 from abreast.trees._from_keys import draws_as_in_a_loop
 from abreast.trees._kinds import Kind, check_shared_equal, positions_of_equals, sort_into_kinds
-from abreast.trees._leaves import describe, is_array, is_inexact, is_key, is_number, signature
+from abreast.trees._leaves import (
+    describe,
+    is_array,
+    is_inexact,
+    is_inexact_type,
+    is_key,
+    is_number,
+    signature,
+)
 from abreast.trees._modules import NodeRules, Opened, is_module, register_node, rules_for, rules_of
 from abreast.trees._partition import combine, partition
 from abreast.trees._stacking import listed, stack, unstack

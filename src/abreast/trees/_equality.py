@@ -1,11 +1,14 @@
 """Deciding that two Python values are interchangeable."""
 
+import collections
+import contextlib
 import dataclasses
 import functools
 import hashlib
+import sys
 import types
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from typing import Any, Generic, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -14,6 +17,30 @@ from abreast.trees._leaves import unwrapped
 from abreast.trees._types import ArrayValue
 
 _LARGEST_DIGESTED_ARRAY = 1 << 20
+_IMMUTABLE_TYPE = 1 << 8  # the flag of a class that is written in C
+# Their hashable values are equal only if they behave alike. Any other `==` may leave state out.
+_VALUE_PACKAGES = frozenset({"jax", "jaxlib", "numpy", "ml_dtypes", *sys.stdlib_module_names})
+_CALLBACKS = "callback", "io_callback", "pure_callback"
+_SERIAL_NUMBERS = {"flax": ("_id",)}  # attributes that a framework sets apart for every object
+
+# For each native class that we can read, what one of its instances holds besides attributes.
+_CONTENTS: dict[type, Callable[[Any], object]] = {
+    object: lambda _: None,
+    types.SimpleNamespace: lambda _: None,
+    tuple: lambda items: list(tuple.__iter__(items)),
+    list: lambda items: list(list.__iter__(items)),
+    set: frozenset,
+    frozenset: frozenset,
+    dict: lambda table: list(dict.items(table)),
+    types.MappingProxyType: lambda table: list(table.items()),
+    collections.OrderedDict: lambda table: list(collections.OrderedDict.items(table)),
+    collections.defaultdict: lambda table: (table.default_factory, list(dict.items(table))),
+    collections.deque: lambda items: (items.maxlen, list(items)),
+    bytearray: bytes,
+    slice: lambda part: (part.start, part.stop, part.step),
+    functools.partial: lambda call: (call.func, call.args, call.keywords),
+    **{scalar: scalar.__repr__ for scalar in (int, float, complex, str, bytes)},
+}
 
 
 class Identity:
@@ -31,19 +58,11 @@ class Identity:
         return isinstance(other, Identity) and other.value is self.value
 
 
-class _Unhashable(Identity):
-    """Compares by the value's own `==`, where that gives a plain answer."""
+@dataclasses.dataclass(frozen=True)
+class Aside:
+    """A remark in a pytree's static data. All are equal, so none makes a new kind or program."""
 
-    def __hash__(self) -> int:
-        return hash(type(self.value))
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Unhashable):
-            return False
-        try:
-            return other.value is self.value or (other.value == self.value) is True
-        except (TypeError, ValueError):  # it holds arrays, whose truth is ambiguous
-            return False
+    value: object = dataclasses.field(compare=False)
 
 
 def static_key(
@@ -54,8 +73,9 @@ def static_key(
     """A hashable key that is equal for values of the same type and content.
 
     Stricter than `==` for numbers (1, 1.0 and True differ) and looser for functions, which are
-    equal when their code, defaults and closed-over values are. `special` sees every part but
-    the plain scalars, and may return a key of its own for it.
+    equal when their code, defaults and closed-over values are. An object with an `==` of its own
+    is compared by its whole state instead, and equals only itself if some of that is hidden.
+    `special` sees every part but the plain scalars, and may return a key of its own for it.
     """
     cls: Any = type(value)
     if value is None or cls in (str, int, bool, bytes):
@@ -67,31 +87,87 @@ def static_key(
     if special is not None and (own := special(value)) is not None:
         return own
     key = functools.partial(static_key, special=special, _enclosing=(*_enclosing, id(value)))
-    if isinstance(value, tuple | list):
-        return cls, *map(key, value)
-    if isinstance(value, dict):
-        return cls, *map(key, value.items())
-    if isinstance(value, set | frozenset):
-        return cls, frozenset(map(key, value))
+    if cls in (tuple, list):
+        return cls, *map(key, cast(Sequence[object], value))
+    if cls is dict:
+        return cls, *map(key, cast(dict[object, object], value).items())
+    if cls in (set, frozenset):
+        return cls, frozenset(map(key, cast(Set[object], value)))
+    if isinstance(value, np.ma.MaskedArray):
+        return cls, key((value.data, value.mask, value.fill_value))
     if isinstance(value, ArrayValue):
         return _array_key(value)
     if type(value) is types.FunctionType:
+        if value.__closure__ and _names_a_callback(value.__code__):
+            return cls, value  # it may write to a list that merely equals another
         closed_over = [_cell_contents(cell) for cell in value.__closure__ or ()]
         parts = value.__defaults__, value.__kwdefaults__, closed_over, value.__dict__
         return _code_key(value.__code__), Identity(value.__globals__), key(parts)
     if type(value) is types.MethodType:
         return cls, key(value.__func__), key(value.__self__)
-    if isinstance(value, functools.partial):
-        return cls, key(value.func), key(value.args), key(value.keywords)
     if isinstance(value, jax.tree_util.PyTreeDef):
         return cls, key(value.node_data()), *map(key, value.children())
-    if hasattr(cls, "__dataclass_params__") and cls.__dataclass_params__.eq:
-        return cls, *(key(getattr(value, f.name, None)) for f in dataclasses.fields(cls))
+    if cls.__eq__ is object.__eq__ and not isinstance(value, functools.partial):
+        return (cls, value) if cls.__hash__ else Identity(value)
+    if cls in (Identity, Aside) or _is_plain_value(value):
+        return cls, value
+    if isinstance(value, Mapping) and package_of(cls) == "flax":  # which reorders them at will
+        return cls, frozenset(map(key, value.items()))
+    state = whole_state(value)
+    return Identity(value) if state is None else (cls, key(state))
+
+
+def package_of(cls: type) -> str:
+    return str(cls.__module__).partition(".")[0]
+
+
+def _is_plain_value(value: object) -> bool:
+    cls: type = type(value)
+    # A container's `==` is only as strict as that of its items.
+    is_container = isinstance(value, tuple | frozenset | slice | Mapping | functools.partial)
+    if package_of(cls) not in _VALUE_PACKAGES or is_container or dataclasses.is_dataclass(cls):
+        return False
     try:
         hash(value)
     except TypeError:
-        return cls, _Unhashable(value)
-    return cls, value
+        return False
+    return True
+
+
+def whole_state(value: object) -> tuple[object, ...] | None:
+    """All that an object holds, or None if native code may hold more."""
+    cls: type = type(value)
+    read_contents, slots, left_out = _storage_of(cls)
+    if read_contents is None:
+        return None
+    attributes = dict(vars(value)) if cls.__dictoffset__ else {}
+    for name, slot in slots:
+        with contextlib.suppress(AttributeError):  # it was never set
+            attributes[name] = slot.__get__(value)
+    names = sorted(attributes.keys() - left_out, key=str)
+    return read_contents(value), *names, *(attributes[name] for name in names)
+
+
+class _Storage(NamedTuple):
+    read_contents: Callable[[Any], object] | None
+    slots: list[tuple[str, types.MemberDescriptorType]]
+    left_out: set[str]
+
+
+@functools.lru_cache(maxsize=4096)
+def _storage_of(cls: type) -> _Storage:
+    native = [base for base in cls.__mro__ if _is_native(base)]
+    declared = [item for base in cls.__mro__ if base not in native for item in vars(base).items()]
+    slots = [(name, v) for name, v in declared if isinstance(v, types.MemberDescriptorType)]
+    left_out = {name for base in cls.__mro__ for name in _SERIAL_NUMBERS.get(package_of(base), ())}
+    if getattr(getattr(cls, "__dataclass_params__", None), "frozen", False):
+        left_out |= {name for name, v in declared if isinstance(v, functools.cached_property)}
+    return _Storage(_CONTENTS.get(native[0]), slots, left_out)
+
+
+def _is_native(cls: type) -> bool:
+    allocates = isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+    return (allocates or bool(cls.__flags__ & _IMMUTABLE_TYPE)) and cls is not Generic
 
 
 def _array_key(array: ArrayValue) -> Hashable:
@@ -124,11 +200,17 @@ def _code_key(code: types.CodeType) -> Hashable:
     return code.co_code, constants, code.co_names, code.co_varnames, code.co_exceptiontable, arity
 
 
+@functools.lru_cache(maxsize=1024)
+def _names_a_callback(code: types.CodeType) -> bool:
+    return any(name in _CALLBACKS for name in _names_in(code))
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    nested = (c for c in code.co_consts if isinstance(c, types.CodeType))
+    return [*code.co_names, *(name for inner in nested for name in _names_in(inner))]
+
+
 def named_globals(function: types.FunctionType) -> list[object]:
     """The values of the globals that a function, or one nested in it, may read."""
-
-    def names(code: types.CodeType) -> list[str]:
-        nested = (c for c in code.co_consts if isinstance(c, types.CodeType))
-        return [*code.co_names, *(name for inner in nested for name in names(inner))]
-
-    return [function.__globals__[n] for n in names(function.__code__) if n in function.__globals__]
+    names = _names_in(function.__code__)
+    return [function.__globals__[name] for name in names if name in function.__globals__]

@@ -17,8 +17,8 @@ from abreast.trees._types import PathPredicate, PyTree
 
 
 def draws_as_in_a_loop(key_dtype: object) -> bool:
-    """Whether `jax.vmap` over such keys draws what a loop over them draws."""
-    return "rbg" not in str(key_dtype)
+    """Whether `jax.vmap` over such keys is known to draw what a loop over them draws."""
+    return str(key_dtype) in ("key<fry>", "key<fry4>", "key<phx2>", "key<phx4>")
 
 
 def create_kind(

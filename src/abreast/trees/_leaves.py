@@ -25,6 +25,10 @@ def is_inexact(value: object) -> bool:
     return isinstance(value, ArrayOrShape) and jnp.issubdtype(value.dtype, np.inexact)
 
 
+def is_inexact_type(aval: jax.core.AbstractValue) -> bool:
+    return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, np.inexact)
+
+
 def is_key(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 

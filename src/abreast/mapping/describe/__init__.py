@@ -2,6 +2,7 @@
 
 from abreast.mapping.describe._arguments import (
     Argument,
+    RefColumn,
     axis_argument,
     common_size,
     sequence_argument,
@@ -10,5 +11,6 @@ from abreast.mapping.describe._arguments import (
 )
 from abreast.mapping.describe._builder import Input, Work, build_job
 from abreast.mapping.describe._describe import describe_map
-from abreast.mapping.describe._kinds import member_type
+from abreast.mapping.describe._kinds import Call, member_type, naming
 from abreast.mapping.describe._lost_changes import Snapshot
+from abreast.mapping.describe._unusual_arguments import is_mapped_specially

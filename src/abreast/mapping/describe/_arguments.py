@@ -1,5 +1,6 @@
 """The arguments of a map: which have members, and what one member sees of each."""
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,12 @@ from jax.tree_util import PyTreeDef
 
 from abreast.mapping.describe._builder import Input
 from abreast.mapping.describe._lost_changes import try_flatten
+from abreast.mapping.describe._unusual_arguments import (
+    has_vmap_rule,
+    is_mapped_specially,
+    sliced_by_its_rule,
+)
+from abreast.support import is_symbolic
 from abreast.trees import (
     BaseMembers,
     Identity,
@@ -41,8 +48,23 @@ class ArrayColumn:
         self.size: int = array.shape[axis]
 
     def view(self, members: tuple[int, ...]) -> View:
-        rows = None if len(members) == self.size else members
+        rows = None if is_symbolic(self.size) or len(members) == self.size else members
         return View([Input(self.array, (self.axis,), rows)], lambda row: row[0])
+
+
+class RefColumn(ArrayColumn):
+    """Each member gets a new Ref with its row. `latest` is that of the member being traced."""
+
+    def __init__(self, name: str, ref: jax.Ref, axis: int) -> None:
+        super().__init__(name, ref[...], axis)
+        self.ref = self.latest = ref
+
+    def view(self, members: tuple[int, ...]) -> View:
+        def build(row: Sequence[jax.Array]) -> jax.Ref:
+            self.latest = jax.new_ref(row[0])
+            return self.latest
+
+        return super().view(members)._replace(build=build)
 
 
 class KindsColumn:
@@ -105,6 +127,10 @@ def _sequence_column(name: str, sequence: Any) -> Column:
     """A list, tuple, object array, `Members` or array, with one member at each position."""
     if isinstance(sequence, BaseMembers):
         return KindsColumn(name, kinds_of(sequence))
+    if has_vmap_rule(sequence):
+        return _column_by_rule(name, sequence, 0)
+    if isinstance(sequence, jax.Ref) and sequence.ndim:
+        return RefColumn(name, sequence, 0)
     if is_array(sequence) and sequence.ndim:
         return ArrayColumn(name, sequence, 0)
     is_listed = isinstance(sequence, Sequence) and not isinstance(sequence, str | bytes)
@@ -120,6 +146,12 @@ def _sequence_column(name: str, sequence: Any) -> Column:
             "or an array whose first axis has length 0."
         )
     return KindsColumn(name, sort_into_kinds([_flatten_item(item) for item in sequence]))
+
+
+def _column_by_rule(name: str, value: PyTree, axis: int) -> Column:
+    structure, arrays = sliced_by_its_rule(name, value, axis)
+    members = tuple(range(len(arrays[0])))
+    return KindsColumn(name, [Kind(structure, members, tuple(arrays), (False,) * len(arrays))])
 
 
 def _flatten_item(item: PyTree) -> tuple[Structure, list[jax.Array]]:
@@ -143,10 +175,10 @@ def axis_argument(name: str, tree: PyTree, axis: int | None) -> Argument:
     if axis is None:
         return unmapped_argument(name, tree)
 
-    def is_mapped(leaf: object) -> bool:
-        return is_array(leaf) or _is_sequence_of_members(leaf)
+    def is_column(node: object) -> bool:
+        return is_array(node) or _is_sequence_of_members(node) or is_mapped_specially(node)
 
-    structure, leaves = flatten(tree, is_mapped, is_leaf=_is_sequence_of_members)
+    structure, leaves = flatten(tree, is_column, is_leaf=is_column)
     if any(map(is_number, structure.statics)):
         nodes = node_types(structure.treedef)
         for keys, leaf, above in zip(structure.key_paths, structure.statics, nodes, strict=True):
@@ -164,8 +196,11 @@ def axis_argument(name: str, tree: PyTree, axis: int | None) -> Argument:
                     "Use 0, or None to pass it whole."
                 )
             columns.append(_sequence_column(name + path, leaf))
+        elif has_vmap_rule(leaf):
+            columns.append(_column_by_rule(name + path, leaf, axis))
         elif axis in range(-leaf.ndim, leaf.ndim):
-            columns.append(ArrayColumn(name + path, leaf, axis))
+            column_type = RefColumn if isinstance(leaf, jax.Ref) else ArrayColumn
+            columns.append(column_type(name + path, leaf, axis))
         else:
             raise ValueError(_no_such_axis(name + path, leaf, axis))
     return Argument(name, columns, structure.build)
@@ -199,8 +234,16 @@ def common_size(arguments: Sequence[Argument], axis_size: int | None, hint: str 
 
 def group_members(arguments: Sequence[Argument], size: int) -> list[tuple[int, ...]]:
     """The members that are of one kind in every column, in order of first appearance."""
+    if is_symbolic(size):
+        return [(0,)]  # which stands for them all
     labels = [c.labels.tolist() for a in arguments for c in a.columns if c.labels is not None]
     return positions_of_equals(zip(*labels, strict=True)) if labels else [tuple(range(size))]
+
+
+def consecutive_runs(groups: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """The groups, cut wherever another's member comes between, and in member order."""
+    labels = {member: label for label, group in enumerate(groups) for member in group}
+    return [tuple(run) for _, run in itertools.groupby(sorted(labels), labels.get)]
 
 
 def split_by_prefix(

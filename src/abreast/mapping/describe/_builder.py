@@ -4,9 +4,11 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Jaxpr
 
 from abreast.mapping._job import Feed, Job, Piece, Reduction, Result, Task
+from abreast.trees import take_rows
 
 
 class Input(NamedTuple):
@@ -19,6 +21,13 @@ class Input(NamedTuple):
     @property
     def axis(self) -> int | None:
         return self.axes[0]
+
+    def only_row(self) -> jax.Array:
+        """What the one member that reads it sees."""
+        if self.axis is None:
+            return self.array
+        row: jax.Array = take_rows(self.array, self.rows or (0,), self.axis)
+        return jnp.squeeze(row, self.axis)
 
 
 class Work(NamedTuple):

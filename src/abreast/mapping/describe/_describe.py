@@ -1,16 +1,26 @@
 """From a function and its arguments to a `Job`, and from the job's results back to a tree."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 
 from abreast.mapping._job import Job, OutAxis, Piece, Reduction, Result
-from abreast.mapping.describe._arguments import Argument, group_members
+from abreast.mapping.describe._arguments import consecutive_runs, group_members
 from abreast.mapping.describe._builder import Work, build_job
-from abreast.mapping.describe._kinds import ReturnedModule, TracedKind, trace_kind
+from abreast.mapping.describe._kinds import (
+    Call,
+    ReturnedModule,
+    TracedKind,
+    naming,
+    run_member,
+    trace_kind,
+)
 from abreast.mapping.describe._merging import merge_alike
-from abreast.programs import own_outputs, shape_of
+from abreast.mapping.describe._unusual_arguments import rebuilder
+from abreast.programs import needs_member_order, own_outputs, shape_of
+from abreast.support import is_symbolic
 from abreast.trees import BaseMembers, Kind, PyTree, first_difference, from_kinds
 
 # From the results of the job to a part of the caller's.
@@ -18,38 +28,67 @@ _Builder = Callable[[Sequence[jax.Array]], PyTree]
 
 
 def describe_map(
-    call: Callable[[list[PyTree]], PyTree],
-    arguments: Sequence[Argument],
+    call: Call,
     size: int,
-    out_axes: PyTree,
     axis_name: Hashable | None,
     members_type: type[BaseMembers],
+    on_values: bool = False,
 ) -> tuple[Job, list[jax.Array], _Builder]:
-    """Traces `call`, which takes one member's value of each argument.
+    """Traces the call for each kind, or with `on_values` runs it for each member.
 
     Returns:
         The job, its sources, and a function from its results to the caller's, in which returned
         modules are of `members_type`.
     """
-    groups = group_members(arguments, size)
-    axis_env = None if axis_name is None else [(axis_name, size)]
-    kinds = merge_alike([trace_kind(call, arguments, g, out_axes, axis_env) for g in groups])
-    assembly = _Assembly(kinds, axis_name, members_type)
+    kinds = _ran_members(call, size) if on_values else _traced_kinds(call, size, axis_name)
+    assembly = _Assembly(kinds, size, axis_name, members_type)
     build = assembly.builder()
+    sizes = [size] if len(kinds) == 1 else [len(kind.members) for kind in kinds]
     works = [
-        Work(kind.program, (len(kind.members),), kind.inputs, reductions)
-        for kind, reductions in zip(kinds, assembly.reductions, strict=True)
+        Work(kind.program, (count,), kind.inputs, reductions)
+        for kind, count, reductions in zip(kinds, sizes, assembly.reductions, strict=True)
     ]
     return *build_job(works, assembly.results, axis_name), build
+
+
+def _traced_kinds(call: Call, size: int, axis_name: Hashable | None) -> list[TracedKind]:
+    groups = group_members(call.arguments, size)
+    axis_env = None if axis_name is None else [(axis_name, size)]
+    if len(groups) == 1:
+        return [trace_kind(call, groups[0], axis_env)]
+
+    @functools.cache
+    def traced(members: tuple[int, ...]) -> TracedKind:
+        others = f", the first of {len(members)} of its kind" if len(members) > 1 else ""
+        with naming(f"member {members[0]}{others}"):
+            return trace_kind(call, members, axis_env)
+
+    kinds = list(map(traced, groups))
+    if any(needs_member_order(kind.program) for kind in kinds):
+        return list(map(traced, consecutive_runs(groups)))
+    return merge_alike(kinds)
+
+
+def _ran_members(call: Call, size: int) -> list[TracedKind]:
+    kinds = []
+    for member in range(size):
+        with naming(f"member {member}"):
+            kinds.append(run_member(call, member))
+    return merge_alike(kinds)
 
 
 class _Assembly:
     """Checks that the kinds' results fit together, and lists the arrays that the job must give."""
 
     def __init__(
-        self, kinds: Sequence[TracedKind], axis_name: Hashable, members_type: type[BaseMembers]
+        self,
+        kinds: Sequence[TracedKind],
+        size: int,
+        axis_name: Hashable,
+        members_type: type[BaseMembers],
     ) -> None:
         self.kinds, self.axis_name, self.members_type = kinds, axis_name, members_type
+        self.size = size
         self.results: list[Result] = []
         self.reductions: list[list[tuple[Reduction]]] = [
             [("stack",)] * len(kind.program.outvars) for kind in kinds
@@ -72,7 +111,8 @@ class _Assembly:
             self._leaf(first.path + path, first.axis, values)
             for path, *values in zip(first.structure.paths, *(p.values for p in parts), strict=True)
         ]
-        return lambda arrays: first.structure.build([leaf(arrays) for leaf in leaves])
+        rebuild = rebuilder(first.structure, first.path, first.axis)
+        return lambda arrays: rebuild([leaf(arrays) for leaf in leaves])
 
     def _leaf(self, path: str, axis: OutAxis, values: Sequence[Any]) -> _Builder:
         accounts = [
@@ -104,8 +144,11 @@ class _Assembly:
         return lambda arrays: arrays[position]
 
     def _modules(self, modules: Sequence[ReturnedModule]) -> _Builder:
-        if not self.kinds[0].members:
-            raise ValueError("A map over no members cannot return modules: Members is never empty.")
+        if is_symbolic(self.size) or not self.size:
+            raise ValueError(
+                f"A map over {self.size or 'no'} members cannot return modules: Members is never "
+                "empty, and has a fixed length."
+            )
         seen: dict[str, jax.Array] = {}
         for module in modules:
             for path, array in zip(module.structure.paths, module.shared, strict=True):

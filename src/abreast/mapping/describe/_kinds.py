@@ -1,6 +1,7 @@
 """Tracing a mapped function once for each kind of member."""
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 import jax
@@ -14,7 +15,9 @@ from abreast.mapping.describe._arguments import Argument, split_by_prefix
 from abreast.mapping.describe._builder import Input
 from abreast.mapping.describe._lost_changes import Snapshot
 from abreast.programs import trace
-from abreast.trees import PyTree, Structure, flatten, is_array, is_module, is_number
+from abreast.trees import PyTree, Structure, flatten, is_array, is_inexact, is_module, is_number
+
+_ERRORS_WITH_A_MESSAGE = TypeError, ValueError, IndexError, FloatingPointError, AssertionError
 
 
 class ReturnedModule(NamedTuple):
@@ -43,37 +46,72 @@ class TracedKind(NamedTuple):
     is_function: bool  # some column holds no array, so its members may differ by closure alone
 
 
-def trace_kind(
-    call: Callable[[list[PyTree]], PyTree],
-    arguments: Sequence[Argument],
-    members: tuple[int, ...],
-    out_axes: PyTree,
-    axis_env: list[tuple[Hashable, int]] | None,
-) -> TracedKind:
-    views = [[column.view(members) for column in argument.columns] for argument in arguments]
-    inputs = [item for row in views for view in row for item in view.inputs]
-    found = []
+class Call(NamedTuple):
+    """A map's function, which takes one member's value of each argument, and its results' axes."""
 
-    def flat_call(*arrays: jax.Array) -> list[jax.Array]:
+    fn: Callable[[list[PyTree]], PyTree]
+    arguments: Sequence[Argument]
+    out_axes: PyTree
+
+
+class _KindCall:
+    """The call as a flat function of one row of each input of these members."""
+
+    def __init__(self, call: Call, members: tuple[int, ...]) -> None:
+        self._call = call
+        self._views = [[column.view(members) for column in a.columns] for a in call.arguments]
+        self.inputs = [item for row in self._views for view in row for item in view.inputs]
+        self.is_function = any(not view.inputs for row in self._views for view in row)
+        self.result: tuple[PyTreeDef, list[Returned]]
+
+    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
+        fn, arguments, out_axes = self._call
         given = iter(arrays)
         values = [
             argument.build([view.build([next(given) for _ in view.inputs]) for view in row])
-            for argument, row in zip(arguments, views, strict=True)
+            for argument, row in zip(arguments, self._views, strict=True)
         ]
         snapshots = list(map(Snapshot, [argument.name for argument in arguments], values))
-        result = call(values)
+        result = fn(values)
         for snapshot in snapshots:
             snapshot.check_no_change_is_lost(result)
-        shared = {id(x): i.array for x, i in zip(arrays, inputs, strict=True) if i.axis is None}
+        pairs = zip(arrays, self.inputs, strict=True)
+        shared = {id(x): item.array for x, item in pairs if item.axis is None}
         outputs, prefix, returned = _flatten_result(result, out_axes, shared)
-        found.append((prefix, returned))
+        self.result = prefix, returned
         return outputs
 
-    types = [member_type(item.array, item.axis) for item in inputs]
-    program, closed_over = trace(flat_call, types, axis_env)
-    inputs += [Input(array) for array in closed_over]
-    is_function = any(not view.inputs for row in views for view in row)
-    return TracedKind(members, program, inputs, *found[0], is_function)
+
+def trace_kind(
+    call: Call, members: tuple[int, ...], axis_env: list[tuple[Hashable, int]] | None
+) -> TracedKind:
+    flat = _KindCall(call, members)
+    types = [member_type(item.array, item.axis) for item in flat.inputs]
+    program, closed_over = trace(flat, types, axis_env)
+    inputs = [*flat.inputs, *map(Input, closed_over)]
+    return TracedKind(members, program, inputs, *flat.result, flat.is_function)
+
+
+def run_member(call: Call, member: int) -> TracedKind:
+    """Runs it on its values. What is left for the job is a program that hands on its results."""
+    flat = _KindCall(call, (member,))
+    outputs = list(map(jnp.asarray, flat(*(item.only_row() for item in flat.inputs))))
+    program, _ = trace(lambda *arrays: arrays, outputs)
+    return TracedKind((member,), program, list(map(Input, outputs)), *flat.result, True)
+
+
+@contextlib.contextmanager
+def naming(who: str) -> Iterator[None]:
+    """Adds to an error which members it is about. Its type and traceback stay."""
+    try:
+        yield
+    except Exception as error:
+        note = f"This happened in {who}."
+        if type(error) in _ERRORS_WITH_A_MESSAGE and list(map(type, error.args)) == [str]:
+            error.args = (f"{error}\n{note}",)
+        else:
+            error.add_note(note)
+        raise
 
 
 def member_type(array: object, *axes: int | None) -> ShapedArray:
@@ -106,6 +144,8 @@ def _flatten_result(
             structure, leaves = flatten(subtree, _is_stackable, is_module)
         else:
             structure, leaves = flatten(subtree if axis is None else _numbers_as_arrays(subtree))
+        if axis == "mean":
+            leaves = list(map(_as_inexact, leaves))
         values = tuple(module(leaf) if is_module(leaf) else output(leaf) for leaf in leaves)
         returned.append(Returned(jax.tree_util.keystr(path), axis, structure, values))
     return outputs, prefix, returned
@@ -113,6 +153,11 @@ def _flatten_result(
 
 def _is_stackable(leaf: object) -> bool:
     return is_array(leaf) or is_number(leaf) or is_module(leaf)
+
+
+def _as_inexact(array: jax.Array) -> jax.Array:
+    """A sum of integers could overflow on the way to their mean."""
+    return array if is_inexact(array) else jnp.asarray(array, float)
 
 
 def _numbers_as_arrays(tree: PyTree) -> PyTree:

@@ -7,7 +7,7 @@ import jax
 from abreast.mapping.describe._builder import Input
 from abreast.mapping.describe._kinds import ReturnedModule, TracedKind
 from abreast.programs import Fingerprint
-from abreast.trees import positions_of_equals, stack_arrays, static_key, take_rows
+from abreast.trees import positions_of_equals, stack_arrays, static_key
 
 
 def merge_alike(kinds: Sequence[TracedKind]) -> list[TracedKind]:
@@ -15,7 +15,8 @@ def merge_alike(kinds: Sequence[TracedKind]) -> list[TracedKind]:
 
     def key(kind: TracedKind) -> Hashable:
         can_merge = len(kinds) > 1 and kind.is_function and len(kind.members) == 1
-        return _proof(kind) if can_merge else id(kind)
+        has_ref = any(isinstance(item.array, jax.Ref) for item in kind.inputs)
+        return _proof(kind) if can_merge and not has_ref else id(kind)
 
     groups = [[kinds[i] for i in group] for group in positions_of_equals(map(key, kinds))]
     return [alike[0] if len(alike) == 1 else _merged(alike) for alike in groups]
@@ -48,11 +49,4 @@ def _merged_input(column: Sequence[Input]) -> Input:
     elif all(item.array is first.array and item.axis == first.axis for item in column):
         rows = tuple((item.rows or (0,))[0] for item in column)
         return Input(first.array, first.axes, rows)
-    return Input(stack_arrays([_lone_value(item) for item in column]), (0,))
-
-
-def _lone_value(item: Input) -> jax.Array:
-    if item.axis is None:
-        return item.array
-    row: jax.Array = take_rows(item.array, item.rows or (0,), item.axis)
-    return row.squeeze(item.axis)
+    return Input(stack_arrays([item.only_row() for item in column]), (0,))

@@ -8,14 +8,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.core import ShapedArray
+from jax.experimental import checkify
 
 from abreast.mapping._job import Job
 from abreast.mapping._options import Options
 from abreast.mapping.plan._hardware import device_memory
 from abreast.mapping.plan._plan import Backward, Schedule
 from abreast.mapping.plan._planner import plan_within
-from abreast.programs import FlatFunction, pull_back
-from abreast.support import format_bytes
+from abreast.programs import FlatFunction, has_checks, pull_back
+from abreast.support import format_bytes, is_symbolic
 from abreast.trees import is_inexact
 
 _CPU_PROBE_OPTIONS: dict[str, Any] = {
@@ -86,10 +88,13 @@ def _scratch(
     job: Job, schedules: Sequence[Schedule], options: Options, backend: str, run_job: FlatFunction
 ) -> int:
     """Compiles the job on shapes alone, with its first reverse derivative where it has one."""
-    if _needs_outer_axis(job):
+    if not _compiles_alone(job):
         return _predicted(schedules)
-    run, types = functools.partial(run_job, job, schedules, backend), job.source_types
+    run: FlatFunction = functools.partial(run_job, job, schedules, backend)
+    types = job.source_types
     sources = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
+    if any(map(has_checks, job.programs)):
+        run = _with_checks_as_results(run)
     lowered = None
     if options.differentiable:
         # With a while loop or a callback, say, there is no reverse derivative.
@@ -108,8 +113,14 @@ def _lower_with_gradient(run: FlatFunction, sources: Sequence[object]) -> jax.st
     return both.lower(sources, cotangents)
 
 
-def _needs_outer_axis(job: Job) -> bool:
-    """Such a job cannot be compiled apart from the `shard_map` or named `vmap` around it."""
-    effects = [effect for task in job.tasks for effect in task.program.effects]
+def _with_checks_as_results(run: FlatFunction) -> FlatFunction:
+    return lambda *sources: jax.tree.leaves(checkify.checkify(run)(*sources))
+
+
+def _compiles_alone(job: Job) -> bool:
+    """Whether it needs no Ref or symbolic size, and no `shard_map` or named `vmap` around it."""
+    if not all(type(t) is ShapedArray and not is_symbolic(*t.shape) for t in job.source_types):
+        return False
+    effects = [effect for program in job.programs for effect in program.effects]
     names = {getattr(effect, "name", job.axis_name) for effect in effects}
-    return bool(names - {job.axis_name} or jax.sharding.get_abstract_mesh().manual_axes)
+    return not (names - {job.axis_name} or jax.sharding.get_abstract_mesh().manual_axes)

@@ -1,55 +1,172 @@
-"""What in a member's program would make a faster plan differ from the loop."""
+"""Whether a faster plan is shown to give the loop's results, and if not, what stands in its way."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
 from abreast.mapping._job import Task
-from abreast.programs import contains, equations_under, own_outputs, type_of
-from abreast.trees import draws_as_in_a_loop
+from abreast.programs import (
+    Effect,
+    derivative_by_users_rule,
+    effects_of,
+    equations_under,
+    has_batching_rule,
+    has_users_rule,
+    inner_jaxprs,
+    is_callback,
+    is_opaque,
+    members_part_ways,
+    only_calls,
+    own_outputs,
+    own_results,
+    type_of,
+)
+from abreast.trees import draws_as_in_a_loop, is_inexact_type, is_key
 
-_DRAWS = "random_bits", "random_split", "random_fold_in"
+_DRAWS = "random_bits", "random_split", "random_fold_in", "random_gamma"
 
 
-def batching_hazard(task: Task) -> str | None:
-    """Why a batched run would differ from the loop, if it would."""
+class Hazard(NamedTuple):
+    """Why members must run one at a time. One that is not `certain` may do no harm."""
+
+    reason: str
+    certain: bool = False
+
+
+def batching_hazard(task: Task, is_differentiable: bool) -> Hazard | None:
+    """Why a batched run could differ from the loop, if it could."""
     views = [task.own_inputs]
     if len(task.sizes) > 1:  # what is own in the grid may be shared along one of its axes
         views += [[feed.axes[axis] is not None for feed in task.feeds] for axis in range(2)]
-    return next(filter(None, (_last_hazard(task.program, own) for own in views)), None)
+    found = [hazard for own in views for hazard in _hazards(task.program, own, is_differentiable)]
+    return max(found, key=lambda hazard: hazard.certain, default=None)
 
 
-def gradient_scales(program: Jaxpr) -> bool:
-    """Whether reverse mode works on it and is linear in the cotangent, as fusing needs."""
-    return all(_scales(eqn) for outer in program.eqns for eqn in equations_under(outer))
-
-
-def _last_hazard(program: Jaxpr, own_inputs: list[bool]) -> str | None:
-    found = []
-    own_outputs(program, own_inputs, lambda eqn, own, _: found.append(_hazard(eqn, own)))
-    return next(filter(None, reversed(found)), None)
-
-
-def _hazard(eqn: JaxprEqn, own: list[bool]) -> str | None:
-    if eqn.primitive is primitives.custom_vjp_call_p and not any(own):
-        return "a batched custom_vjp of shared values would see the sum of the cotangents"
-    branches_apart = eqn.primitive is primitives.cond_p and own[0]
-    if branches_apart and (eqn.effects or contains(eqn, primitives.while_p)):
-        return "a batched cond would run the loop or effect of the branch not taken"
-    if eqn.primitive is primitives.while_p and any(own) and eqn.effects:
-        return "a batched while_loop would repeat its effects for finished members"
-    if any(own) and _draws_differently_when_batched(eqn):
-        return "batched rbg keys would draw other values than a loop does"
-    return None
-
-
-def _draws_differently_when_batched(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name in _DRAWS:
-        return not draws_as_in_a_loop(type_of(eqn.invars[0]).dtype)
-    return eqn.primitive.name == "rng_bit_generator"
+def can_fuse_gradient(program: Jaxpr) -> bool:
+    """Whether reverse mode works on it and is linear in the cotangent."""
+    for eqn in (eqn for outer in program.eqns for eqn in equations_under(outer)):
+        if not _scales(eqn):
+            return False
+        if has_users_rule(eqn):
+            derivative = derivative_by_users_rule(eqn)
+            if derivative is None or not all(map(_scales, _equations(derivative))):
+                return False
+    return True
 
 
 def _scales(eqn: JaxprEqn) -> bool:
     # A custom backward rule may clip, and float16 gradients rely on a scaled loss.
-    if eqn.effects or eqn.primitive in (primitives.while_p, primitives.custom_vjp_call_p):
+    if eqn.primitive in (primitives.while_p, primitives.custom_vjp_call_p):
         return False
     dtypes = (str(getattr(var.aval, "dtype", "")) for var in eqn.outvars)
-    return not any(dtype.startswith(("float16", "float8")) for dtype in dtypes)
+    is_narrow = any(dtype.startswith(("float16", "float8")) for dtype in dtypes)
+    return not (is_narrow or eqn.effects or is_opaque(eqn))
+
+
+def _hazards(program: Jaxpr, own_inputs: list[bool], reads_rules: bool) -> Iterator[Hazard]:
+    visited: list[tuple[JaxprEqn, list[bool]]] = []
+    own_outputs(program, own_inputs, lambda eqn, own, _: visited.append((eqn, own)))
+    for eqn, own in visited:
+        yield from filter(None, (check(eqn, own) for check in CHECKS))
+        if reads_rules:
+            yield from _hazards_of_rules(eqn, own)
+
+
+def _hazards_of_rules(eqn: JaxprEqn, own: list[bool]) -> Iterator[Hazard]:
+    """A derivative that is taken outside the map batches rules that are not in the program."""
+    if members_part_ways(eqn, own):
+        derivatives = filter(None, map(derivative_by_users_rule, equations_under(eqn)))
+        if not all(_is_harmless(inner) for rule in derivatives for inner in _equations(rule)):
+            yield Hazard("a batched cond or while_loop would run a derivative rule out of turn")
+    if derivative := derivative_by_users_rule(eqn):
+        cotangents = [any(own)] * (len(derivative.invars) - len(own))
+        for hazard in _hazards(derivative, [*own, *cotangents], reads_rules=False):
+            yield Hazard(f"in a derivative rule, {hazard.reason}")
+
+
+def _equations(program: Jaxpr) -> Iterator[JaxprEqn]:
+    return (eqn for outer in program.eqns for eqn in equations_under(outer))
+
+
+def _is_harmless(eqn: JaxprEqn) -> bool:
+    """Whether it ends, and nobody can tell that it ran, whatever its operands are."""
+    may_not_end = eqn.primitive is primitives.while_p
+    return not (may_not_end or eqn.effects or is_callback(eqn) or is_opaque(eqn))
+
+
+def _is_harmless_inside(eqn: JaxprEqn) -> bool:
+    return all(_is_harmless(inner) for body in inner_jaxprs(eqn) for inner in _equations(body))
+
+
+def _unknown_primitive(eqn: JaxprEqn, own: list[bool]) -> Hazard | None:
+    name = eqn.primitive.name
+    if is_opaque(eqn):
+        return Hazard(f"{name} holds a program or function that is not known to batch as it loops")
+    if any(own) and not (only_calls(eqn) or has_batching_rule(eqn)):
+        return Hazard(f"JAX has no rule to batch this {name}")
+    return None
+
+
+def _rule_of_shared_value(eqn: JaxprEqn, own: list[bool]) -> Hazard | None:
+    if eqn.primitive is not primitives.custom_vjp_call_p:
+        return None
+    results = zip(eqn.outvars, own_results(eqn, own), strict=True)
+    if all(is_own or not is_inexact_type(var.aval) for var, is_own in results):
+        return None
+    reason = "a batched custom_vjp of shared values would see the sum of the cotangents"
+    return Hazard(reason, certain=not any(own))
+
+
+def _branch_not_taken(eqn: JaxprEqn, own: list[bool]) -> Hazard | None:
+    if eqn.primitive is not primitives.cond_p or not own[0] or _is_harmless_inside(eqn):
+        return None
+    has_loop = any(inner.primitive is primitives.while_p for inner in equations_under(eqn))
+    reason = "a batched cond would run the loop or effect of the branch not taken"
+    return Hazard(reason, certain=has_loop or bool(eqn.effects))
+
+
+def _finished_member(eqn: JaxprEqn, own: list[bool]) -> Hazard | None:
+    is_uneven = eqn.primitive is primitives.while_p and members_part_ways(eqn, own)
+    if not is_uneven or _is_harmless_inside(eqn):
+        return None
+    reason = "a batched while_loop would repeat its inner loops and effects for finished members"
+    return Hazard(reason, certain=bool(eqn.effects))
+
+
+def _effect_of_each_member(eqn: JaxprEqn, own: list[bool]) -> Hazard | None:
+    effects, name = effects_of(eqn), eqn.primitive.name
+    if not effects or any(inner_jaxprs(eqn)):  # then it only passes on those of its equations
+        return None
+    if Effect.UNKNOWN in effects:
+        return Hazard(f"{name} has an effect that is not known to batch as it loops")
+    if Effect.ORDERED in effects:
+        return Hazard(f"an ordered {name} must run for one member after another")
+    if Effect.WRITE in effects and not own[0]:
+        return Hazard("members that write to one Ref must do so in turn")
+    return None if any(own) else Hazard(f"a batched {name} of shared values would run only once")
+
+
+def _random_draw(eqn: JaxprEqn, own: list[bool]) -> Hazard | None:
+    name = eqn.primitive.name
+    if name == "rng_uniform":
+        return Hazard("a batched rng_uniform would give all members one draw")
+    if not any(own) or name not in (*_DRAWS, "rng_bit_generator"):
+        return None
+    key = type_of(eqn.invars[0])
+    if is_key(key) and draws_as_in_a_loop(key.dtype):
+        return None
+    if is_key(key) and "rbg" not in str(key.dtype):
+        return Hazard(f"batched keys of type {key.dtype} are not known to draw what a loop does")
+    return Hazard("batched rbg keys would draw other values than a loop does", certain=True)
+
+
+# Each gets an equation and which of its operands are own. The fuzzer shows that each is needed.
+CHECKS = (
+    _unknown_primitive,
+    _rule_of_shared_value,
+    _branch_not_taken,
+    _finished_member,
+    _effect_of_each_member,
+    _random_draw,
+)

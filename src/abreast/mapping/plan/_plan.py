@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from abreast.support import format_bytes, format_table
+from abreast.support import covers, format_bytes, format_table
 
 # How the backward pass gets a step's values: kept from the forward pass, worked out again, or not
 # needed, since the forward pass took the gradient too.
@@ -43,10 +43,14 @@ class Schedule:
         return math.prod(self.chunks)
 
     @property
+    def is_one_step(self) -> bool:
+        return covers(self.chunk, self.members)
+
+    @property
     def strategy(self) -> str:
         if self.unrolled:
             return "loop"
-        return "vmap" if self.chunk >= self.members else "scan"
+        return "vmap" if self.is_one_step else "scan"
 
 
 @dataclasses.dataclass(frozen=True)

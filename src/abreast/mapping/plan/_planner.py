@@ -4,15 +4,17 @@ Nothing here runs or compiles.
 """
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 
 from abreast.mapping._job import Job, Task
 from abreast.mapping._options import Options
-from abreast.mapping.plan._hazards import batching_hazard, gradient_scales
+from abreast.mapping.plan._hazards import Hazard, batching_hazard, can_fuse_gradient
 from abreast.mapping.plan._plan import Backward, Schedule
-from abreast.programs import profile, size_in_bytes, type_of
+from abreast.programs import Effect, effects_of, profile, size_in_bytes, type_of
+from abreast.support import guessed, is_symbolic
 from abreast.trees import member_devices
 
 _CACHE_BYTES = 8 << 20  # a step whose values fit in this stays in the CPU's last cache
@@ -28,28 +30,58 @@ def plan_job(job: Job, options: Options, backend: str) -> tuple[Schedule, ...]:
     """For each task, the schedule that was asked for, or else the fastest."""
     planners = _planners(job, options, backend)
     if job.axis_name is not None:
-        return (planners[0].for_collectives(job),)
-    return tuple(planner.fastest() for planner in planners)
+        schedules = [planners[0].for_collectives(job)]
+    else:
+        schedules = [planner.fastest() for planner in planners]
+    if is_symbolic(*job.tasks[0].sizes):  # then it is the only task
+        return (_for_any_size(job, schedules[0], options, planners[0].hazard),)
+    return tuple(schedules)
+
+
+def _for_any_size(job: Job, guess: Schedule, options: Options, hazard: Hazard | None) -> Schedule:
+    """With a symbolic number of members, the only steps that fit are all of them, or one."""
+    if options.strategy == "loop" or job.mesh is not None:
+        raise ValueError(
+            f"The number of members, {job.tasks[0].members}, is symbolic, so they cannot be "
+            'written out or spread. Leave out strategy="loop" and `mesh`.'
+        )
+    sizes, reason = job.tasks[0].sizes, "the number of members is symbolic"
+    is_limited = hazard or options.chunk or options.memory or options.strategy == "scan"
+    if job.axis_name is not None or not is_limited:
+        return Schedule(sizes, sizes, bytes=guess.bytes, reason=reason)
+    backward: Backward = "stored" if effects_of(job.programs[0]) else "recomputed"
+    reason = hazard.reason if hazard else f"{reason}, and they may not all run at once"
+    return Schedule(sizes, (1,) * len(sizes), False, backward, guess.bytes // guess.chunk, reason)
 
 
 def plan_within(
     job: Job, fastest: Sequence[Schedule], options: Options, backend: str, size: float, limit: str
 ) -> tuple[Schedule, ...]:
     """The fastest schedules predicted to take `size` bytes together, or else the smallest."""
-    if job.axis_name is not None:
+    if job.axis_name is not None or is_symbolic(*job.tasks[0].sizes):
         return tuple(fastest)
     total = max(1, sum(schedule.bytes for schedule in fastest))
     return tuple(
-        planner.within(schedule, size * max(1, schedule.bytes) / total, limit, len(job.tasks) == 1)
+        planner.within(schedule, size * max(1, schedule.bytes) / total, limit)
         for planner, schedule in zip(_planners(job, options, backend), fastest, strict=True)
     )
 
 
 class _Planner:
-    def __init__(self, task: Task, options: Options, backend: str) -> None:
-        self.task, self.options, self.backend = task, options, backend
+    """Plans one device's share of a task."""
+
+    def __init__(self, job: Job, task: Task, options: Options, backend: str) -> None:
+        devices, (first, *others) = member_devices(job.mesh), guessed(task.sizes)
+        self.task = dataclasses.replace(task, sizes=(-(-first // devices), *others))
+        self.options, self.backend = options, backend
+        self.is_split = job.mesh is None and any(job.split_of(task))
+        self.others = sum(other.members for other in job.tasks if other is not task)
         self.work = profile(task.program, task.own_inputs)
-        self.hazard = batching_hazard(task)
+        self.hazard = batching_hazard(task, options.differentiable)
+        effects = effects_of(task.program)
+        if effects and first % devices:
+            self.hazard = Hazard("the copies that fill the last devices must skip their effects")
+        self.can_recompute = effects <= {Effect.PRINT}
         pairs = list(zip(task.program.invars, task.own_inputs, strict=True))
         self.own_bytes = sum(size_in_bytes(var) for var, own in pairs if own)
         self.shared_bytes = sum(size_in_bytes(var) for var, own in pairs if not own)
@@ -60,7 +92,7 @@ class _Planner:
 
     def for_collectives(self, job: Job) -> Schedule:
         members, chunk, strategy = self.task.members, self.options.chunk, self.options.strategy
-        obstacle = self.hazard
+        obstacle = self.hazard.reason if self.hazard and self.hazard.certain else None
         if len(job.tasks) > 1:
             obstacle = f"the members are of {len(job.tasks)} kinds, which run apart"
         elif job.mesh is not None:
@@ -73,23 +105,31 @@ class _Planner:
             raise ValueError(
                 f"axis_name={job.axis_name!r} needs all members to run in one step, but {obstacle}."
             )
+        if self.hazard:
+            warnings.warn(
+                f"axis_name={job.axis_name!r} runs all members in one step, as jax.vmap does, "
+                f"which may differ from a loop: {self.hazard.reason}.",
+                stacklevel=2,
+            )
         return self.schedule(members, "collectives need every member in one step")
 
     def fastest(self) -> Schedule:
         chunk, strategy = self.options.chunk, self.options.strategy
         backward: Backward = "recomputed" if chunk or strategy == "scan" else "stored"
         if self.hazard:
-            return self.schedule(1, self.hazard, backward)
+            return self.schedule(1, self.hazard.reason, backward)
         if chunk is not None:
             return self.schedule(chunk, f"a chunk of {chunk} was given", backward)
         if strategy != "auto":
             chunk = self.task.members if strategy == "vmap" else 1
             return self.schedule(chunk, f'strategy="{strategy}" was given', backward)
+        if self.is_split:
+            return self.schedule(self.task.members, "their arrays split the members over devices")
         if self.backend != "cpu":
             return self.schedule(self.task.members, "an accelerator is fastest on one wide batch")
         return self._fastest_on_cpu()
 
-    def within(self, fastest: Schedule, size: float, limit: str, is_alone: bool) -> Schedule:
+    def within(self, fastest: Schedule, size: float, limit: str) -> Schedule:
         # Whether such a plan is fused depends on which inputs are differentiated later.
         is_certain = fastest.backward != "fused" or self._always_fuses()
         if is_certain and size > 0 and fastest.bytes <= size:
@@ -99,8 +139,7 @@ class _Planner:
         reason = f"the largest even step that fits {limit}"
         if self.backend == "cpu" and self.options.strategy == "auto" and self._cached() < most:
             most, reason = self._cached(), f"all at once is over {limit}; this step fits the cache"
-        schedule = self.schedule(self._even_chunk(most), reason, "recomputed")
-        return schedule if is_alone else dataclasses.replace(schedule, backward="recomputed")
+        return self.schedule(self._even_chunk(most), reason, "recomputed")
 
     def _fastest_on_cpu(self) -> Schedule:
         members, is_differentiable = self.task.members, self.options.differentiable
@@ -166,7 +205,8 @@ class _Planner:
         outputs = list(map(type_of, self.task.program.outvars))
         is_scalar = len(outputs) == 1 and not outputs[0].shape and outputs[0].dtype in _FULL_FLOATS
         is_one_axis = self.task.reductions in ((("stack",),), (("sum",),))
-        return is_scalar and is_one_axis and gradient_scales(self.task.program)
+        is_plain = is_scalar and not outputs[0].mat.varying  # as it may in a shard_map
+        return is_plain and is_one_axis and can_fuse_gradient(self.task.program)
 
     def _always_fuses(self) -> bool:
         inputs = zip(map(type_of, self.task.program.invars), self.task.own_inputs, strict=True)
@@ -188,8 +228,14 @@ class _Planner:
             room //= max(1, size)
         unrolled = self.options.strategy == "loop"
         schedule = Schedule(self.task.sizes, tuple(reversed(chunks)), unrolled, reason=reason)
-        if chunk >= members:  # a single step would recompute all that it stores
-            return dataclasses.replace(schedule, bytes=members * self.value_bytes)
+        backward = backward if self.can_recompute else "stored"
+        if chunk >= members:
+            # A lone step would recompute all that it stores, but kinds must take turns.
+            takes_turns = backward == "recomputed" and chunk < members + self.others
+            backward = "recomputed" if takes_turns else "stored"
+            return dataclasses.replace(
+                schedule, backward=backward, bytes=members * self.value_bytes
+            )
         size = schedule.chunk * self.bytes_in_a_step
         if backward == "stored" and self.options.differentiable:
             size += (members - schedule.chunk) * self.value_bytes
@@ -203,10 +249,4 @@ def _divisor(count: int, most: int, budget: int | None) -> int:
 
 
 def _planners(job: Job, options: Options, backend: str) -> list[_Planner]:
-    """For each task, a planner of one device's share of it."""
-    devices = member_devices(job.mesh)
-    planners = []
-    for task in job.tasks:
-        sizes = (task.sizes[0] + devices - 1) // devices, *task.sizes[1:]
-        planners.append(_Planner(dataclasses.replace(task, sizes=sizes), options, backend))
-    return planners
+    return [_Planner(job, task, options, backend) for task in job.tasks]

@@ -13,6 +13,7 @@ from jax import lax
 from jax.core import ShapedArray
 
 from abreast.programs import stage
+from abreast.support import covers, is_symbolic
 from abreast.trees import PyTree, is_inexact
 
 
@@ -56,11 +57,15 @@ class ChunkLoop:
     recompute: bool = False
     in_place: bool = False
 
+    @property
+    def is_one_step(self) -> bool:
+        return covers(self.chunk, self.size)
+
     def __call__(
         self, fn: ChunkFunction, rows: PyTree, carry: PyTree = (), has_totals: bool = False
     ) -> ChunkResult:
         """`has_totals` says whether `fn` gives `sums` or `last`."""
-        if self.chunk >= self.size:
+        if self.is_one_step:
             return self._checkpointed(functools.partial(fn, self.size))(np.int32(0), rows, carry)
         if self.unrolled:
             return self._written_out(fn, rows, carry)
@@ -92,7 +97,7 @@ class ChunkLoop:
     ) -> ChunkResult:
         steps, rest = divmod(self.size, self.chunk)
         in_place, is_single = self.in_place, self.chunk == 1
-        starts = np.arange(steps, dtype=np.int32) * self.chunk
+        starts = (jnp if is_symbolic(steps) else np).arange(steps, dtype=np.int32) * self.chunk
         scanned = jax.tree.map(self._in_chunks, rows) if is_single or not in_place else None
 
         def chunk_at(count: int, start: Start, given: PyTree, carry: PyTree) -> ChunkResult:
@@ -142,14 +147,17 @@ class ChunkLoop:
         return whole if self.chunk == 1 else whole.reshape(steps, self.chunk, *array.shape[1:])
 
     def _first_totals(self, types: ChunkResult, carry: PyTree) -> ChunkResult:
-        sums, last = jax.tree.map(lambda t: _empty(t, t.shape), (types.sums, types.last))
+        sums, last = jax.tree.map(lambda t: blank(t, t.shape), (types.sums, types.last))
         in_place = types.rows if self.in_place else ()
-        rows = jax.tree.map(lambda t: _empty(t, (self.size, *t.shape[1:])), in_place)
+        rows = jax.tree.map(lambda t: blank(t, (self.size, *t.shape[1:])), in_place)
         return ChunkResult(rows, carry, sums, last)
 
 
-def _empty(aval: ShapedArray, shape: tuple[int, ...]) -> jax.Array:
+def blank(aval: ShapedArray, shape: tuple[int, ...]) -> jax.Array:
+    """Zeros of that type, in that shape."""
     empty = jnp.zeros_like(jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type))
+    if any(aval.sharding.spec):
+        empty = jax.sharding.reshard(empty, aval.sharding)
     if is_inexact(empty):
         # Adding to -0.0 changes nothing. With 0.0, XLA would also start a result and a gradient
         # of one shape as copies of one block of zeros, which would live in the scratch.

@@ -6,21 +6,23 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from abreast.mapping._job import Feed, Job, Result, Task
 from abreast.mapping.plan import Schedule
 from abreast.mapping.run._chunk_loop import ChunkLoop
 from abreast.mapping.run._fused_gradient import with_fused_gradient
-from abreast.mapping.run._sharding import on_auto_axes, spread
+from abreast.mapping.run._sharding import on_auto_axes, only_if, resplit, spread
 from abreast.mapping.run._sweep import Sweep
-from abreast.programs import FlatFunction, evaluate, profile, type_of
+from abreast.programs import FlatFunction, effects_of, evaluate, profile, type_of
 from abreast.programs.passes import (
     hoist_shared_work,
     with_fast_convolutions,
     with_fast_random_bits,
     with_fast_weight_gradients,
+    with_rules_kept,
 )
-from abreast.support import wide_dtype
+from abreast.support import covers, wide_dtype
 from abreast.trees import interleave, take_rows
 
 
@@ -28,18 +30,34 @@ def run_job(
     job: Job, schedules: Sequence[Schedule], backend: str, *sources: jax.Array
 ) -> list[jax.Array]:
     def run(*sources: jax.Array) -> list[jax.Array]:
-        outputs = [
-            _run_task(task, schedule, job, backend, [_fed(feed, sources) for feed in task.feeds])
-            for task, schedule in zip(job.tasks, schedules, strict=True)
-        ]
-        return [_assembled(result, job, outputs) for result in job.results]
+        # JAX cannot slice an axis that is split over Explicit devices, so that is gathered first.
+        splits = job.split_of(job.tasks[0])
+        must_gather = any(splits) and not (len(schedules) == 1 and schedules[0].strategy == "vmap")
+        outputs = []
+        for task, schedule in zip(job.tasks, schedules, strict=True):
+            inputs = [_fed(feed, sources, must_gather) for feed in task.feeds]
+            outputs.append(_run_task(task, schedule, job, backend, inputs))
+        results = [_assembled(result, job, outputs) for result in job.results]
+        if must_gather and job.mesh is None:
+            results = [_split_again(y, r, job) for y, r in zip(results, job.results, strict=True)]
+        return results
 
     return run(*sources) if job.mesh is None else list(on_auto_axes(run, job.mesh, *sources))
 
 
-def _fed(feed: Feed, sources: Sequence[jax.Array]) -> jax.Array:
+def _split_again(array: jax.Array, result: Result, job: Job) -> jax.Array:
+    if not isinstance(result.axis, int) or (len(job.tasks) > 1 and not result.pieces[0].members):
+        return array  # it has no axis for all members
+    task, output, _ = result.pieces[0]
+    pairs = zip(job.split_of(job.tasks[task]), job.tasks[task].reductions[output], strict=True)
+    return resplit(array, dict(enumerate((s for s, how in pairs if how == "stack"), result.axis)))
+
+
+def _fed(feed: Feed, sources: Sequence[jax.Array], gathered: bool) -> jax.Array:
     """A program's input, with the mapped axes first."""
     array, axes = sources[feed.source], [axis for axis in feed.axes if axis is not None]
+    if gathered and axes:
+        array = resplit(array, dict.fromkeys(axes))
     if axes != list(range(len(axes))):
         array = jnp.moveaxis(array, axes, range(len(axes)))
     return array if feed.rows is None else take_rows(array, feed.rows)
@@ -51,30 +69,37 @@ def _run_task(
     program = task.program
     if backend == "cpu":
         program = with_fast_weight_gradients(with_fast_random_bits(with_fast_convolutions(program)))
+    if not (schedule.is_one_step or schedule.unrolled):
+        program = with_rules_kept(program)
     has_axis = [[axis is not None for axis in feed.axes] for feed in task.feeds]
-    has_steps = schedule.chunk < task.members
-    if has_steps and profile(program, task.own_inputs).shared_flops:
+    if not schedule.is_one_step and profile(program, task.own_inputs).shared_flops:
         once, program = hoist_shared_work(program, task.own_inputs)
         shared = [x for x, own in zip(inputs, task.own_inputs, strict=True) if not own]
         inputs = [*inputs, *evaluate(once, *shared)]
         has_axis += [[False] * len(task.sizes)] * len(once.outvars)
 
+    # JAX cannot tell how to split an update of an array that is split over Explicit devices.
+    can_write_rows = not any(any(type_of(var).sharding.spec) for var in program.outvars)
     fn: FlatFunction = functools.partial(evaluate, program)
     for axis in reversed(range(len(task.sizes))):
         size, chunk = schedule.sizes[axis], schedule.chunks[axis]
-        recompute = schedule.backward == "recomputed" and (axis == 0 or chunk < size)
-        loop = ChunkLoop(size, chunk, schedule.unrolled, recompute, in_place=recompute)
+        recompute = schedule.backward == "recomputed" and (axis == 0 or not covers(chunk, size))
+        loop = ChunkLoop(size, chunk, schedule.unrolled, recompute, recompute and can_write_rows)
         reductions = [of_output[axis] for of_output in task.reductions]
         sweep = Sweep(fn, [flags[axis] for flags in has_axis], reductions, loop, job.axis_name)
         fn = sweep
 
     def wrap(sweep: Sweep) -> FlatFunction:
-        is_fused = schedule.backward == "fused"
-        return with_fused_gradient(sweep, schedule.forward_chunk) if is_fused else sweep
+        if schedule.backward == "fused":
+            return with_fused_gradient(sweep, schedule.forward_chunk)
+        if schedule.backward == "recomputed" and schedule.is_one_step:
+            # XLA would overlap the kinds, but it runs a branch on its own, as it does a loop.
+            return functools.partial(only_if, lax.optimization_barrier(jnp.array(True)), sweep)
+        return sweep
 
     if job.mesh is None:
         return wrap(sweep)(*inputs)
-    return spread(sweep, wrap, task.members, job.mesh, inputs)
+    return spread(sweep, wrap, task.members, job.mesh, inputs, bool(effects_of(program)))
 
 
 def _assembled(result: Result, job: Job, outputs: Sequence[list[jax.Array]]) -> jax.Array:

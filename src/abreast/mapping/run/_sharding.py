@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from typing import cast
 
 import jax
@@ -11,8 +11,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
+from abreast.mapping.run._chunk_loop import blank
 from abreast.mapping.run._sweep import Sweep, narrowing
-from abreast.programs import FlatFunction
+from abreast.programs import FlatFunction, stage
 from abreast.support import widened
 from abreast.trees import PyTree, member_devices, member_sharding, with_auto_axes
 
@@ -32,8 +33,14 @@ def spread(
     members: int,
     mesh: Mesh,
     inputs: list[jax.Array],
+    has_effects: bool,
 ) -> list[jax.Array]:
     """Runs `sweep`, which is sized for one device, over all members."""
+    if any(isinstance(x, jax.Ref) for x in inputs):
+        raise ValueError(
+            "The members share a Ref, which the devices of `mesh` cannot. Pass its value, or leave "
+            "`mesh` out."
+        )
     axis, padding = mesh.axis_names[0], sweep.loop.size * member_devices(mesh) - members
     member = narrowing(sweep.fn, [x.dtype for x in inputs])
 
@@ -42,6 +49,8 @@ def spread(
         return cast(jax.Array, lax.with_sharding_constraint(array, member_sharding(mesh, members)))
 
     def counted_if_real(is_real: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+        if has_effects:  # then the members run one at a time, and so take one branch
+            return only_if(is_real, member, *arrays)
         pairs = zip(member(*arrays), sweep.reductions, strict=True)
         return [jnp.where(is_real, y, jnp.zeros_like(y)) if how == "sum" else y for y, how in pairs]
 
@@ -75,6 +84,26 @@ def spread(
         "same": lambda y: y[0],
     }
     return [finish[how](y) for y, how in zip(outputs, sweep.reductions, strict=True)]
+
+
+def only_if(condition: jax.Array, fn: FlatFunction, *arrays: jax.Array) -> list[jax.Array]:
+    """`fn(*arrays)` as the branch of a `cond` whose other branch gives zeros."""
+    staged = stage(fn, *arrays)
+
+    def zeros(*_: jax.Array) -> list[jax.Array]:
+        return [blank(aval, aval.shape) for aval in staged.result]
+
+    outputs: list[jax.Array] = lax.cond(condition, staged, zeros, *arrays)
+    return outputs
+
+
+def resplit(array: jax.Array, splits: Mapping[int, Hashable]) -> jax.Array:
+    """`array` with those of its axes split over other Explicit mesh axes, or over None."""
+    sharding = jax.typeof(array).sharding
+    spec = jax.P(*(splits.get(axis, names) for axis, names in enumerate(sharding.spec)))
+    return (
+        array if spec == sharding.spec else jax.sharding.reshard(array, sharding.update(spec=spec))
+    )
 
 
 def on_auto_axes(fn: Callable[..., PyTree], mesh: Mesh, *args: PyTree) -> PyTree:

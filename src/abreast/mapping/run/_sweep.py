@@ -34,7 +34,7 @@ class Sweep:
         own = [x for x, mapped in zip(inputs, self.mapped, strict=True) if mapped]
         shared = [x for x, mapped in zip(inputs, self.mapped, strict=True) if not mapped]
         fn = self.fn
-        if self.loop.chunk < self.loop.size:
+        if not self.loop.is_one_step:
             # An input that is wide outside the loop has its gradient summed in the wide type.
             shared, fn = list(map(widened, shared)), narrowing(fn, [x.dtype for x in inputs])
 

@@ -34,7 +34,7 @@ def _flattened(items: Sequence[object]) -> Iterator[Layer]:
     for item in items:
         if isinstance(item, list | tuple):
             yield from _flattened(item)
-        else:
+        elif item is not None:
             yield checked_layer("layers", item)
 
 
@@ -111,7 +111,7 @@ class SerialWithSideOutputs(_Listed):
 
 
 class Serial(SerialWithSideOutputs):
-    """Layers one after another. Nested lists flatten, and no layers is the identity.
+    """Layers one after another. Nested lists flatten, None is skipped, and none is the identity.
 
     Args:
         *layers: in the order in which they run. Each takes its inputs from the top of the stack,

@@ -15,8 +15,11 @@ from abreast.nn.core._model import Model, signature_from_json
 from abreast.nn.core._runnable import Runnable
 from abreast.nn.core._scope import Scope
 from abreast.nn.core._shapes import fast_eval_shape
-from abreast.storage import FilePath, read_tree, reading
+from abreast.storage import FilePath, Reader, read_tree, reading
+from abreast.support import format_bytes
 from abreast.trees import PyTree, describe, flatten, is_inexact
+
+_MOST_UNSEEN_STATE = 256 << 20
 
 
 class Layer(Runnable):
@@ -76,19 +79,34 @@ class Layer(Runnable):
             A `Model` of this layer. Every path, shape and dtype must match the file's.
         """
         with reading(path) as file:
-            if x is None:
-                if not (saved := (file.index["notes"] or {}).get("input_signature")):
-                    raise ValueError(f"{file.path} has no input signature, so give an example `x`.")
-                x = signature_from_json(saved)
-            requests, signature, *_ = declare_for_creation(self, x)
+            example = _saved_signature(file) if x is None else x
+            requests, signature, *_ = declare_for_creation(self, example)
             weights, state = fast_eval_shape(lambda: create(requests, 0))
-            if weights_only:
-                state = create([r for r in requests if r.collection == "state"], 0)[1]
             like = Model(self, weights, state, signature)
-            model: Model = read_tree(
-                file, like, lambda p: not weights_only or p.startswith(".weights")
-            )
+            only = (lambda path: path.startswith(".weights")) if weights_only else None
+            model: Model = read_tree(file, like, only)
+        if weights_only:
+            size = sum(array.size * array.dtype.itemsize for array in like.state.values())
+            if x is None and size > max(file.path.stat().st_size, _MOST_UNSEEN_STATE):
+                raise ValueError(
+                    f"The input signature in {file.path} asks for {format_bytes(size)} of state, "
+                    "more than the file holds. Give an example `x`."
+                )
+            state = create([r for r in requests if r.collection == "state"], 0)[1]
+            model = model.replace(state=state)
         return model
+
+
+def _saved_signature(file: Reader) -> PyTree:
+    try:
+        saved = (file.index["notes"] or {}).get("input_signature")
+        signature = signature_from_json(saved) if saved else None
+    except (AttributeError, LookupError, TypeError, ValueError, SyntaxError) as error:
+        message = f"{file.path} has a damaged input signature ({error}), so give an example `x`."
+        raise ValueError(message) from error
+    if not saved:
+        raise ValueError(f"{file.path} has no input signature, so give an example `x`.")
+    return signature
 
 
 def pack(items: Sequence[PyTree]) -> PyTree:

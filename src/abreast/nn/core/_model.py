@@ -21,6 +21,7 @@ from abreast.programs import call_compiled
 from abreast.storage import FilePath, save
 from abreast.support import format_bytes, format_table
 from abreast.trees import (
+    Aside,
     NodeRules,
     PyTree,
     as_key,
@@ -33,7 +34,8 @@ from abreast.trees import (
     with_auto_axes,
 )
 
-_Static = tuple[Runnable, PyTreeDef, tuple[object, ...]]
+_Static = tuple[Runnable, Aside]
+_PickledStatic = tuple[Runnable, PyTreeDef, tuple[object, ...]]  # by release 0.1.0
 _STATE = jax.tree_util.GetAttrKey("state")
 
 
@@ -46,7 +48,8 @@ class Model:
         layer: the description; static.
         weights: a flat dict from paths to the arrays that train.
         state: a flat dict from paths to the arrays that layers update themselves.
-        input_signature: the shapes that it was initialized on; static.
+        input_signature: the shapes that it was initialized on. Models that differ only in this
+            are one kind and share compiled code, whose results carry the first one's.
 
     >>> from abreast import nn
     >>> model = nn.Serial(nn.Dense(2), nn.BatchNorm()).init(jnp.ones((4, 3)))
@@ -188,13 +191,14 @@ class Model:
 
     def tree_flatten_with_keys(self) -> tuple[Sequence[tuple[Hashable, Arrays]], _Static]:
         children = (jax.tree_util.GetAttrKey("weights"), self.weights), (_STATE, self.state)
-        leaves, treedef = jax.tree.flatten(self.input_signature)
-        return children, (self.layer, treedef, tuple(leaves))
+        return children, (self.layer, Aside(self.input_signature))
 
     @classmethod
-    def tree_unflatten(cls, static: _Static, children: Sequence[Arrays]) -> "Model":
-        layer, treedef, leaves = static
-        return cls(layer, children[0], children[1], treedef.unflatten(leaves))
+    def tree_unflatten(
+        cls, static: _Static | _PickledStatic, children: Sequence[Arrays]
+    ) -> "Model":
+        signature = static[1].value if len(static) == 2 else static[1].unflatten(static[2])
+        return cls(static[0], children[0], children[1], signature)
 
 
 def _natural_order(path: str) -> list[str]:
@@ -224,6 +228,8 @@ def signature_to_json(signature: PyTree) -> object:
 def signature_from_json(encoded: Mapping[str, Any]) -> PyTree:
     ((kind, content),) = encoded.items()
     if kind == "array":
+        if not all(type(size) is int and 0 <= size < 2**31 for size in content[0]):
+            raise ValueError(f"{content[0]} is no shape")
         return jax.ShapeDtypeStruct(content[0], jnp.dtype(content[1]))
     if kind == "dict":
         return {key: signature_from_json(value) for key, value in content.items()}

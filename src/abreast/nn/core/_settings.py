@@ -83,10 +83,17 @@ class LayerSettings(metaclass=_Freezing):
         dataclasses.dataclass(cls, init=generate, eq=False, repr=False)
 
     def __getstate__(self) -> tuple[dict[str, object], tuple[str, int]]:
-        return self._fields, self._site
+        # A default initializer is a closure, which pickle refuses.
+        fields = dict(self._fields)
+        for field in dataclasses.fields(self):
+            if callable(field.default) and fields.get(field.name) is field.default:
+                fields[field.name] = _Default
+        return fields, self._site
 
     def __setstate__(self, state: tuple[dict[str, object], tuple[str, int]]) -> None:
-        vars(self).update(state[0], _fields=state[0], _site=state[1], _serial=next_serial())
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        fields = {name: defaults[name] if v is _Default else v for name, v in state[0].items()}
+        vars(self).update(fields, _fields=fields, _site=state[1], _serial=next_serial())
 
     def __setattr__(self, name: str, value: object) -> None:
         if "_fields" in vars(self):
@@ -186,6 +193,10 @@ class LayerSettings(metaclass=_Freezing):
                 for layer in self._family
             )
         )
+
+
+class _Default:
+    """Stands in a pickle for the default of a setting."""
 
 
 _HOLDERS = LayerSettings, tuple, list, dict

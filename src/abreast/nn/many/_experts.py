@@ -4,7 +4,6 @@ from typing import cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from abreast.mapping import route
 from abreast.nn.combinators import LayerLike
@@ -27,12 +26,14 @@ class Experts(Layer):
             vector, `(features,)`, and may not write state.
         n: the number of copies.
         top_k: how many experts each vector goes to.
+        masked: whether a second input marks the padding.
 
     Input:
-        `(..., features)`.
+        `(..., features)`; then, with `masked`, booleans of shape `(...)`, False on padding.
 
     Output:
-        `(..., *shape)`, for each array of that shape that an expert gives.
+        `(..., *shape)`, for each array of that shape that an expert gives. Padding gives zeros,
+        and does not count in the balance loss.
 
     Weights:
         router: `(features, experts)`.
@@ -52,23 +53,29 @@ class Experts(Layer):
     expert: LayerLike
     n: int | None = None
     top_k: int = 1
+    masked: bool = False
 
     def __post_init__(self) -> None:
         self.expert = as_members("expert", self.expert, self.n)
+        self.n_in = 1 + self.masked
         self.count = len(self.expert) if isinstance(self.expert, tuple) else cast(int, self.n)
         if checked_count("top_k", self.top_k) > self.count:
             raise ValueError(f"`top_k` is {self.top_k}, but there are only {self.count} experts.")
 
-    def forward(self, scope: Scope, x: jax.Array) -> PyTree:
+    def forward(self, scope: Scope, packed: PyTree) -> PyTree:
+        x, mask = packed if self.masked else (packed, None)
         rows = jnp.reshape(x, (-1, x.shape[-1]))
+        if mask is not None:
+            mask = _checked_mask(mask, x).ravel()
+            # Padding may hold NaN, and zeros could give NaN gradients; a real row does neither.
+            rows = jnp.where(mask[:, None], rows, jnp.where(mask.any(), rows[mask.argmax()], 0))
         router = scope.weight("router", (x.shape[-1], self.count), LECUN_NORMAL)
         chances = jax.nn.softmax(rows @ router)
         weights, index = jax.lax.top_k(chances, self.top_k)
         if self.top_k > 1:
             weights = weights / weights.sum(-1, keepdims=True)
-        load = jnp.bincount(index.ravel(), length=self.count) / index.size
         so_far = scope.state(BALANCE_LOSS, (), jax.nn.initializers.zeros)
-        scope.set_state(BALANCE_LOSS, so_far + self.count * load @ chances.mean(0))
+        scope.set_state(BALANCE_LOSS, so_far + self._imbalance(chances, index, mask))
 
         runner = MemberRunner(scope, self, self.n, read_only="inside an expert")
 
@@ -79,16 +86,37 @@ class Experts(Layer):
             return runner.run(arrays, choice, row, example=example)[0]
 
         # Routing each choice as an example of its own gives it its own draws.
-        examples = np.arange(index.size) // self.top_k
+        examples = jnp.arange(index.size) // self.top_k
         items = (rows[examples] if self.top_k > 1 else rows), examples, index.ravel()
         outputs = route(runner.as_members(), index.ravel(), items, fn=run_expert)
 
         def mixed(y: jax.Array) -> jax.Array:
             y = y.reshape(*index.shape, *y.shape[1:])
             total = jnp.einsum("ek,ek...->e...", weights, y).astype(jnp.result_type(y, float))
+            if mask is not None:
+                total = jnp.where(jnp.expand_dims(mask, range(1, total.ndim)), total, 0)
             return total.reshape(*x.shape[:-1], *total.shape[1:])
 
         return jax.tree.map(mixed, outputs)
+
+    def _imbalance(self, chances: jax.Array, index: jax.Array, mask: jax.Array | None) -> jax.Array:
+        if mask is None:
+            load = jnp.bincount(index.ravel(), length=self.count) / index.size
+            return self.count * load @ chances.mean(0)
+        shares = mask / jnp.maximum(mask.sum(), 1)
+        load = jnp.bincount(
+            index.ravel(), shares.repeat(self.top_k) / self.top_k, length=self.count
+        )
+        return self.count * load @ (shares @ chances)
+
+
+def _checked_mask(mask: jax.Array, x: jax.Array) -> jax.Array:
+    if jnp.shape(mask) != x.shape[:-1]:
+        raise ValueError(
+            f"The mask has shape {jnp.shape(mask)}, but needs {x.shape[:-1]}: one boolean for each "
+            "vector of the input."
+        )
+    return jnp.asarray(mask, bool)
 
 
 def balance_loss(model: Model) -> jax.Array:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from jax.extend.core import Jaxpr, JaxprEqn, Var, no_effects, primitives
 
 from abreast.programs._costs import profile
-from abreast.programs._jaxprs import contains, inline_jits, variables
+from abreast.programs._jaxprs import equations_under, inline_jits, variables
+from abreast.programs._primitives import is_opaque
 
 
 def hoist_shared_work(jaxpr: Jaxpr, own_inputs: Sequence[bool]) -> tuple[Jaxpr, Jaxpr]:
@@ -19,8 +20,7 @@ def hoist_shared_work(jaxpr: Jaxpr, own_inputs: Sequence[bool]) -> tuple[Jaxpr, 
     shared, movable = set(shared_inputs), []
     for eqn in jaxpr.eqns:
         is_shared = not eqn.effects and shared.issuperset(variables(eqn.invars))
-        # Run once, a custom backward rule would see the sum of all members' cotangents.
-        if is_shared and not contains(eqn, primitives.custom_vjp_call_p):
+        if is_shared and all(map(_can_run_once, equations_under(eqn))):
             shared.update(eqn.outvars)
             movable.append(eqn)
 
@@ -37,6 +37,12 @@ def hoist_shared_work(jaxpr: Jaxpr, own_inputs: Sequence[bool]) -> tuple[Jaxpr, 
     handed_on = [var for eqn in early for var in eqn.outvars if var in read_late]
     once = jaxpr.replace(invars=shared_inputs, eqns=early, outvars=handed_on, effects=no_effects)
     return once, jaxpr.replace(invars=[*jaxpr.invars, *handed_on], eqns=late)
+
+
+def _can_run_once(eqn: JaxprEqn) -> bool:
+    # A custom backward rule would see the sum of all members' cotangents.
+    has_backward_rule = eqn.primitive is primitives.custom_vjp_call_p
+    return not (has_backward_rule or is_opaque(eqn) or eqn.primitive.name == "rng_uniform")
 
 
 def _has_products(jaxpr: Jaxpr, eqn: JaxprEqn) -> bool:

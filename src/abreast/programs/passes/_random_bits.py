@@ -17,6 +17,7 @@ from abreast.programs._jaxprs import rewrite, type_of
 from abreast.programs.passes import _threefry
 from abreast.programs.passes._stand_ins import run_after, stand_in
 from abreast.programs.passes._unfused import unfused
+from abreast.support import is_symbolic
 
 _MOST_DRAWS = 2**29  # from one key; more may need counters of 64 bits
 
@@ -43,7 +44,7 @@ def is_plain_threefry(eqn: JaxprEqn) -> bool:
     return (
         type_of(eqn.invars[0]).dtype == jax.random.key_dtype(_threefry.IMPL)
         and all(setting in PLAIN_DRAW_PARAMS for setting in settings)
-        and isinstance(draws, int)  # not symbolic, as in an export
+        and not is_symbolic(draws)
         and draws <= _MOST_DRAWS
     )
 

@@ -8,6 +8,7 @@ from jax.extend.core import Jaxpr, Primitive
 from jax.interpreters import batching, mlir
 
 from abreast.programs._tracing import evaluate, trace
+from abreast.support import is_symbolic
 
 Pass = Callable[[Jaxpr], Jaxpr]
 
@@ -30,9 +31,15 @@ def stand_in(
         (output,) = run_after(swap_in, batched, *arrays)
         return ([output], [0]) if fast.multiple_results else (output, 0)
 
+    def lower_on_cpu(*arrays: jax.Array, **params: object) -> object:
+        if any(is_symbolic(*jax.typeof(array).shape) for array in arrays):
+            return standard.bind(*arrays, **params)
+        output = on_cpu(*arrays, **params)
+        return [output] if fast.multiple_results else output
+
     fast.def_impl(standard.bind)
     fast.def_effectful_abstract_eval(standard.abstract_eval)
     batching.primitive_batchers[fast] = batch
     mlir.register_lowering(fast, mlir.lower_fun(standard.bind, standard.multiple_results))
-    mlir.register_lowering(fast, mlir.lower_fun(on_cpu, multiple_results=False), "cpu")
+    mlir.register_lowering(fast, mlir.lower_fun(lower_on_cpu, standard.multiple_results), "cpu")
     return fast

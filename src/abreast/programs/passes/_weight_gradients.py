@@ -17,6 +17,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
 from abreast.programs._jaxprs import rewrite, type_of
 from abreast.programs._tracing import trace
+from abreast.support import is_symbolic
 
 _OVER_EXAMPLES = ((0,), (0,)), ((), ())
 _NARROW = range(2, 16)
@@ -60,6 +61,6 @@ def _is_over_examples(eqn: JaxprEqn) -> bool:
         and lhs.ndim == rhs.ndim
         and lhs.ndim >= 2
         and lhs.dtype == rhs.dtype == np.float32
-        and all(isinstance(size, int) for size in (*lhs.shape, *rhs.shape))  # not symbolic
+        and not is_symbolic(*lhs.shape, *rhs.shape)
         and not any((*lhs.sharding.spec, *rhs.sharding.spec))  # a split axis cannot be merged
     )
