@@ -6,7 +6,7 @@ from types import ModuleType
 from abreast import nn
 from abreast.mapping import Members, Plan, Plans
 from abreast.nn.core import Transformed, _Freezing, fast_eval_shape
-from abreast.trees import LeafKey, _KindLayout, _Layout
+from abreast.trees import Identity, LeafKey, _KindLayout, _Layout
 
 _NN_FILES = (
     *("activations", "attention", "combinators", "control_flow", "control_layers", "description"),
@@ -36,3 +36,5 @@ def restore_released_paths() -> None:
         setattr(released, moved.__name__, moved)
     for file in _FILES:
         sys.modules.setdefault(f"abreast.{file}", released)
+    # Those pickles may hold a key for comparisons, which is dropped on loading.
+    vars(sys.modules["abreast.trees._equality"])["_Unhashable"] = Identity

@@ -140,7 +140,7 @@ def test_nnx_state_comes_back_from_a_map_or_the_map_refuses():
     nets = [NnxNet(key) for key in keys(3)]
     members = ab.Members(nets)
     assert repr(members) == "Members(3 of 1 kind)"
-    with pytest.raises(ValueError, match=r"changed members\.dropout.* in place"):
+    with pytest.raises(ValueError, match=r"changed members\.norm.* in place"):
         members(X)
     y, after = jax.jit(lambda members: ab.map(lambda net: (net(X), net), members, chunk=2))(members)
     assert_close(y, loop(lambda net: net(X), nets))

@@ -142,3 +142,74 @@ def test_fast_eval_shape_runs_no_initializer_and_touches_nothing():
     assert_close(net.init(KEY, True), arrays)
     assert_close(net.apply(*arrays, KEY, True), net.apply(*arrays, KEY, False))
     assert ab.interop.haiku is many
+
+
+def test_a_layer_inside_a_plain_map_is_shared_as_under_jax_vmap():
+    def results(vmap):
+        def forward(x):
+            x = vmap(vmap(lambda row: hk.nets.MLP([2, 3])(row)))(x)
+            return many.ensemble(lambda: vmap(hk.Linear(2)), 4)(hk.Linear(3)(x))
+
+        net = hk.transform(forward)
+        params = jax.jit(net.init)(KEY, X)
+        return params, net.apply(params, KEY, X)
+
+    assert_close(results(ab.vmap), results(jax.vmap))
+
+
+def test_members_points_to_the_adapter():
+    net = hk.transform(lambda x: ab.Members([hk.Linear(2), hk.Linear(2)])(x))
+    with pytest.raises(TypeError, match=r"items\[0\].*abreast\.interop\.haiku"):
+        net.init(KEY, X)
+
+
+@pytest.mark.parametrize(
+    ("options", "arrange"),
+    [
+        ({"out_axes": -1, "chunk": 3}, lambda y: jnp.moveaxis(y, 0, -1)),
+        ({"out_axes": "mean", "memory": "1MiB"}, lambda y: y.mean(0)),
+    ],
+)
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda x, **options: many.map([hk.Sequential([hk.Linear(2)]) for _ in x], x, **options),
+        lambda x, **options: many.ensemble(lambda: hk.Linear(2), 4, **options)(x),
+    ],
+)
+def test_options_are_those_of_a_map(run, options, arrange):
+    def forward(x):
+        at_init.append(run(x, **options))
+        return at_init[-1]
+
+    at_init, plain, net = [], hk.transform(run), hk.transform(forward)
+    params = net.init(KEY, X)
+    expected = arrange(plain.apply(params, KEY, X))
+    assert_close((at_init[0], net.apply(params, KEY, X)), (expected, expected))
+    plan = ab.explain(net.apply, params, KEY, X)[-1]
+    assert plan.chunk == 3 if "chunk" in options else "budget" in plan.reason
+
+
+def test_a_module_that_takes_a_memory_gets_it():
+    net = hk.transform(lambda x: many.map([lambda x, memory: x + memory for _ in x], x, memory=2))
+    assert_close(net.apply({}, None, X), X + 2)
+
+
+def test_an_ensemble_of_cores_unrolls_as_each_core_does():
+    class Learned(hk.GRU):
+        def initial_state(self, batch_size):
+            start = hk.get_parameter("start", (2,), init=hk.initializers.RandomNormal())
+            return jnp.tile(start, (batch_size, 1))
+
+    def unrolled(make):
+        def forward(xs):
+            core = make()
+            return hk.dynamic_unroll(core, xs, core.initial_state(5))[0]
+
+        return hk.transform(forward)
+
+    together = unrolled(lambda: many.ensemble(lambda: Learned(2), 3, in_axes=(None, 0)))
+    params = together.init(KEY, X)
+    alone = [{"learned": p} for p in ab.unstack(params["ensemble/members/learned"])]
+    expected = [unrolled(lambda: Learned(2)).apply(p, None, X) for p in alone]
+    assert_close(together.apply(params, None, X), jnp.stack(expected, 1))

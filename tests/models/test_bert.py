@@ -48,13 +48,20 @@ def test_a_folder_with_a_prefix_and_old_names(folder):
     ("settings", "message"),
     [
         ({"model_type": "roberta"}, "model_type='roberta'"),
-        ({"num_hidden_layers": 7}, r"lacks the tensor encoder\.layer\.6"),
+        ({"num_hidden_layers": 7}, r"num_hidden_layers=7, but .* from 1 to 6"),
+        ({"num_hidden_layers": 10**8}, "num_hidden_layers=100000000"),
+        ({"hidden_size": 10**9}, "hidden_size=1000000000"),
         ({"intermediate_size": 9}, r"shape \(384, 1536\).*calls for \(384, 9\)"),
     ],
 )
 def test_another_model_is_refused(folder, settings, message):
     with pytest.raises(ValueError, match=message):
         load_bert(folder(**settings))
+
+
+def test_layers_that_the_config_leaves_out_are_a_warning(folder):
+    with pytest.warns(UserWarning, match="has 6 layers.*last 5 are left out"):
+        load_bert(folder(num_hidden_layers=1))
 
 
 def test_a_missing_folder(tmp_path):

@@ -3,10 +3,12 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental import sparse
 from jax.extend.linear_util import WrappedFun
 
 from abreast.programs import Fingerprint, trace
 from abreast.programs import _jax_versions as versions
+from tests.fuzz.vocabulary import straight_through, unbatchable
 
 
 def only_equation(fn, *args):
@@ -38,9 +40,8 @@ def with_vjp():
 @pytest.mark.parametrize("make", [with_jvp, with_vjp])
 def test_the_users_derivative_rules_are_found(make):
     def functions(rule):
-        if versions.wrappers_of(rule):
-            return {rule.f}
-        return {f for held in versions.rules_held_by(rule.f) for f in functions(held)}
+        parts = versions.rule_parts(rule)
+        return {f for p in parts if isinstance(p, WrappedFun) for f in functions(p)} or {parts[0]}
 
     fn, rules = make()
     params = only_equation(fn, 1.0).params.values()
@@ -84,3 +85,25 @@ def test_draws_have_no_unknown_parameter(draw):
 )
 def test_settings_that_change_results_follow_work_to_other_threads(name):
     assert any(setting is getattr(jax, name) for setting in versions.THREAD_SETTINGS)
+
+
+def test_a_missing_batching_rule_is_seen():
+    def callback(**options):
+        return only_equation(lambda x: jax.pure_callback(abs, x, x, **options), 1.0)
+
+    assert versions.has_batching_rule(only_equation(jax.lax.neg, 1.0))
+    assert versions.has_batching_rule(callback(vmap_method="sequential"))
+    assert not versions.has_batching_rule(callback())
+    assert not versions.has_batching_rule(only_equation(unbatchable, jnp.ones(3)))
+
+
+def test_types_with_a_vmap_rule_are_listed():
+    assert sparse.BCOO in versions.types_with_vmap_rule()
+
+
+def test_whether_a_scan_drops_rules():
+    def gradient(xs):
+        return jax.grad(lambda xs: (jax.lax.map(straight_through, xs) ** 2).sum())(xs)
+
+    _, second = jax.jvp(gradient, (jnp.zeros(1),), (jnp.ones(1),))
+    assert second.item() == (6 if versions.SCAN_DROPS_RULES else 18)

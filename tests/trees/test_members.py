@@ -184,3 +184,56 @@ def test_a_slice_of_a_subclass_is_a_pytree():
         pass
 
     assert jax.jit(lambda members: members[1])(Team([np.ones(1), np.zeros(1)])[::-1]).item() == 1
+
+
+@given(st.lists(st.integers(1, 3), min_size=1, max_size=4), st.lists(st.integers(1, 3), max_size=3))
+def test_adding_members_is_adding_lists(left, right):
+    items = [{"w": np.full(size, i, np.float32)} for i, size in enumerate(left + right)]
+    first, rest = ab.Members(items[: len(left)]), items[len(left) :]
+    assert_close(first + rest, ab.Members(items), 0)
+    assert_close(list(first + ab.Members(items)), items[: len(left)] + items, 0)
+
+
+def test_added_members_must_share_the_same_arrays():
+    def members(base):
+        return ab.Members([{"base": base, "w": jnp.ones(1)}], shared=lambda path: "base" in path)
+
+    assert jax.tree.leaves(members(jnp.ones(2)) + members(jnp.ones(2)))[0].shape == (2,)
+    with pytest.raises(ValueError, match="the two sides"):
+        members(jnp.ones(2)) + members(jnp.zeros(2))
+
+
+@pytest.mark.parametrize("take", [ab.Members.take, jax.jit(ab.Members.take)])
+def test_take_picks_as_a_list_does(take):
+    items = [{"w": normal(i, 2), "key": key, "s": jnp.ones(1)} for i, key in enumerate(keys(4))]
+    members = ab.Members(items, shared=lambda path: "'s'" in path)
+    assert_close(list(take(members, jnp.array([2, -1, 2]))), [items[2], items[3], items[2]], 0)
+    assert_close(take(members, 1), items[1], 0)
+    assert jax.tree.structure(take(members, [3, 2, 1, 0])) == jax.tree.structure(members)
+
+
+def test_a_gradient_reaches_the_members_that_were_taken():
+    def total(members, indices):
+        return ab.map(jnp.sum, members.take(indices), out_axes="sum")
+
+    gradient = jax.jit(jax.grad(total))(ab.Members([jnp.ones(1)] * 3), jnp.array([2, 0, 2]))
+    assert [g.item() for g in gradient] == [1, 0, 2]
+
+
+def test_traced_indices_that_cannot_be_taken():
+    take, members = jax.jit(ab.Members.take), ab.Members([jnp.ones(1)] * 2)
+    assert np.isnan(take(members, 2)).all()
+    with pytest.raises(TypeError, match=r"`indices`.*bool"):
+        take(members, jnp.array([True, False]))
+    with pytest.raises(ValueError, match="2 kinds"):
+        take(members + [jnp.ones(2)], 0)  # noqa: RUF005
+
+
+def test_from_stacked_takes_what_vmap_makes():
+    def make(key):
+        return eqx.nn.MLP(2, 1, 3, 1, key=key)
+
+    stacked = eqx.filter_vmap(make)(keys(3))
+    assert_close(ab.Members.from_stacked(stacked), ab.Members(map(make, keys(3))))
+    with pytest.raises(ValueError, match=r"tree\['b'\]"):
+        ab.Members.from_stacked({"a": jnp.ones(2), "b": jnp.ones(3)})

@@ -1,21 +1,35 @@
-"""Flax NNX modules and Linen variables as members. Loaded when one is first seen."""
+"""Flax NNX modules and Linen variables as members, and `Members` inside NNX modules."""
 
+import contextlib
 import dataclasses
 import itertools
 import operator
-from collections.abc import Hashable, Iterable
-from typing import Self
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, Self
 
 import jax
 from jax.tree_util import GetAttrKey, SequenceKey
 
+from abreast.mapping import Members
 from abreast.support import needs_extra
-from abreast.trees import LeafKey, NodeRules, Opened, PyTree, register_node, rules_for
+from abreast.trees import (
+    BARE_ARRAY,
+    LeafKey,
+    NodeRules,
+    Opened,
+    PyTree,
+    _Layout,
+    is_inexact,
+    node_types,
+    register_node,
+    rules_for,
+)
 
 with needs_extra("flax", "Working with Flax"):
     from flax import core, nnx
     from flax.typing import Key
 
+_MARK = "of_members"
 _Path = tuple[Key, ...]
 _Static = tuple[nnx.GraphDef[object], tuple[_Path, ...], tuple[LeafKey, ...]]
 
@@ -38,6 +52,8 @@ class _Graph(Opened):
         for path, variable in flat.items():
             text = "".join(f".{part}" if isinstance(part, str) else f"[{part}]" for part in path)
             keys.append(LeafKey(text, is_state=not isinstance(variable, nnx.Param)))
+            if _holds_members(variable):  # files name that array without the variable's `.value`
+                flat[path] = variable.get_raw_value()
         return cls(graph, tuple(flat), tuple(keys), tuple(flat.values()))
 
     def close(self) -> PyTree:
@@ -86,6 +102,59 @@ def _nested(variables: list[tuple[_Path, PyTree]]) -> PyTree:
     return _Branch(tuple(children), tuple(children.values()))
 
 
+class _InVariables(Sequence[jax.Array]):
+    """The leaves of a `Members`, in variables that NNX can filter, and update in place."""
+
+    def __init__(self, variables: list[PyTree]) -> None:
+        self.variables = variables
+
+    def __len__(self) -> int:
+        return len(self.variables)
+
+    def __getitem__(self, index: Any) -> Any:
+        variable = self.variables[index]
+        return variable.get_raw_value() if isinstance(variable, nnx.Variable) else variable
+
+
+def _holds_members(variable: object) -> bool:
+    return isinstance(variable, nnx.Variable) and _MARK in variable.get_metadata()
+
+
+def _variables_of(members: Members) -> tuple[list[tuple[Key, PyTree]], _Layout]:
+    layout = members._layout
+    if not isinstance(members._leaves, _InVariables):
+        types: dict[int, type | None] = {}
+        for kind in layout.kinds:
+            above = list(node_types(kind.structure.treedef))
+            for i, slot in zip(kind.leaves, kind.structure.slots, strict=True):
+                types[i] = next((cls for cls in above[slot] if issubclass(cls, nnx.Variable)), None)
+        leaves = enumerate(zip(members._leaves, layout.keys, strict=True))
+        members._leaves = _InVariables([_variable(x, key, types[i]) for i, (x, key) in leaves])
+    return sorted(zip(_names(layout), members._leaves.variables, strict=True)), layout
+
+
+def _names(layout: _Layout) -> list[str]:
+    """They become part of the paths in saved files, where a bare array has no name."""
+    return ["" if key.name == BARE_ARRAY else key.name for key in layout.named_keys]
+
+
+def _variable(leaf: jax.Array, key: LeafKey, cls: type | None) -> PyTree:
+    """Of the type that it has in an NNX member. In any other member, weights are `nnx.Param`."""
+    cls = cls or (nnx.Param if is_inexact(leaf) and not key.is_state else nnx.Variable)
+    # NNX lets a variable change only in the trace that made it.
+    with contextlib.nullcontext() if isinstance(leaf, jax.core.Tracer) else jax.core.eval_context():
+        return cls(leaf, **{_MARK: True})
+
+
+def _members_of(variables: Sequence[tuple[Key, PyTree]], layout: _Layout) -> Members:
+    members, by_name = Members.tree_unflatten(layout, ()), dict(variables)
+    members._leaves = _InVariables([by_name[name] for name in _names(layout)])
+    return members
+
+
+nnx.graphlib.register_pytree_node_type(Members, _variables_of, _members_of)
+nnx.register_data_type(Members)
+register_node(nnx.RngCount, NodeRules(is_module=False, counts_draws=True))
 register_node(nnx.Pytree, NodeRules(open=_Graph.of))
 register_node(_Graph, NodeRules(is_state=operator.attrgetter("is_state")))
 register_node(core.FrozenDict, rules_for(dict))

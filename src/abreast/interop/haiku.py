@@ -2,14 +2,24 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from abreast import mapping
-from abreast.mapping import member_type, split_by_prefix
+from abreast.interop import _haiku_hooks  # noqa: F401
+from abreast.mapping import (
+    Options,
+    checked_options,
+    is_jit_disabled,
+    is_mapped_specially,
+    member_type,
+    split_by_prefix,
+)
 from abreast.nn.core import shapes_only
 from abreast.programs import stage
 from abreast.support import checked_count, needs_extra
@@ -34,6 +44,7 @@ _Row = Sequence[jax.Array]  # one module's slice of each mapped array
 _Next = Callable[..., PyTree]  # the rest of a chain of Haiku's getters, setters or creators
 _Make = Callable[[], Callable[..., PyTree]]
 _MEMBERS = "members"
+_OPTIONS = "out_axes", "chunk", "memory"
 
 
 def map(
@@ -48,10 +59,11 @@ def map(
         modules: Haiku modules, or functions that use Haiku.
         *args: the modules' arguments.
         in_axes: as for `jax.vmap`; None gives all modules the same value.
-        **kwargs: passed to every module as they are.
+        **kwargs: `out_axes`, `chunk` and `memory` are as for `ab.map`, unless a module takes an
+            argument of that name. All others are passed to every module as they are.
 
     Returns:
-        What one module returns, with each array of shape `(len(modules), ...)`.
+        What one module returns, by default with each array of shape `(len(modules), ...)`.
 
     >>> def forward(x):
     ...     return map([hk.Linear(4), hk.Linear(4)], x, in_axes=None)
@@ -60,11 +72,16 @@ def map(
     ['linear', 'linear_1']
     """
     modules = listed("modules", modules)
+    ours = [n for n in _OPTIONS if n in kwargs and not any(_takes(m, n) for m in modules)]
+    options: dict[str, Any] = {name: kwargs.pop(name) for name in ours}
+    out_axes = options.pop("out_axes", 0)
+    checked_options(options.get("chunk"), options.get("memory"), "auto")
     slices = _Slices(args, in_axes, len(modules))
     calls = [functools.partial(slices.call, module, kwargs) for module in modules]
     # Parameters must be made one by one; and a module that repeats may pass state to itself.
-    if hk.running_init() or len({id(module) for module in modules}) < len(modules):
-        return stack([call(slices.row(i)) for i, call in enumerate(calls)])
+    if hk.running_init() or is_jit_disabled() or len({id(m) for m in modules}) < len(modules):
+        results = stack([call(slices.row(i)) for i, call in enumerate(calls)])
+        return _with_out_axes(results, out_axes, len(modules))
 
     effects, runs, sequence = [], [], hk.maybe_get_rng_sequence_state()
     for call in calls:
@@ -77,10 +94,29 @@ def map(
     if sequence is not None:
         hk.replace_rng_sequence_state(sequence)
 
-    y, written = mapping.map(lambda run, *row: run(list(row))[1], runs, *slices.mapped)
+    y, written = mapping.map(
+        lambda run, *row: run(list(row))[1], runs, *slices.mapped, out_axes=(out_axes, 0), **options
+    )
     for member_effects, values in zip(effects, written, strict=True):
         member_effects.write(values.values)
     return y
+
+
+def _takes(module: Callable[..., PyTree], name: str) -> bool:
+    if isinstance(module, hk.Sequential):  # which hands its keywords to its first layer
+        return any(_takes(first, name) for first in module.layers[:1])
+    parameters = inspect.signature(module).parameters.values()
+    return any(each.name == name or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def _with_out_axes(stacked: PyTree, out_axes: PyTree, count: int) -> PyTree:
+    def arranged(part: PyTree, axis: PyTree) -> PyTree:
+        if axis is None:
+            return jax.tree.map(lambda y: y[0] if is_array(y) else y, part)
+        return part if axis == 0 else mapping.vmap(lambda y: y, 0, axis, axis_size=count)(part)
+
+    prefix, entries, parts = split_by_prefix("out_axes", out_axes, stacked)
+    return prefix.unflatten(arranged(p, axis) for p, (_, axis) in zip(parts, entries, strict=True))
 
 
 @jax.tree_util.register_dataclass
@@ -102,7 +138,13 @@ class _Slices:
         self._prefix, entries, self._parts = split_by_prefix("in_axes", in_axes, args)
         self._axes, self.mapped = [axis for _, axis in entries], []
         for (outer, axis), part in zip(entries, self._parts, strict=True):
-            for inner, x in jax.tree.leaves_with_path(None if axis is None else part):
+            mapped = None if axis is None else part
+            for inner, x in jax.tree.leaves_with_path(mapped, is_mapped_specially):
+                if is_mapped_specially(x):
+                    raise TypeError(
+                        f"args{jax.tree_util.keystr(outer + inner)} is a {type(x).__name__}, but "
+                        "only arrays can be mapped here. Pass those, or use None in `in_axes`."
+                    )
                 has_axis = is_array(x) and -x.ndim <= axis < x.ndim
                 if not has_axis or x.shape[axis] != count:
                     raise ValueError(
@@ -188,23 +230,47 @@ def _check_independent(effects: Sequence[_StateEffects]) -> None:
 
 
 class _Ensemble(hk.Module):
-    def __init__(self, make: _Make, n: int, in_axes: PyTree, name: str) -> None:
+    def __init__(
+        self, make: _Make, n: int, in_axes: PyTree, out_axes: PyTree, options: Options, name: str
+    ) -> None:
         super().__init__(name=name)
-        self._make, self._n, self._in_axes = make, n, in_axes
+        self._make, self._n, self._options = make, n, options
+        self._in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+        self._out_axes = out_axes
 
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        member = hk.transform_with_state(lambda args: self._make()(*args, **kwargs))
-        axes = tuple(self._in_axes) if isinstance(self._in_axes, list) else self._in_axes
+        return self._mapped(
+            lambda args: self._make()(*args, **kwargs), args, self._in_axes, self._out_axes
+        )
+
+    @hk.name_like("__call__")  # so that a learned state stands among the members' parameters
+    def initial_state(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        """That of each recurrent core, stacked on axis 0. All get the same arguments."""
+
+        def of_one(_: None) -> PyTree:
+            core: Any = self._make()
+            return core.initial_state(*args, **kwargs)
+
+        return self._mapped(of_one, None, None, 0)
+
+    @hk.transparent
+    def _mapped(self, fn: _Next, args: PyTree, in_axes: PyTree, out_axes: PyTree) -> PyTree:
+        member, chunk, memory = (
+            hk.transform_with_state(fn),
+            self._options.chunk,
+            self._options.memory,
+        )
 
         def keys() -> jax.Array | None:
             key = hk.maybe_next_rng_key()
             return key if key is None else jax.random.split(key, self._n)
 
-        init_all = mapping.vmap(member.init, (0, axes), axis_size=self._n)
+        init_all = mapping.vmap(member.init, (0, in_axes), axis_size=self._n, chunk=chunk)
         init, updater = hk.lift_with_state(init_all, allow_reuse=True, name=_MEMBERS)
         try:
             params, state = init(keys() if hk.running_init() else None, args)
-            apply = mapping.vmap(member.apply, (0, 0, 0, axes), axis_size=self._n)
+            axes = (0, 0, 0, in_axes), (out_axes, 0)
+            apply = mapping.vmap(member.apply, *axes, axis_size=self._n, chunk=chunk, memory=memory)
             y, state = apply(params, state, keys(), args)
         except BaseException:
             updater.ignore_update()
@@ -214,7 +280,14 @@ class _Ensemble(hk.Module):
 
 
 def ensemble(
-    make: _Make, n: int, in_axes: PyTree = 0, name: str | None = None
+    make: _Make,
+    n: int,
+    in_axes: PyTree = 0,
+    name: str | None = None,
+    *,
+    out_axes: PyTree = 0,
+    chunk: int | None = None,
+    memory: int | float | str | None = None,
 ) -> Callable[..., PyTree]:
     """A module of `n` members with stacked parameters and state, which compiles as one does.
 
@@ -223,9 +296,13 @@ def ensemble(
         n: the number of members.
         in_axes: as for `jax.vmap`. Keyword arguments go to every member as they are.
         name: the module's name, by default "ensemble".
+        out_axes: as for `ab.map`.
+        chunk: as for `ab.map`.
+        memory: as for `ab.map`.
 
     Returns:
-        A Haiku module. Each array of its output, parameters and state has shape `(n, ...)`.
+        A Haiku module. Each array of its parameters, its state and by default its output has shape
+        `(n, ...)`. Of recurrent cores, it has their `initial_state`, stacked likewise.
 
     >>> def forward(x):
     ...     return ensemble(lambda: hk.Linear(4), 5, in_axes=None)(x)
@@ -233,7 +310,8 @@ def ensemble(
     >>> params["ensemble/members/linear"]["w"].shape
     (5, 3, 4)
     """
-    return _Ensemble(make, checked_count("n", n), in_axes, name or "ensemble")
+    options = checked_options(chunk, memory, "auto")
+    return _Ensemble(make, checked_count("n", n), in_axes, out_axes, options, name or "ensemble")
 
 
 def stack_params(

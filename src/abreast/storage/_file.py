@@ -106,7 +106,8 @@ class Reader:
         else:
             tensor = self._handle.get_slice(name)[row : row + 1][0, ...]
         if "key" in entry:
-            return cast(jax.Array, jax.random.wrap_key_data(tensor, impl=entry["key"]))
+            keys: jax.Array = jax.random.wrap_key_data(tensor, impl=entry["key"])
+            return keys
         if (dtype := jnp.dtype(entry["dtype"])).name not in NATIVE:
             tensor = tensor.view(dtype)[..., 0].astype(dtype.newbyteorder("="), copy=False)
         return cast(np.ndarray, tensor)

@@ -3,9 +3,6 @@
 from abreast.trees._arrays import as_key, as_weak, interleave, stack_arrays, take_row, take_rows
 from abreast.trees._base_members import (
     BaseMembers,
-    LeafKey,
-    _KindLayout,
-    _Layout,
     check_predicate,
     from_kinds,
     kinds_of,
@@ -22,6 +19,7 @@ from abreast.trees._devices import (
 from abreast.trees._equality import (
     Aside,
     Identity,
+    leaves_nothing_out,
     named_globals,
     package_of,
     static_key,
@@ -29,6 +27,7 @@ from abreast.trees._equality import (
 )
 from abreast.trees._from_keys import draws_as_in_a_loop
 from abreast.trees._kinds import Kind, check_shared_equal, positions_of_equals, sort_into_kinds
+from abreast.trees._layout import BARE_ARRAY, LeafKey, _KindLayout, _Layout
 from abreast.trees._leaves import (
     describe,
     is_array,
@@ -38,7 +37,16 @@ from abreast.trees._leaves import (
     is_number,
     signature,
 )
-from abreast.trees._modules import NodeRules, Opened, is_module, register_node, rules_for, rules_of
+from abreast.trees._modules import (
+    AROUND_TRACES,
+    NodeRules,
+    Opened,
+    is_module,
+    load_adapters,
+    register_node,
+    rules_for,
+    rules_of,
+)
 from abreast.trees._partition import combine, partition
 from abreast.trees._stacking import listed, stack, unstack
 from abreast.trees._structure import Structure, first_difference, flatten, node_types

@@ -33,6 +33,14 @@ def stack_arrays(values: Sequence[Any]) -> jax.Array:
     return as_weak(stacked) if all(is_number(v) or signature(v)[2] for v in values) else stacked
 
 
+def owned(array: ArrayValue) -> jax.Array:
+    """A copy of a NumPy array, which its owner may change later; any other array as it is."""
+    if not isinstance(array, np.ndarray):
+        return cast(jax.Array, array)
+    with jax.core.eval_context():
+        return cast(jax.Array, jax.device_put(array.copy()))
+
+
 def repeat_rows(array: jax.Array, count: int) -> jax.Array:
     """`count` copies along a new axis 0."""
     array = jax.device_put(array)  # a tracer inside jit, which must not hold the copies
@@ -57,6 +65,12 @@ def take_rows(array: A, rows: Sequence[int] | np.ndarray, axis: int = 0) -> A:
             return cast(A, array)
         index = slice(int(index[0]), int(index[-1]) + 1)
     return cast(A, array[(slice(None),) * axis + (index,)])
+
+
+def take_traced_rows(array: jax.Array, rows: jax.Array) -> jax.Array:
+    """Rows that are out of range are NaN, or some filler of their type."""
+    taken = array.at[rows].get(mode="clip" if is_key(array) else "fill")
+    return as_weak(taken) if signature(array)[2] and not taken.weak_type else taken
 
 
 def take_row(array: A, row: int) -> A:

@@ -1,81 +1,40 @@
 """How `Members` stores many pytrees or modules as one pytree."""
 
 import dataclasses
-import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self, TypeVar, overload
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Self, TypeVar, cast, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from abreast.trees._arrays import owned, take_traced_rows
 from abreast.trees._devices import checked_mesh
 from abreast.trees._from_keys import create_kind
 from abreast.trees._kinds import Kind, check_shared_equal, merge_kinds, sort_into_kinds
+from abreast.trees._layout import _Layout, lay_out
 from abreast.trees._leaves import describe
-from abreast.trees._modules import NodeRules, register_node
-from abreast.trees._stacking import listed
+from abreast.trees._modules import NodeRules, load_adapters, register_node, rules_of
+from abreast.trees._stacking import flatten_stacked, listed
 from abreast.trees._structure import Structure, flatten
 from abreast.trees._types import PathPredicate, PyTree
 
 M = TypeVar("M", bound="BaseMembers")
 
 
-@dataclasses.dataclass(frozen=True)
-class LeafKey:
-    """Prints as the leaf's path inside one module, so that path-based optax masks work."""
-
-    path: str
-    is_state: bool
-
-    def __str__(self) -> str:
-        return self.path
-
-
-@dataclasses.dataclass(frozen=True)
-class _KindLayout:
-    structure: Structure
-    members: tuple[int, ...]
-    shared: tuple[bool, ...]
-    leaves: tuple[int, ...]  # where each array stands among the leaves of the `Members`
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class _Layout:
-    """The static half of a `Members`."""
-
-    kinds: tuple[_KindLayout, ...]
-    keys: tuple[LeafKey, ...]
-
-    @functools.cached_property
-    def _hash(self) -> int:
-        return hash(self.kinds)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __repr__(self) -> str:
-        return f"kinds of {[len(kind.members) for kind in self.kinds]} members"
-
-    @functools.cached_property
-    def places(self) -> list[tuple[int, int]]:
-        """The kind and row of each member."""
-        found: dict[int, tuple[int, int]] = {}
-        for k, kind in enumerate(self.kinds):
-            found |= {member: (k, row) for row, member in enumerate(kind.members)}
-        return [found[member] for member in range(len(found))]
-
-
 class BaseMembers:
     """All of `ab.Members` but the call, which needs the maps that are built on this."""
 
     _layout: _Layout
-    _leaves: tuple[jax.Array, ...]
+    _leaves: Sequence[jax.Array]  # a tuple, until an NNX module puts them in its variables
 
     def __init__(self, items: Iterable[PyTree], shared: PathPredicate | None = None) -> None:
         check_predicate("shared", shared)
-        flat = [flatten(item) for item in listed("items", items)]
-        self._layout, self._leaves = _lay_out(sort_into_kinds(flat, shared))
+        load_adapters()
+        flat = [_flatten_member(f"items[{i}]", x) for i, x in enumerate(listed("items", items))]
+        self._layout, self._leaves = lay_out(sort_into_kinds(flat, shared))
 
     @classmethod
     def create(
@@ -104,6 +63,29 @@ class BaseMembers:
         """
         check_predicate("shared", shared)
         return from_kinds(cls, [create_kind(make, keys, shared, checked_mesh(mesh))])
+
+    @classmethod
+    def from_stacked(cls, tree: PyTree) -> Self:
+        """The members of a tree that is stacked already, as by `jax.vmap` of an `init` function.
+
+        Args:
+            tree: a pytree or module in which every array has shape `(members, ...)`. All members
+                get its other leaves unchanged.
+
+        Returns:
+            A `Members` of one kind, whose member `i` has row `i` of each array.
+
+        >>> from abreast import Members
+        >>> Members.from_stacked({"w": np.ones((8, 3)), "act": "relu"})
+        Members(8 of 1 kind)
+        """
+        structure, arrays, size = flatten_stacked(tree)
+        if not size:
+            raise ValueError("`tree` has no rows on axis 0; give at least one member.")
+        kind = Kind(
+            structure, tuple(range(size)), tuple(map(owned, arrays)), (False,) * len(arrays)
+        )
+        return from_kinds(cls, [kind])
 
     def __len__(self) -> int:
         return sum(len(kind.members) for kind in self._layout.kinds)
@@ -144,6 +126,65 @@ class BaseMembers:
         selected = (kind.select(list(pick.values()), pick) for kind, pick in pairs if pick)
         return from_kinds(type(self), selected)
 
+    def take(self, indices: ArrayLike | Sequence[ArrayLike]) -> PyTree:
+        """`members[indices]`, for indices that may be traced if the members are of one kind.
+
+        Args:
+            indices: integers of shape `(count,)`, or one integer. They may repeat, and negative
+                ones count from the end. A traced one that is out of range gives NaN weights.
+
+        Returns:
+            A `Members` of `count`; for one integer, that member.
+
+        >>> from abreast import Members
+        >>> members = Members([{"w": np.ones(2)}, {"w": np.zeros(2)}])
+        >>> jax.jit(Members.take)(members, np.array([1, 1, 0]))
+        Members(3 of 1 kind)
+        """
+        if not any(isinstance(index, jax.core.Tracer) for index in jax.tree.leaves(indices)):
+            return self[cast(Sequence[int], indices)]
+        rows, (kind, *others) = jnp.asarray(indices), kinds_of(self)
+        if not jnp.issubdtype(rows.dtype, np.integer) or rows.ndim > 1 or not rows.size:
+            raise TypeError(
+                f"`indices` must be one or more integers in a row, not {describe(rows)}."
+            )
+        if others:
+            raise ValueError(
+                f"`indices` is traced, but the members are of {len(others) + 1} kinds, so the type "
+                "of the result is unknown. Take from members of one kind, or use ab.route."
+            )
+        arrays = kind.map_stacked(lambda array: take_traced_rows(array, rows))
+        if not rows.ndim:
+            return kind.structure.build(arrays)
+        taken = Kind(kind.structure, tuple(range(len(rows))), arrays, kind.shared)
+        return from_kinds(type(self), [taken])
+
+    def __add__(self, others: "BaseMembers | Sequence[PyTree]") -> Self:
+        """These members, and then the others.
+
+        Args:
+            others: a `Members` or a list, of any kinds. What both share must be equal.
+
+        Returns:
+            A `Members` of the two lengths together.
+
+        >>> from abreast import Members
+        >>> Members([np.ones(2)]) + Members([np.zeros(2), np.zeros(3)])
+        Members(3 of 2 kinds)
+        """
+        kinds = kinds_of(self)
+        if isinstance(others, BaseMembers):
+            added = kinds_of(others)
+        elif isinstance(others, list | tuple):
+            added = sort_into_kinds(list(map(flatten, others)), _shared_arrays(kinds).__contains__)
+        else:
+            return NotImplemented
+        _check_same_shared(kinds, added, "the two sides of `+`")
+        for kind in added:
+            positions = tuple(len(self) + member for member in kind.members)
+            kinds.append(dataclasses.replace(kind, members=positions))
+        return from_kinds(type(self), kinds)
+
     def replace(self, index: int, item: PyTree) -> Self:
         """A copy with `item`, which may be of any kind, in place of member `index`.
 
@@ -159,14 +200,8 @@ class BaseMembers:
         Members(2 of 2 kinds)
         """
         position, kinds = self._position(index), kinds_of(self)
-        stored: dict[str, jax.Array] = {}
-        for kind in kinds:
-            paths = kind.structure.paths
-            stored |= {paths[i]: x for i, x in enumerate(kind.arrays) if kind.shared[i]}
-        (new,) = sort_into_kinds([flatten(item)], stored.__contains__)
-        for path, array in zip(new.structure.paths, new.arrays, strict=True):
-            if path in stored:
-                check_shared_equal(path, stored[path], array, "`item` and the other members")
+        (new,) = sort_into_kinds([flatten(item)], _shared_arrays(kinds).__contains__)
+        _check_same_shared(kinds, [new], "`item` and the other members")
         k, row = self._layout.places[position]
         rest = [r for r in range(len(kinds[k].members)) if r != row]
         kinds[k] = kinds[k].select(rest, (kinds[k].members[r] for r in rest))
@@ -176,11 +211,15 @@ class BaseMembers:
         count = len(self._layout.kinds)
         return f"Members({len(self)} of {count} {'kinds' if count > 1 else 'kind'})"
 
-    def tree_flatten(self) -> tuple[tuple[jax.Array, ...], _Layout]:
-        return self._leaves, self._layout
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_leaves": tuple(self._leaves)}
 
-    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[LeafKey, jax.Array]], _Layout]:
-        return zip(self._layout.keys, self._leaves, strict=True), self._layout
+    def tree_flatten(self) -> tuple[tuple[jax.Array, ...], _Layout]:
+        load_adapters()  # NNX flattens a new attribute, and may not have been imported before
+        return tuple(self._leaves), self._layout
+
+    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[Hashable, jax.Array]], _Layout]:
+        return zip(self._layout.named_keys, self._leaves, strict=True), self._layout
 
     @classmethod
     def tree_unflatten(cls, layout: _Layout, leaves: Iterable[jax.Array]) -> Self:
@@ -192,7 +231,7 @@ class BaseMembers:
         if isinstance(index, jax.core.Tracer):
             raise TypeError(
                 "`index` is traced, but a member is picked in Python. To choose members inside "
-                "jit, use ab.route."
+                "jit, use members.take(indices) or ab.route."
             )
         if isinstance(index, bool) or not hasattr(index, "__index__"):
             raise TypeError(f"`index` must be an integer, not {describe(index)}.")
@@ -232,7 +271,8 @@ def kinds_of(members: BaseMembers) -> list[Kind]:
 
 def from_kinds(cls: type[M], kinds: Iterable[Kind]) -> M:
     """The `Members` of kinds that between them hold each position once."""
-    return cls.tree_unflatten(*_lay_out(merge_kinds(kinds)))
+    load_adapters()
+    return cls.tree_unflatten(*lay_out(merge_kinds(kinds)))
 
 
 def with_arrays(members: M, arrays_by_kind: Sequence[Sequence[Any]]) -> M:
@@ -252,19 +292,22 @@ def check_predicate(argument: str, predicate: object) -> None:
         )
 
 
-def _lay_out(kinds: Sequence[Kind]) -> tuple[_Layout, tuple[jax.Array, ...]]:
-    layouts, leaves = [], []
-    keys: list[LeafKey] = []
-    shared_leaves: dict[str, int] = {}
-    for kind in kinds:
-        structure, places = kind.structure, []
-        for i, (path, shared) in enumerate(zip(structure.paths, kind.shared, strict=True)):
-            places.append(shared_leaves.setdefault(path, len(keys)) if shared else len(keys))
-            if places[-1] == len(keys):
-                keys.append(LeafKey(path, structure.is_state[i]))
-                leaves.append(kind.arrays[i])
-        layouts.append(_KindLayout(structure, kind.members, kind.shared, tuple(places)))
-    return _Layout(tuple(layouts), tuple(keys)), tuple(leaves)
+def _flatten_member(name: str, item: PyTree) -> tuple[Structure, list[jax.Array]]:
+    if refusal := rules_of(item).refusal():
+        raise TypeError(f"`{name}` is {refusal}")
+    return flatten(item)
+
+
+def _shared_arrays(kinds: Iterable[Kind]) -> dict[str, jax.Array]:
+    columns = (zip(k.structure.paths, k.arrays, k.shared, strict=True) for k in kinds)
+    return {path: array for column in columns for path, array, shared in column if shared}
+
+
+def _check_same_shared(old: Iterable[Kind], new: Iterable[Kind], who: str) -> None:
+    stored = _shared_arrays(old)
+    for path, array in _shared_arrays(new).items():
+        if path in stored:
+            check_shared_equal(path, stored[path], array, who)
 
 
 register_node(BaseMembers, NodeRules(is_state=operator.attrgetter("is_state")))

@@ -8,7 +8,7 @@ import hashlib
 import sys
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
-from typing import Any, Generic, NamedTuple, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -43,6 +43,16 @@ _CONTENTS: dict[type, Callable[[Any], object]] = {
 }
 
 
+_STRICT_COMPARISONS: set[object] = set()
+F = TypeVar("F", bound=Callable[..., bool])
+
+
+def leaves_nothing_out(compare: F) -> F:
+    """Marks an `__eq__` of ours as one that `static_key` may rely on."""
+    _STRICT_COMPARISONS.add(compare)
+    return compare
+
+
 class Identity:
     """Compares by `is`, and keeps its value alive so that the id is not reused."""
 
@@ -54,6 +64,7 @@ class Identity:
     def __hash__(self) -> int:
         return id(self.value)
 
+    @leaves_nothing_out
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Identity) and other.value is self.value
 
@@ -109,7 +120,7 @@ def static_key(
         return cls, key(value.node_data()), *map(key, value.children())
     if cls.__eq__ is object.__eq__ and not isinstance(value, functools.partial):
         return (cls, value) if cls.__hash__ else Identity(value)
-    if cls in (Identity, Aside) or _is_plain_value(value):
+    if cls is Aside or cls.__eq__ in _STRICT_COMPARISONS or _is_plain_value(value):
         return cls, value
     if isinstance(value, Mapping) and package_of(cls) == "flax":  # which reorders them at will
         return cls, frozenset(map(key, value.items()))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from abreast.trees._arrays import repeat_rows
+from abreast.trees._arrays import owned, repeat_rows
 from abreast.trees._devices import member_sharding
 from abreast.trees._kinds import Kind
 from abreast.trees._leaves import describe, is_array, is_key
@@ -56,11 +56,11 @@ def create_kind(
     key_dtype = keys.dtype if is_key(keys) else jax.random.wrap_key_data(keys).dtype
     if not draws_as_in_a_loop(key_dtype):
         own = jax.lax.map(lambda key: make_arrays(key)[0], keys)
-    own |= {i: repeat_rows(array, len(keys)) for i, array in constants.items()}
+    own |= {i: repeat_rows(owned(array), len(keys)) for i, array in constants.items()}
     if mesh is not None:  # what does not depend on the key has not followed it to the devices
         own = jax.device_put(own, member_sharding(mesh, len(keys)))
     by_slot = own | common
-    arrays = tuple(jnp.asarray(by_slot[i]) for i in range(len(by_slot)))
+    arrays = tuple(owned(by_slot[i]) for i in range(len(by_slot)))
     is_shared = tuple(i in common for i in range(len(by_slot)))
     return Kind(structures[0], tuple(range(len(keys))), arrays, is_shared)
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from abreast.trees._arrays import interleave, stack_arrays, take_row, take_rows
+from abreast.trees._arrays import interleave, owned, stack_arrays, take_row, take_rows
 from abreast.trees._leaves import signature, unwrapped
 from abreast.trees._structure import Structure
 from abreast.trees._types import ArrayValue, PathPredicate, PyTree
@@ -72,6 +72,7 @@ def sort_into_kinds(
     )
     kinds = []
     stored: dict[str, tuple[int, ArrayValue]] = {}
+    copies: dict[str, ArrayValue] = {}
     for members in positions_of_equals(keys):
         structure = flat_members[members[0]][0]
         flags = tuple(shared is not None and bool(shared(path)) for path in structure.paths)
@@ -80,9 +81,11 @@ def sort_into_kinds(
         for path, is_shared, column in zip(structure.paths, flags, columns, strict=True):
             if is_shared:
                 owner, value = stored.setdefault(path, (members[0], column[0]))
+                if path not in copies:
+                    copies[path] = owned(value)
                 for member, other in zip(members, column, strict=True):
                     check_shared_equal(path, value, other, f"members {owner} and {member}")
-            arrays.append(stored[path][1] if is_shared else stack_arrays(column))
+            arrays.append(copies[path] if is_shared else stack_arrays(column))
         kinds.append(Kind(structure, members, tuple(arrays), flags))
     return kinds
 

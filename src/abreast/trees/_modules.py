@@ -1,8 +1,10 @@
 """The protocol for modules: which types are modules, and which of their leaves are state."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Hashable
 
 import jax
@@ -11,6 +13,10 @@ from abreast.trees._types import PyTree
 
 # Loaded when a type from the framework is first seen, so that importing abreast imports none.
 _ADAPTERS = {"equinox": "abreast.interop.equinox", "flax": "abreast.interop.flax"}
+# These must be told of `Members` and of maps, whatever the members are.
+_HOSTS = {"flax.nnx": "abreast.interop.flax", "haiku": "abreast.interop._haiku_hooks"}
+# Contexts that an adapter needs around the trace of every mapped function.
+AROUND_TRACES: list[Callable[[], contextlib.AbstractContextManager[object]]] = []
 
 
 class Opened:
@@ -37,12 +43,17 @@ class NodeRules:
         is_module: whether a map returns such nodes as `Members`.
         is_state: given the key of a child, whether everything under it is state.
         open: turns the node into a faithful pytree, if it is not one already.
+        counts_draws: whether it only counts random draws, so that its change may be dropped if
+            no result depends on a key.
+        refusal: what it is and what to use instead, if it cannot be one of a `Members`.
         notes: facts about the node, fit for JSON, that a saved file keeps beside its arrays.
     """
 
     is_module: bool = True
     is_state: Callable[[Hashable], bool] = lambda key: False
     open: Callable[[PyTree], Opened] | None = None
+    counts_draws: bool = False
+    refusal: Callable[[], str | None] = lambda: None
     notes: Callable[[PyTree], object] = lambda node: None
 
 
@@ -65,6 +76,13 @@ def rules_for(cls: type) -> NodeRules:
         if adapter := _ADAPTERS.get(base.__module__.partition(".")[0]):
             importlib.import_module(adapter)
     return next((_rules[base] for base in cls.__mro__ if base in _rules), _PLAIN)
+
+
+def load_adapters() -> None:
+    """Those of the frameworks that the program has imported."""
+    for host, adapter in _HOSTS.items():
+        if host in sys.modules and adapter not in sys.modules:
+            importlib.import_module(adapter)
 
 
 def rules_of(node: object) -> NodeRules:

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from typing import TypeVar
 
+import jax
 import numpy as np
 
 from abreast.trees._arrays import stack_arrays, take_row
 from abreast.trees._leaves import describe, is_array, is_number, signature
-from abreast.trees._structure import first_difference, flatten
+from abreast.trees._structure import Structure, first_difference, flatten
 from abreast.trees._types import PyTree
 
 T = TypeVar("T")
@@ -54,6 +55,12 @@ def unstack(tree: PyTree) -> list[PyTree]:
     >>> [member["w"].item() for member in unstack(stack([{"w": 1}, {"w": 2}]))]
     [1, 2]
     """
+    structure, arrays, size = flatten_stacked(tree)
+    return [structure.build([take_row(array, i) for array in arrays]) for i in range(size)]
+
+
+def flatten_stacked(tree: PyTree) -> tuple[Structure, list[jax.Array], int]:
+    """Its structure, its arrays, and how many rows each of them has."""
     structure, arrays = flatten(tree)
     if not arrays:
         raise ValueError("`tree` holds no array, so it has no member axis to unstack.")
@@ -63,8 +70,7 @@ def unstack(tree: PyTree) -> list[PyTree]:
                 f"Every array in `tree` needs the members on axis 0, but tree{path} is "
                 f"{describe(array)} and tree{structure.paths[0]} is {describe(arrays[0])}."
             )
-    size = arrays[0].shape[0]
-    return [structure.build([take_row(array, i) for array in arrays]) for i in range(size)]
+    return structure, arrays, arrays[0].shape[0]
 
 
 def listed(argument: str, items: Iterable[T]) -> list[T]:
@@ -72,7 +78,8 @@ def listed(argument: str, items: Iterable[T]) -> list[T]:
     if isinstance(items, dict | str) or not isinstance(items, Iterable):
         raise TypeError(
             f"`{argument}` must be a list with one item for each member, not a "
-            f"{type(items).__name__}. To split a tree that is already stacked, use ab.unstack."
+            f"{type(items).__name__}. To split a tree that is already stacked, use ab.unstack "
+            "or ab.Members.from_stacked."
         )
     members = list(items)
     if not members:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef, keystr
 
-from abreast.trees._equality import static_key
+from abreast.trees._equality import leaves_nothing_out, static_key
 from abreast.trees._leaves import describe, is_array
 from abreast.trees._modules import Opened, rules_for, rules_of
 from abreast.trees._types import PyTree
@@ -16,8 +16,21 @@ from abreast.trees._types import PyTree
 KeyPath = tuple[Hashable, ...]
 
 
+class Recomputing:
+    """A dataclass whose cached properties, such as hashes, do not hold in a copy or a pickle."""
+
+    def __getstate__(self) -> dict[str, object]:
+        return self._without_cached(vars(self))
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(self._without_cached(state))  # the first release pickled them
+
+    def _without_cached(self, state: dict[str, object]) -> dict[str, object]:
+        return {name: value for name, value in state.items() if not hasattr(type(self), name)}
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
-class Structure:
+class Structure(Recomputing):
     """A tree with its arrays taken out. Equal structures behave alike given equal arrays."""
 
     treedef: PyTreeDef
@@ -37,8 +50,20 @@ class Structure:
     def __hash__(self) -> int:
         return self._hash
 
+    @leaves_nothing_out
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Structure) and self._key == other._key)
+
+    def __getstate__(self) -> dict[str, object]:
+        # Modules know how to pickle themselves, but their treedefs may hold sentinels.
+        state = super().__getstate__()
+        del state["treedef"]
+        return state | {"skeleton": self.treedef.unflatten([0] * len(self.statics))}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        if "skeleton" in state:
+            state["treedef"] = jax.tree.structure(state.pop("skeleton"))
+        super().__setstate__(state)
 
     @functools.cached_property
     def paths(self) -> tuple[str, ...]:

@@ -13,9 +13,19 @@ from jax.tree_util import PyTreeDef
 from abreast.mapping._job import OutAxis
 from abreast.mapping.describe._arguments import Argument, split_by_prefix
 from abreast.mapping.describe._builder import Input
-from abreast.mapping.describe._lost_changes import Snapshot
+from abreast.mapping.describe._lost_changes import Snapshot, check_no_draw_is_lost
 from abreast.programs import trace
-from abreast.trees import PyTree, Structure, flatten, is_array, is_inexact, is_module, is_number
+from abreast.trees import (
+    AROUND_TRACES,
+    PyTree,
+    Structure,
+    flatten,
+    is_array,
+    is_inexact,
+    is_module,
+    is_number,
+    load_adapters,
+)
 
 _ERRORS_WITH_A_MESSAGE = TypeError, ValueError, IndexError, FloatingPointError, AssertionError
 
@@ -63,6 +73,7 @@ class _KindCall:
         self.inputs = [item for row in self._views for view in row for item in view.inputs]
         self.is_function = any(not view.inputs for row in self._views for view in row)
         self.result: tuple[PyTreeDef, list[Returned]]
+        self.lost_counts: list[str] = []
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         fn, arguments, out_axes = self._call
@@ -74,7 +85,7 @@ class _KindCall:
         snapshots = list(map(Snapshot, [argument.name for argument in arguments], values))
         result = fn(values)
         for snapshot in snapshots:
-            snapshot.check_no_change_is_lost(result)
+            snapshot.check_no_change_is_lost(result, self.lost_counts)
         pairs = zip(arrays, self.inputs, strict=True)
         shared = {id(x): item.array for x, item in pairs if item.axis is None}
         outputs, prefix, returned = _flatten_result(result, out_axes, shared)
@@ -87,7 +98,12 @@ def trace_kind(
 ) -> TracedKind:
     flat = _KindCall(call, members)
     types = [member_type(item.array, item.axis) for item in flat.inputs]
-    program, closed_over = trace(flat, types, axis_env)
+    load_adapters()
+    with contextlib.ExitStack() as stack:
+        for context in AROUND_TRACES:
+            stack.enter_context(context())
+        program, closed_over = trace(flat, types, axis_env)
+    check_no_draw_is_lost(flat.lost_counts, program)
     inputs = [*flat.inputs, *map(Input, closed_over)]
     return TracedKind(members, program, inputs, *flat.result, flat.is_function)
 

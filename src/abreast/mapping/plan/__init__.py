@@ -3,5 +3,6 @@
 from abreast.mapping.plan._blocks import BlockLayout, plan_blocks
 from abreast.mapping.plan._budget import OverBudget, hold_to_budget, scratch_budget
 from abreast.mapping.plan._hardware import current_backend
+from abreast.mapping.plan._hazards import copies_leave_a_trace
 from abreast.mapping.plan._plan import Plan, Plans, Schedule, summarize
 from abreast.mapping.plan._planner import plan_job

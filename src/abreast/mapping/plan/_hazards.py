@@ -43,9 +43,15 @@ def batching_hazard(task: Task, is_differentiable: bool) -> Hazard | None:
     return max(found, key=lambda hazard: hazard.certain, default=None)
 
 
+def copies_leave_a_trace(program: Jaxpr) -> bool:
+    """Whether running a member once more, with its result unused, could change anything."""
+    has_rule = any(eqn.primitive is primitives.custom_vjp_call_p for eqn in _equations(program))
+    return has_rule or bool(effects_of(program))  # a rule may turn a zero into any gradient
+
+
 def can_fuse_gradient(program: Jaxpr) -> bool:
     """Whether reverse mode works on it and is linear in the cotangent."""
-    for eqn in (eqn for outer in program.eqns for eqn in equations_under(outer)):
+    for eqn in _equations(program):
         if not _scales(eqn):
             return False
         if has_users_rule(eqn):

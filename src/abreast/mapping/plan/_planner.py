@@ -11,7 +11,12 @@ import jax.numpy as jnp
 
 from abreast.mapping._job import Job, Task
 from abreast.mapping._options import Options
-from abreast.mapping.plan._hazards import Hazard, batching_hazard, can_fuse_gradient
+from abreast.mapping.plan._hazards import (
+    Hazard,
+    batching_hazard,
+    can_fuse_gradient,
+    copies_leave_a_trace,
+)
 from abreast.mapping.plan._plan import Backward, Schedule
 from abreast.programs import Effect, effects_of, profile, size_in_bytes, type_of
 from abreast.support import guessed, is_symbolic
@@ -78,10 +83,12 @@ class _Planner:
         self.others = sum(other.members for other in job.tasks if other is not task)
         self.work = profile(task.program, task.own_inputs)
         self.hazard = batching_hazard(task, options.differentiable)
-        effects = effects_of(task.program)
-        if effects and first % devices:
-            self.hazard = Hazard("the copies that fill the last devices must skip their effects")
-        self.can_recompute = effects <= {Effect.PRINT}
+        if first % devices and copies_leave_a_trace(task.program):
+            reason = (
+                "the copies that fill the last devices must skip its effects and backward rules"
+            )
+            self.hazard = Hazard(reason)
+        self.can_recompute = effects_of(task.program) <= {Effect.PRINT}
         pairs = list(zip(task.program.invars, task.own_inputs, strict=True))
         self.own_bytes = sum(size_in_bytes(var) for var, own in pairs if own)
         self.shared_bytes = sum(size_in_bytes(var) for var, own in pairs if not own)

@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 
 from abreast.mapping._job import Feed, Job, Result, Task
-from abreast.mapping.plan import Schedule
+from abreast.mapping.plan import Schedule, copies_leave_a_trace
 from abreast.mapping.run._chunk_loop import ChunkLoop
 from abreast.mapping.run._fused_gradient import with_fused_gradient
 from abreast.mapping.run._sharding import on_auto_axes, only_if, resplit, spread
 from abreast.mapping.run._sweep import Sweep
-from abreast.programs import FlatFunction, effects_of, evaluate, profile, type_of
+from abreast.programs import FlatFunction, evaluate, profile, type_of
 from abreast.programs.passes import (
     hoist_shared_work,
     with_fast_convolutions,
@@ -99,7 +99,7 @@ def _run_task(
 
     if job.mesh is None:
         return wrap(sweep)(*inputs)
-    return spread(sweep, wrap, task.members, job.mesh, inputs, bool(effects_of(program)))
+    return spread(sweep, wrap, task.members, job.mesh, inputs, copies_leave_a_trace(task.program))
 
 
 def _assembled(result: Result, job: Job, outputs: Sequence[list[jax.Array]]) -> jax.Array:

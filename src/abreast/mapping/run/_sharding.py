@@ -33,7 +33,7 @@ def spread(
     members: int,
     mesh: Mesh,
     inputs: list[jax.Array],
-    has_effects: bool,
+    must_skip_copies: bool,
 ) -> list[jax.Array]:
     """Runs `sweep`, which is sized for one device, over all members."""
     if any(isinstance(x, jax.Ref) for x in inputs):
@@ -49,7 +49,7 @@ def spread(
         return cast(jax.Array, lax.with_sharding_constraint(array, member_sharding(mesh, members)))
 
     def counted_if_real(is_real: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
-        if has_effects:  # then the members run one at a time, and so take one branch
+        if must_skip_copies:  # then the members run one at a time, and so take one branch
             return only_if(is_real, member, *arrays)
         pairs = zip(member(*arrays), sweep.reductions, strict=True)
         return [jnp.where(is_real, y, jnp.zeros_like(y)) if how == "sum" else y for y, how in pairs]

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from abreast.nn.core._declaring import declare_for_creation
-from abreast.nn.core._errors import layer_error
+from abreast.nn.core._errors import LayerError, layer_error
 from abreast.nn.core._initializing import create
 from abreast.nn.core._model import Model, signature_from_json
 from abreast.nn.core._runnable import Runnable
@@ -80,7 +80,13 @@ class Layer(Runnable):
         """
         with reading(path) as file:
             example = _saved_signature(file) if x is None else x
-            requests, signature, *_ = declare_for_creation(self, example)
+            try:
+                requests, signature, *_ = declare_for_creation(self, example)
+            except LayerError as error:
+                if x is not None:
+                    raise
+                message = f"{error}\nThat follows from the input signature in {file.path}."
+                raise LayerError(message) from error
             weights, state = fast_eval_shape(lambda: create(requests, 0))
             like = Model(self, weights, state, signature)
             only = (lambda path: path.startswith(".weights")) if weights_only else None

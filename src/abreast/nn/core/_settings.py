@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
-from abreast.trees import named_globals, static_key
+from abreast.trees import leaves_nothing_out, named_globals, static_key
 
 _serials = itertools.count()
 
@@ -106,6 +106,7 @@ class LayerSettings(metaclass=_Freezing):
     def __hash__(self) -> int:
         return hash((self.name, self._key))
 
+    @leaves_nothing_out
     def __eq__(self, other: object) -> bool:
         if self is other:
             return True

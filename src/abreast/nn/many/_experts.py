@@ -62,8 +62,8 @@ class Experts(Layer):
         if checked_count("top_k", self.top_k) > self.count:
             raise ValueError(f"`top_k` is {self.top_k}, but there are only {self.count} experts.")
 
-    def forward(self, scope: Scope, packed: PyTree) -> PyTree:
-        x, mask = packed if self.masked else (packed, None)
+    def forward(self, scope: Scope, x: PyTree) -> PyTree:
+        x, mask = x if self.masked else (x, None)
         rows = jnp.reshape(x, (-1, x.shape[-1]))
         if mask is not None:
             mask = _checked_mask(mask, x).ravel()

@@ -1,12 +1,12 @@
 """Keeping a user's `custom_jvp` rule for the second derivative of a loop over members.
 
-A rule calls its own function for the primal value. Where `SCAN_DROPS_RULES`, the reverse derivative
-of a scan inlines that call, unless it stands in a checkpoint. The next derivative would then be
-that of the function's body.
+Where `SCAN_DROPS_RULES`, the reverse derivative of a scan inlines such a call unless it stands in a
+checkpoint, and so the next derivative would be that of the function's body. The same goes for the
+call that a rule makes for its primal value.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 from jax.custom_derivatives import SymbolicZero
@@ -20,27 +20,20 @@ from abreast.programs._users_rules import caller_of, has_users_rule
 
 
 def with_rules_kept(jaxpr: Jaxpr) -> Jaxpr:
-    return _with_wrapped_calls(jaxpr, _keeping) if SCAN_DROPS_RULES else jaxpr
+    return rewrite(jaxpr, _kept) if SCAN_DROPS_RULES else jaxpr
 
 
-def _with_wrapped_calls(jaxpr: Jaxpr, wrap: Callable[[FlatFunction], FlatFunction]) -> Jaxpr:
-    def wrapped(eqn: JaxprEqn) -> JaxprEqn:
-        if eqn.primitive is not primitives.custom_jvp_call_p or not has_users_rule(eqn):
-            return eqn
-        with eqn.ctx.manager:
-            (call,) = trace(jax.jit(wrap(caller_of(eqn))), [atom.aval for atom in eqn.invars])[
-                0
-            ].eqns
-        replaced: JaxprEqn = eqn.replace(primitive=call.primitive, params=call.params)
-        return replaced
-
-    return rewrite(jaxpr, wrapped)
-
-
-def _keeping(call: FlatFunction) -> FlatFunction:
-    kept = jax.custom_jvp(lambda *operands: call(*operands))
-    kept.defjvp(functools.partial(_rule, call), symbolic_zeros=True)
-    return kept
+def _kept(eqn: JaxprEqn) -> JaxprEqn:
+    if eqn.primitive is not primitives.custom_jvp_call_p or not has_users_rule(eqn):
+        return eqn
+    call = caller_of(eqn)
+    with_rule = jax.custom_jvp(lambda *operands: call(*operands))
+    with_rule.defjvp(functools.partial(_rule, call), symbolic_zeros=True)
+    with eqn.ctx.manager:
+        types = [atom.aval for atom in eqn.invars]
+        (new,) = trace(jax.jit(jax.checkpoint(with_rule)), types)[0].eqns
+    replaced: JaxprEqn = eqn.replace(primitive=new.primitive, params=new.params)
+    return replaced
 
 
 def _rule(
@@ -50,6 +43,6 @@ def _rule(
     staged = stage(
         lambda: jax.jvp(of_some(call, primals), ({i: primals[i] for i in moved},), (moved,))
     )
-    program = _with_wrapped_calls(staged.program, lambda inner: jax.checkpoint(_keeping(inner)))
+    program = with_rules_kept(staged.program)
     outputs, output_tangents = staged.rebuild(evaluate(program, *staged.closed_over))
     return outputs, output_tangents

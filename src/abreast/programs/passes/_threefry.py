@@ -3,7 +3,7 @@
 Each function takes the data of keys, of shape `(..., 2)`, and gives exactly what JAX gives.
 """
 
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,8 @@ _PARITY = np.uint32(0x1BD11BDA)
 
 
 def as_keys(data: jax.Array) -> jax.Array:
-    return cast(jax.Array, jax.random.wrap_key_data(data, impl=IMPL))
+    keys: jax.Array = jax.random.wrap_key_data(data, impl=IMPL)
+    return keys
 
 
 def fold_in(key: jax.Array, number: jax.Array) -> jax.Array:

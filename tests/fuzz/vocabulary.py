@@ -1,0 +1,90 @@
+"""What a generated program may call, besides JAX."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+
+LOG = []
+
+
+def noted(value, site, who):
+    """`value`, and an entry in the log."""
+    jax.debug.callback(lambda who: LOG.append((site, int(who))), who)
+    return value
+
+
+@jax.custom_vjp
+def clipped_backward(value):
+    return value
+
+
+clipped_backward.defvjp(lambda value: (value, None), lambda _, g: (jnp.clip(g, -0.25, 0.25),))
+
+
+@jax.custom_vjp
+def steered_backward(value, steering):
+    """Its result does not depend on `steering`, but its gradient does."""
+    return 2 * value
+
+
+steered_backward.defvjp(
+    lambda value, steering: (2 * value, steering),
+    lambda steering, g: (jnp.tanh(g * steering), g),
+)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def noted_backward(value, site, who):
+    return value
+
+
+noted_backward.defvjp(
+    lambda value, site, who: (value, who), lambda site, who, g: (noted(g, site, who), None)
+)
+
+
+@jax.custom_jvp
+def straight_through(value):
+    return jnp.tanh(value)
+
+
+straight_through.defjvp(lambda values, tangents: (straight_through(*values), 3 * tangents[0]))
+
+_reversed_p = Primitive("reversed_without_a_batching_rule")
+_reversed_p.def_impl(jnp.flip)
+_reversed_p.def_abstract_eval(lambda aval: aval)
+mlir.register_lowering(_reversed_p, mlir.lower_fun(jnp.flip, multiple_results=False))
+ad.deflinear2(_reversed_p, lambda cotangent, _: [jnp.flip(cotangent)])
+unbatchable = _reversed_p.bind
+
+
+def counted(value, counter):
+    """Scales `value` by how often any member has come here before."""
+    counter[...] += 1
+    return value * (counter[...] % 3)
+
+
+def convolved(value, matrix):
+    image = jnp.outer(value, value)[None, None]
+    return lax.conv(image, matrix[None, None], (1, 1), "SAME")[0, 0].mean(0)
+
+
+def repeated(count, body, value):
+    step = lambda state: (state[0] + 1, body(state[1]))  # noqa: E731
+    return lax.while_loop(lambda state: state[0] < count, step, (0, value))[1]
+
+
+def scanned(body, value, rows, reverse):
+    def step(carry, row):
+        return body(carry, row), carry
+
+    last, earlier = lax.scan(step, value, rows, reverse=reverse)
+    return last + earlier[1]
+
+
+def as_rbg(key):
+    return jax.random.wrap_key_data(jnp.tile(jax.random.key_data(key), 2), impl="rbg")
