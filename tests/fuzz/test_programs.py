@@ -1,0 +1,35 @@
+"""A share of what `make fuzz` runs, and proof that it can fail."""
+
+import pytest
+
+from tests.fuzz.trials import HAZARD_CHECKS, Trial, check, without
+
+# For each check, a trial that needs it. `make fuzz ARGS="--without NAME"` finds others.
+WITNESSES = {
+    "_unknown_primitive": 54,
+    "_rule_of_shared_value": 1172,
+    "_branch_not_taken": 17338,
+    "_finished_member": 13507,
+    "_effect_of_each_member": 902,
+    "_random_draw": 750,
+    "_hazards_of_rules": 12106,
+    "can_fuse_gradient": 4165,
+    "copies_leave_a_trace": 745,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20))
+def test_a_random_program_equals_its_loop(seed):
+    trial = Trial.of(seed)
+    print(trial)
+    assert check(trial) in ("same", "over budget")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", HAZARD_CHECKS)
+def test_the_removal_of_a_hazard_check_is_caught(name):
+    trial = Trial.of(WITNESSES[name])
+    check(trial)
+    with without(name), pytest.raises((AssertionError, NotImplementedError)):
+        check(trial)
