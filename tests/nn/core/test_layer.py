@@ -262,3 +262,13 @@ def test_models_train_in_fit_with_their_batch_statistics():
         assert_close(trained, model, 1e-4)
     frozen = ab.fit(models, lambda m, x, _: m(x).sum(), optimizer, X, epochs=1, progress=False)
     assert_close(frozen.members[0].state, models[0].state)
+
+
+def test_models_of_one_architecture_are_one_kind_whatever_their_first_batch():
+    members = ab.Members(nn.Serial(nn.Dense(2), None).init(normal(0, n, 4)) for n in (5, 6, 7))
+    assert repr(members) == "Members(3 of 1 kind)"
+    assert_close(nn.Serial(None)(X), X, 0)
+
+
+def test_a_layer_with_default_initializers_pickles():
+    assert pickle.loads(pickle.dumps(nn.Dense(3))) == nn.Dense(3)

@@ -113,6 +113,22 @@ def test_the_balance_loss_sums_over_one_call_and_has_a_gradient():
     assert_close(jax.jit(jax.value_and_grad(ours))(router), jax.value_and_grad(oracle)(router))
 
 
+def test_padding_changes_neither_results_nor_the_balance_loss():
+    rows, mask = normal(0, 6, 4), jnp.arange(24) % 4 == 0
+    padded = jnp.full((24, 4), jnp.nan).at[mask].set(rows)
+    plain = nn.Experts(nn.Dense(2), 3, top_k=2).init(rows)
+    masked = nn.Experts(nn.Dense(2), 3, top_k=2, masked=True).init((padded, mask))
+
+    def results(weights, model, x):
+        y, after = model.replace(weights=weights).apply(x)
+        return y.sum() + nn.balance_loss(after), (y, nn.balance_loss(after))
+
+    gradient = jax.jit(jax.grad(results, has_aux=True))
+    ours, (y, loss) = gradient(plain.weights, masked, (padded, mask))
+    assert_close((ours, (y[mask], loss)), gradient(plain.weights, plain, rows))
+    assert not y[~mask].any()
+
+
 def test_eight_dense_layers_alone_in_a_scan_and_in_a_switch():
     x, many = normal(0, 8, 10, 128), nn.Ensemble(nn.Dense(64), 8, in_axis=0)
     model = many.init(x)

@@ -1,16 +1,20 @@
 """What a checkpoint folder holds, and what it refuses."""
 
 import datetime
+import json
 import shutil
 import signal
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from hypothesis import given, settings
 
 import abreast as ab
+from tests.fuzz.documents import edits_of
 from tests.helpers import assert_close
 from tests.training.problems import DATA, fit
 from tests.training.test_long_runs import walk
@@ -120,6 +124,24 @@ def test_odd_names_stray_files_and_an_empty_manifest(tmp_path):
     (folder / "abreast_run.json").write_text('{"format": 3}')
     with pytest.raises(ValueError, match=r"format 3\. Upgrade"):
         count(folder, 2)
+
+
+def test_any_edit_of_the_manifest_resumes_or_is_refused_by_name(tmp_path):
+    folder, path = tmp_path / "run", tmp_path / "run" / "abreast_run.json"
+    count(folder, 1)
+    manifest = json.loads(path.read_text())
+
+    @settings(max_examples=40)
+    @given(edits_of(manifest))
+    def check(text):
+        path.write_text(text)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                assert count(folder, 1) == []
+        except ValueError as error:
+            assert str(folder) in str(error)
+
+    check()
 
 
 def test_a_url_is_refused(tmp_path, monkeypatch):

@@ -64,7 +64,8 @@ def test_metrics_see_a_members_whole_validation_set(changes):
     assert_close(run.metrics, {name: expected[name][-1] for name in METRICS})
 
 
-def test_the_highest_metric_stops_ranks_and_is_shown(capsys):
+def test_the_highest_metric_stops_ranks_and_is_shown(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")  # the bar is cut to the terminal's width
     # Each member walks up by its step, and is best nearest to 3.
     run = fit(
         [{"w": np.float32(0)}] * 3,
