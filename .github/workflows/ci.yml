@@ -18,8 +18,9 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { name: Oldest JAX, python: "3.11", command: make test PINS="jax==0.10.2" }
-          - { name: Lint, python: "3.11", command: make lint PINS="jax==0.10.2" }
+          - { name: Oldest versions, python: "3.11", command: make test-oldest }
+          - { name: JAX 0.11, python: "3.12", command: make test-core PINS="jax==0.11.2" }
+          - { name: Lint, python: "3.12", command: make lint }
           - { name: Newest JAX, python: "3.12", command: make test }
           - { name: Optimized, python: "3.12", command: make test-optimized }
           - { name: Install, python: "3.12", command: .ci/check-install }
