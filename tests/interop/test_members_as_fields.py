@@ -67,6 +67,23 @@ def test_so_do_members_of_any_other_sort_but_not_their_state():
     assert all((agent.critics[0].weights[p] != w).all() for p, w in start[0].weights.items())
 
 
+def test_an_agent_may_be_built_under_vmap_or_first_opened_under_jit():
+    def make(key):
+        critics = ab.Members.create(lambda key: nnx_critic(key), jax.random.split(key, 2))
+        return Agent(critics)
+
+    outputs = jax.vmap(lambda key: nnx.value_and_grad(lambda a: a().sum())(make(key))[0])(keys(2))
+    assert_close(outputs, jnp.stack([make(key)().sum() for key in keys(2)]))
+    agent = make(keys(1)[0])
+    jax.jit(lambda: nnx.state(agent))()
+    assert_close(nnx.jit(Agent.__call__)(agent), agent())
+
+
+def test_nnx_finds_the_streams_of_members_by_their_tag():
+    agent = Agent(ab.Members(nnx.Dropout(0.5, rngs=nnx.Rngs(dropout=i)) for i in range(2)))
+    assert [x.shape for x in jax.tree.leaves(nnx.state(agent, "dropout"))] == [(2,), (2,)]
+
+
 def test_agents_that_hold_members_are_members_themselves(tmp_path):
     agents = [Agent(ab.Members([nnx_critic(i), nnx_critic(i + 5)])) for i in range(2)]
     assert_close(ab.Members(agents)(), jnp.stack([agent() for agent in agents]))
@@ -110,8 +127,9 @@ def test_a_recurrent_nnx_member_draws_a_key_that_it_does_not_use():
     assert_close(ab.Members(nets)(X[None]), jnp.stack([net(X[None]) for net in nets]))
 
 
-def test_a_draw_that_would_repeat_is_still_refused():
-    with pytest.raises(ValueError, match=r"count.* in place"):
+@pytest.mark.parametrize("without_jit", [False, True])
+def test_a_draw_that_would_repeat_is_still_refused(without_jit):
+    with jax.disable_jit(without_jit), pytest.raises(ValueError, match=r"count.* in place"):
         ab.Members([nnx.Dropout(0.5, rngs=nnx.Rngs(seed)) for seed in range(2)])(X)
 
 

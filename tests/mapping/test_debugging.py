@@ -2,12 +2,15 @@
 
 import traceback
 
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import linen
 from jax.experimental import checkify
 
 import abreast as ab
+from abreast import nn
 from tests.helpers import assert_close, normal
 
 XS = jnp.array([1.0, 4.0, -1.0, 9.0])
@@ -42,6 +45,35 @@ def test_without_jit_a_map_is_a_loop_over_values(mapper):
 def test_gradients_work_without_jit():
     with jax.disable_jit():
         assert_close(jax.grad(lambda xs: ab.map(jnp.square, xs, out_axes="sum"))(XS), 2 * XS)
+
+
+def test_an_unmapped_result_is_checked_without_jit():
+    mapped = ab.vmap(lambda x, s: (x * s, s + 1), (0, None), (0, None))
+    with jax.disable_jit():
+        assert_close(mapped(XS, jnp.ones(())), (XS, 2))
+        assert jax.grad(lambda s: mapped(XS, s)[1])(1.0) == 1
+        with pytest.raises(ValueError, match="can differ between members"):
+            ab.vmap(jnp.sin, out_axes=None)(XS)
+
+
+class LinenRows(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        return linen.Dense(2)(ab.vmap(lambda row: linen.Dense(2)(row))(x))
+
+
+def test_members_share_a_frameworks_layer_without_jit_too():
+    x, key = normal(0, 3, 2), jax.random.key(0)
+    dense = {"kernel": normal(1, 2, 2), "bias": normal(2, 2)}
+    haiku = hk.transform(lambda x: hk.Linear(2)(ab.vmap(lambda row: hk.Linear(2)(row))(x)))
+    calls = [
+        lambda: haiku.apply(haiku.init(key, x), None, x),
+        lambda: LinenRows().apply({"params": {"Dense_0": dense, "Dense_1": dense}}, x),
+        lambda: nn.Experts(nn.Dense(2), 3).init(x)(x),
+    ]
+    expected = [call() for call in calls]
+    with jax.disable_jit():
+        assert_close([call() for call in calls], expected)
 
 
 def test_a_shape_error_names_the_member_and_keeps_the_line():

@@ -6,7 +6,7 @@ import pytest
 from jax.experimental import sparse
 from jax.extend.linear_util import WrappedFun
 
-from abreast.programs import Fingerprint, trace
+from abreast.programs import Fingerprint, equations_under, trace
 from abreast.programs import _jax_versions as versions
 from tests.fuzz.vocabulary import straight_through, unbatchable
 
@@ -95,6 +95,11 @@ def test_a_missing_batching_rule_is_seen():
     assert versions.has_batching_rule(callback(vmap_method="sequential"))
     assert not versions.has_batching_rule(callback())
     assert not versions.has_batching_rule(only_equation(unbatchable, jnp.ones(3)))
+
+
+def test_an_operation_that_jax_writes_as_a_class_goes_by_its_own_name():
+    (eqn,) = trace(jax.jit(jax.vmap(jnp.searchsorted)), [jnp.ones((2, 3))] * 2)[0].eqns
+    assert "call_hi_primitive" not in map(versions.operation_name, equations_under(eqn))
 
 
 def test_types_with_a_vmap_rule_are_listed():

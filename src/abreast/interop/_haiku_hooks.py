@@ -9,7 +9,7 @@ from jax.extend.core import set_current_trace, take_current_trace
 from jax.typing import DTypeLike
 
 from abreast.support import needs_extra
-from abreast.trees import AROUND_TRACES, NodeRules, register_node
+from abreast.trees import AROUND_TRACES, NAMES_LAYERS_IN_TURN, NodeRules, register_node
 
 with needs_extra("haiku", "abreast.interop.haiku"):
     import haiku as hk
@@ -20,11 +20,16 @@ _served: contextvars.ContextVar[Callable[[], object]] = contextvars.ContextVar(
 )
 
 
-def _is_at_init() -> bool:
+def _is_in_a_transform() -> bool:
     try:
-        return bool(hk.running_init())
-    except ValueError:  # outside every transform
+        hk.running_init()
+    except ValueError:
         return False
+    return True
+
+
+def _is_at_init() -> bool:
+    return _is_in_a_transform() and bool(hk.running_init())
 
 
 def _key_at_init() -> jax.Array | None:
@@ -75,5 +80,6 @@ def _refusal() -> str | None:
     )
 
 
+NAMES_LAYERS_IN_TURN.append(_is_in_a_transform)
 AROUND_TRACES.append(_creating_outside)
 register_node(hk.Module, NodeRules(is_module=False, refusal=_refusal))

@@ -20,7 +20,6 @@ from abreast.trees import (
     PyTree,
     _Layout,
     is_inexact,
-    node_types,
     register_node,
     rules_for,
 )
@@ -123,13 +122,7 @@ def _holds_members(variable: object) -> bool:
 def _variables_of(members: Members) -> tuple[list[tuple[Key, PyTree]], _Layout]:
     layout = members._layout
     if not isinstance(members._leaves, _InVariables):
-        types: dict[int, type | None] = {}
-        for kind in layout.kinds:
-            above = list(node_types(kind.structure.treedef))
-            for i, slot in zip(kind.leaves, kind.structure.slots, strict=True):
-                types[i] = next((cls for cls in above[slot] if issubclass(cls, nnx.Variable)), None)
-        leaves = enumerate(zip(members._leaves, layout.keys, strict=True))
-        members._leaves = _InVariables([_variable(x, key, types[i]) for i, (x, key) in leaves])
+        members._leaves = _InVariables(_new_variables(members._leaves, layout))
     return sorted(zip(_names(layout), members._leaves.variables, strict=True)), layout
 
 
@@ -138,12 +131,27 @@ def _names(layout: _Layout) -> list[str]:
     return ["" if key.name == BARE_ARRAY else key.name for key in layout.named_keys]
 
 
-def _variable(leaf: jax.Array, key: LeafKey, cls: type | None) -> PyTree:
-    """Of the type that it has in an NNX member. In any other member, weights are `nnx.Param`."""
-    cls = cls or (nnx.Param if is_inexact(leaf) and not key.is_state else nnx.Variable)
-    # NNX lets a variable change only in the trace that made it.
-    with contextlib.nullcontext() if isinstance(leaf, jax.core.Tracer) else jax.core.eval_context():
-        return cls(leaf, **{_MARK: True})
+def _new_variables(leaves: Sequence[jax.Array], layout: _Layout) -> list[PyTree]:
+    """With the type and tag that each has in an NNX member. In others, weights are `nnx.Param`."""
+    originals: dict[int, PyTree] = {}
+    for kind in layout.kinds:
+        numbered = kind.structure.arrays_only(kind.leaves)
+        for node in jax.tree.leaves(numbered, lambda node: isinstance(node, nnx.Variable)):
+            if isinstance(node, nnx.Variable):
+                originals |= dict.fromkeys(jax.tree.leaves(node), node)
+
+    def variable(i: int) -> PyTree:
+        if i in originals:
+            tags = {name: v for name, v in originals[i].get_metadata().items() if name == "tag"}
+            return type(originals[i])(leaves[i], **tags, **{_MARK: True})
+        trains = is_inexact(leaves[i]) and not layout.keys[i].is_state
+        return (nnx.Param if trains else nnx.Variable)(leaves[i], **{_MARK: True})
+
+    # A variable belongs to the trace that made it, and a jit may only have closed over these.
+    is_in_jit = isinstance(jax.device_put(0), jax.core.Tracer)
+    is_from_outside = is_in_jit and not any(isinstance(x, jax.core.Tracer) for x in leaves)
+    with jax.core.eval_context() if is_from_outside else contextlib.nullcontext():
+        return list(map(variable, range(len(leaves))))
 
 
 def _members_of(variables: Sequence[tuple[Key, PyTree]], layout: _Layout) -> Members:

@@ -111,7 +111,7 @@ def _takes(module: Callable[..., PyTree], name: str) -> bool:
 
 def _with_out_axes(stacked: PyTree, out_axes: PyTree, count: int) -> PyTree:
     def arranged(part: PyTree, axis: PyTree) -> PyTree:
-        if axis is None:
+        if axis is None and (hk.running_init() or is_jit_disabled()):  # else it is checked
             return jax.tree.map(lambda y: y[0] if is_array(y) else y, part)
         return part if axis == 0 else mapping.vmap(lambda y: y, 0, axis, axis_size=count)(part)
 

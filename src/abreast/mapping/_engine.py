@@ -14,7 +14,7 @@ from abreast.mapping.plan import Plan, current_backend, hold_to_budget, plan_job
 from abreast.mapping.run import run_job, tracing_for
 from abreast.programs import Fingerprint, cached_for
 from abreast.support import is_symbolic
-from abreast.trees import BaseMembers, PyTree, member_devices
+from abreast.trees import NAMES_LAYERS_IN_TURN, BaseMembers, PyTree, load_adapters, member_devices
 
 # A plan, and the jitted function from a job's sources to its results.
 Prepared = tuple[Plan, jax.stages.Wrapped]
@@ -55,11 +55,13 @@ def run_map(
         _check_unshared(refs, sources)
         return build(execute(job, sources, how))
 
-    can_loop = axis_name is None and size != 0 and not is_symbolic(size)
+    def can_loop() -> bool:
+        return axis_name is None and size != 0 and not is_symbolic(size) and can_call_again()
+
     try:
-        result = run(on_values=can_loop and is_jit_disabled())
+        result = run(on_values=is_jit_disabled() and can_loop())
     except FloatingPointError:
-        if not can_loop or is_jit_disabled():
+        if is_jit_disabled() or not can_loop():
             raise
         run(on_values=True)  # raises again, at the member and line that made the NaN
         raise
@@ -73,6 +75,12 @@ def run_map(
 def is_jit_disabled() -> bool:
     """Whether a map should be a Python loop over values."""
     return bool(jax.config.values["jax_disable_jit"]) and not is_explaining()
+
+
+def can_call_again() -> bool:
+    """Whether calling a function for each member, and not once, leaves them the same layers."""
+    load_adapters()
+    return not any(is_inside() for is_inside in NAMES_LAYERS_IN_TURN)
 
 
 def _with_final_rows(call: Call, refs: Sequence[RefColumn]) -> Call:

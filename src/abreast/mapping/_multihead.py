@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from abreast.mapping._engine import execute, is_jit_disabled
+from abreast.mapping._engine import can_call_again, execute, is_jit_disabled
 from abreast.mapping._job import Reduction
 from abreast.mapping._options import checked_options
 from abreast.mapping.describe import (
@@ -106,7 +106,8 @@ def chunked_multihead_map(
             found.append((tree, leaves))
             return ys
 
-        if is_jit_disabled() and grad is None and not is_symbolic(*sizes) and all(sizes):
+        can_loop = grad is None and not is_symbolic(*sizes) and all(sizes)
+        if can_loop and is_jit_disabled() and can_call_again():
             program, inputs = _ran_pairs(one_pair, inputs, sizes)
         else:
             program, inputs = _traced(one_pair, inputs)

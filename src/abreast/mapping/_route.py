@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from abreast.mapping._engine import is_jit_disabled
+from abreast.mapping._engine import can_call_again, is_jit_disabled
 from abreast.mapping._maps import vmap
 from abreast.mapping._members import Members
 from abreast.programs import cached
@@ -62,7 +62,8 @@ def route(
     x = _checked_examples(x, index.shape[0])
     apply = fn or (lambda expert, example: expert(example))
     choices, per_example = index.reshape(index.size), math.prod(index.shape[1:])
-    if is_jit_disabled() and not isinstance(choices, jax.core.Tracer) and choices.size:
+    can_loop = not isinstance(choices, jax.core.Tracer) and choices.size
+    if can_loop and is_jit_disabled() and can_call_again():
         rows = np.arange(choices.size) // per_example
         chosen = jax.tree.map(lambda a: a[rows], x)
         result = vmap(lambda e, example: apply(experts[int(e)], example))(choices, chosen)
@@ -101,7 +102,7 @@ def _sort_into_batches(
     choices: jax.Array, experts: jax.Array, size: int
 ) -> tuple[_Batches, jax.Array]:
     """The batches of `experts`, and each choice's row among them, or -1 if it chose another."""
-    count = len(experts)
+    count, experts = len(experts), jnp.asarray(experts)  # with jit disabled, it is NumPy's
     local = jnp.searchsorted(experts, choices, method="scan_unrolled")
     is_ours = experts[jnp.minimum(local, count - 1)] == choices
     local = jnp.where(is_ours, local, count)

@@ -9,6 +9,7 @@ from abreast.programs._jax_versions import (
     HAS_PRODUCT_LIBRARY,
     THREAD_SETTINGS,
     has_batching_rule,
+    operation_name,
     types_with_vmap_rule,
 )
 from abreast.programs._jaxprs import (

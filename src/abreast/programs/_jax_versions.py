@@ -56,6 +56,15 @@ def has_batching_rule(eqn: JaxprEqn) -> bool:
     return eqn.primitive in batching.fancy_primitive_batchers and not is_refused
 
 
+def operation_name(eqn: JaxprEqn) -> str:
+    """That of its primitive; or of JAX's own class, for what JAX writes as a class of rules."""
+    operation = eqn.params.get("_prim")
+    while type(operation).__name__ == "VmapOf":
+        operation = getattr(operation, "prim", None)
+    is_jaxs = type(operation).__module__.startswith("jax.")
+    return type(operation).__name__ if is_jaxs else eqn.primitive.name
+
+
 def types_with_vmap_rule() -> Collection[type]:
     """Those that `jax.vmap` slices by a registered rule, such as sparse matrices."""
     return cast(Collection[type], batching.register_vmappable.__globals__["vmappables"])

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.extend.linear_util import WrappedFun
 
+from abreast.programs._jax_versions import operation_name
 from abreast.programs._jaxprs import inner_jaxprs
 
 # Each runs its one program on its own operands.
@@ -20,7 +21,12 @@ _WITH_HELPERS = frozenset(
     | {"scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"}
 )
 _CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "ffi_call"})
-_UNDERSTOOD = CALLS | _CONTROL_FLOW | _WITH_HELPERS | _CALLBACKS
+# Newer versions of JAX write these as classes. They hold none of the user's code.
+_CLASSES = frozenset(
+    {"SearchSorted", "Nonzero", "Einsum", "Ldexp", "Frexp"}
+    | {"CheckpointName", "CheckpointNameFwd", "PrimalLeftTangentRight"}
+)
+_UNDERSTOOD = CALLS | _CONTROL_FLOW | _WITH_HELPERS | _CALLBACKS | _CLASSES
 
 
 class Effect(enum.Enum):
@@ -75,7 +81,7 @@ def is_code(value: object) -> bool:
 
 def is_opaque(eqn: JaxprEqn) -> bool:
     """Whether it holds a program or a function, and we do not know how it runs that."""
-    return eqn.primitive.name not in _UNDERSTOOD and any(True for _ in _code_in(eqn))
+    return operation_name(eqn) not in _UNDERSTOOD and any(True for _ in _code_in(eqn))
 
 
 def _code_in(eqn: JaxprEqn) -> Iterator[object]:

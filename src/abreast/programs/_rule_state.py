@@ -31,6 +31,7 @@ _CONSTANTS = (
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType),
     *(Primitive, jax.Ref, jax.core.AbstractValue, jax.numpy.ufunc, jax.P, jax.Device),
     *(jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh, logging.Logger),
+    type(jax.enable_x64),  # a setting, which some of JAX's rules change while they run
 )
 _READ_BY_STATIC_KEY = tuple, list, dict, set, frozenset, types.MethodType
 

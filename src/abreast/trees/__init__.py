@@ -39,6 +39,7 @@ from abreast.trees._leaves import (
 )
 from abreast.trees._modules import (
     AROUND_TRACES,
+    NAMES_LAYERS_IN_TURN,
     NodeRules,
     Opened,
     is_module,

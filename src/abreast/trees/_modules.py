@@ -14,9 +14,15 @@ from abreast.trees._types import PyTree
 # Loaded when a type from the framework is first seen, so that importing abreast imports none.
 _ADAPTERS = {"equinox": "abreast.interop.equinox", "flax": "abreast.interop.flax"}
 # These must be told of `Members` and of maps, whatever the members are.
-_HOSTS = {"flax.nnx": "abreast.interop.flax", "haiku": "abreast.interop._haiku_hooks"}
+_HOSTS = {
+    "flax.nnx": "abreast.interop.flax",
+    "flax.linen": "abreast.interop._linen_hooks",
+    "haiku": "abreast.interop._haiku_hooks",
+}
 # Contexts that an adapter needs around the trace of every mapped function.
 AROUND_TRACES: list[Callable[[], contextlib.AbstractContextManager[object]]] = []
+# Each says whether we are inside a framework that names new layers at each call of a function.
+NAMES_LAYERS_IN_TURN: list[Callable[[], bool]] = []
 
 
 class Opened:

@@ -182,7 +182,17 @@ MODELS = {
     ),
     "solver": (
         lambda key, x: jax.random.normal(key, (4, 4)),
-        lambda m, x, key: jnp.linalg.solve(m, x[0, 0]) + jnp.linalg.slogdet(m)[1],
+        lambda m, x, key: (
+            jnp.linalg.solve(m, x[0, 0]) + jnp.linalg.slogdet(m)[1] + jnp.linalg.pinv(m)
+        ),
+    ),
+    "search": (
+        lambda key, x: jax.random.normal(key, (4,)),
+        lambda m, x, key: (
+            jax.vmap(jnp.interp, (0, None, None))(x, jnp.sort(m), m)
+            + jnp.unique(jnp.frexp(m)[0], size=4)
+            + jax.random.choice(key, m, p=jax.nn.softmax(m))
+        ),
     ),
     "rollout": (
         lambda key, x: jax.random.normal(key, (4,)),

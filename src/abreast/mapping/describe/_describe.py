@@ -1,8 +1,9 @@
 """From a function and its arguments to a `Job`, and from the job's results back to a tree."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -21,7 +22,15 @@ from abreast.mapping.describe._merging import merge_alike
 from abreast.mapping.describe._unusual_arguments import rebuilder
 from abreast.programs import needs_member_order, own_outputs, shape_of
 from abreast.support import is_symbolic
-from abreast.trees import BaseMembers, Kind, PyTree, first_difference, from_kinds
+from abreast.trees import (
+    BaseMembers,
+    Kind,
+    PyTree,
+    first_difference,
+    from_kinds,
+    signature,
+    static_key,
+)
 
 # From the results of the job to a part of the caller's.
 _Builder = Callable[[Sequence[jax.Array]], PyTree]
@@ -74,7 +83,17 @@ def _ran_members(call: Call, size: int) -> list[TracedKind]:
     for member in range(size):
         with naming(f"member {member}"):
             kinds.append(run_member(call, member))
+    unmapped = [i for part in kinds[0].returned if part.axis is None for i in part.values]
+    for kind, i in itertools.product(kinds[1:], cast(list[int], unmapped)):
+        if i < len(kind.inputs) and _may_be_equal(kinds[0].inputs[i].array, kind.inputs[i].array):
+            kind.inputs[i] = kinds[0].inputs[i]
     return merge_alike(kinds)
+
+
+def _may_be_equal(one: jax.Array, other: jax.Array) -> bool:
+    if isinstance(one, jax.core.Tracer):  # as under `grad`
+        return signature(one) == signature(other)
+    return static_key(one) == static_key(other)
 
 
 class _Assembly:

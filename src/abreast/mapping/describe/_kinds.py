@@ -112,6 +112,10 @@ def run_member(call: Call, member: int) -> TracedKind:
     """Runs it on its values. What is left for the job is a program that hands on its results."""
     flat = _KindCall(call, (member,))
     outputs = list(map(jnp.asarray, flat(*(item.only_row() for item in flat.inputs))))
+    if flat.lost_counts and member == 0:
+        # Only a trace shows whether the draws were used. Code for values may not have one.
+        with contextlib.suppress(jax.errors.JAXTypeError):
+            trace_kind(call, (member,), None)
     program, _ = trace(lambda *arrays: arrays, outputs)
     return TracedKind((member,), program, list(map(Input, outputs)), *flat.result, True)
 

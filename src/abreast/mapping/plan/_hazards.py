@@ -18,6 +18,7 @@ from abreast.programs import (
     is_opaque,
     members_part_ways,
     only_calls,
+    operation_name,
     own_outputs,
     own_results,
     type_of,
@@ -106,7 +107,7 @@ def _is_harmless_inside(eqn: JaxprEqn) -> bool:
 
 
 def _unknown_primitive(eqn: JaxprEqn, own: list[bool]) -> Hazard | None:
-    name = eqn.primitive.name
+    name = operation_name(eqn)
     if is_opaque(eqn):
         return Hazard(f"{name} holds a program or function that is not known to batch as it loops")
     if any(own) and not (only_calls(eqn) or has_batching_rule(eqn)):
