@@ -2,7 +2,7 @@
 
 The protocol is that of Lakshminarayanan, Pritzel and Blundell, "Simple and Scalable Predictive
 Uncertainty Estimation using Deep Ensembles" (2017): random 90/10 splits, and networks with one
-hidden layer that predict a mean and a variance.
+hidden layer that predict a mean and a variance. It needs the `pandas` extra.
 """
 
 import argparse
