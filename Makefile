@@ -4,17 +4,22 @@ VENV ?= .venv
 PYTEST = $(VENV)/bin/python -m pytest -q -n 2 --dist worksteal
 NUMERICAL_CORE = tests/programs/passes tests/mapping/test_maps.py tests/mapping/test_multihead.py \
 	tests/nn/layers/test_layers.py tests/release/test_seeded.py tests/programs/test_jax_versions.py
+RELIES_ON_PACKAGES = interop or checkpoint or storage or models or passes or test_seeded
 
-.PHONY: demo test test-quick test-core test-oldest test-optimized fuzz coverage lint bench clean
+.PHONY: demo test test-quick test-extended test-core test-oldest test-optimized fuzz coverage lint \
+	bench clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python -m abreast.demo
 
 test: $(VENV)/ready
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "not extended" $(ARGS)
 
 test-quick: $(VENV)/ready
-	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow" $(ARGS)
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not extended" $(ARGS)
+
+test-extended: $(VENV)/ready
+	$(PYTEST) -m extended $(ARGS)
 
 test-core: $(VENV)/ready
 	$(PYTEST) $(NUMERICAL_CORE) $(ARGS)
@@ -22,10 +27,9 @@ test-core: $(VENV)/ready
 test-optimized: $(VENV)/ready
 	ABREAST_TEST_OPTIMIZED=1 $(PYTEST) $(NUMERICAL_CORE) $(ARGS)
 
-# Leaves out slow tests that only repeat what others show of the packages we depend on.
-test-oldest:
-	$(MAKE) test VENV=.venv-oldest PINS="$$(.ci/minimum-versions)" \
-		ARGS="-k 'not (snippets_run or test_examples_learn or test_ppo or test_two_processes)' $(ARGS)"
+test-oldest: VENV = .venv-oldest
+test-oldest: .venv-oldest/ready
+	$(PYTEST) -k "fuzz or (not extended and (not slow or $(RELIES_ON_PACKAGES)))" $(ARGS)
 
 fuzz: $(VENV)/ready
 	$(VENV)/bin/python -m tests.fuzz.run $(ARGS)
@@ -49,7 +53,8 @@ clean:
 	.venv-demo/bin/python -m pip install --quiet --editable ".[demo]"
 	touch $@
 
-$(VENV)/ready: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet --editable ".[dev]" $(PINS)
+.venv-oldest/ready: PINS = $$(.ci/minimum-versions)
+$(sort $(VENV)/ready .venv-oldest/ready): pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[dev]" $(PINS)
 	touch $@

@@ -22,14 +22,14 @@ def run(*arguments, cwd=ROOT):
     return done.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_demo(tmp_path):
     output = run("-m", "abreast.demo", cwd=tmp_path)
     assert float(re.search(r"ensemble +([\d.]+)%", output)[1]) >= 97
     assert (tmp_path / "learning_curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_ppo_resumes_as_if_never_paused(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
 
@@ -48,7 +48,7 @@ def test_ppo_resumes_as_if_never_paused(tmp_path, monkeypatch):
     assert best(early) < best(resumed) > 100  # a random policy lasts about 22 steps
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_deep_ensembles_reach_the_noise_floor(tmp_path):
     generator = np.random.default_rng(0)
     x = generator.standard_normal((400, 3))
@@ -90,7 +90,7 @@ def test_a_long_row_is_named(tmp_path):
         read_table(tmp_path / "t")
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("command", "label", "low", "high"),
     [

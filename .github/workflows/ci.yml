@@ -22,6 +22,7 @@ jobs:
           - { name: JAX 0.11, python: "3.12", command: make test-core PINS="jax==0.11.2" }
           - { name: Lint, python: "3.12", command: make lint }
           - { name: Newest JAX, python: "3.12", command: make test }
+          - { name: Extended, python: "3.12", command: make test-extended }
           - { name: Optimized, python: "3.12", command: make test-optimized }
           - { name: Install, python: "3.12", command: .ci/check-install }
     steps:

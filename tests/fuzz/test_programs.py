@@ -18,7 +18,7 @@ WITNESSES = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("seed", range(20))
 def test_a_random_program_equals_its_loop(seed):
     trial = Trial.of(seed)
@@ -26,7 +26,7 @@ def test_a_random_program_equals_its_loop(seed):
     assert check(trial) in ("same", "over budget")
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("name", HAZARD_CHECKS)
 def test_the_removal_of_a_hazard_check_is_caught(name):
     trial = Trial.of(WITNESSES[name])

@@ -42,7 +42,7 @@ def convolutions(draw):
 
 
 @pytest.mark.slow
-@settings(max_examples=40)
+@settings(max_examples=2 * settings().max_examples)
 @given(convolutions(), st.sampled_from([(0, 0), (None, 0), (0, None)]), st.sampled_from([1, 3]))
 def test_any_convolution_equals_the_loop(case, in_axes, chunk):
     convolve, *shapes = case

@@ -66,7 +66,7 @@ def test_each_format_resumes_and_then_resumes_again_in_the_latest(name, tmp_path
     assert seen == [3, 4, 5]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_ctrl_c_saves_in_the_middle_of_an_epoch(tmp_path):
     # With conftest's compiler settings, since the member with a rate of 3 amplifies rounding.
     module = "tests.training.checkpoint.test_resuming"
@@ -151,7 +151,7 @@ def unbroken():
     return final_losses(start_example("--processes", 1))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_kills_at_random_moments_change_nothing(tmp_path, unbroken):
     generator, arguments = np.random.default_rng(0), ("--processes", 1, "--checkpoint", tmp_path)
     for _ in range(3):
@@ -163,7 +163,7 @@ def test_kills_at_random_moments_change_nothing(tmp_path, unbroken):
     assert_close(final_losses(start_example(*arguments)), unbroken, 1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_two_processes_equal_one_even_if_one_dies(tmp_path, unbroken):
     with start_example("--checkpoint", tmp_path) as launcher:
         wait_for_epochs(launcher, 4)
