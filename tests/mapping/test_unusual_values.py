@@ -105,3 +105,9 @@ def test_a_layer_exports_with_a_symbolic_batch(layer):
 def test_members_export_with_a_symbolic_batch():
     members = ab.Members.create(lambda key: nn.Dense(2).init(normal(0, 2, 4), key), keys(3))
     check_export(members, 4)
+
+
+@pytest.mark.parametrize("split", [ab.unstack, ab.Members.from_stacked])
+def test_a_symbolic_number_of_members_cannot_be_split(split):
+    with pytest.raises(ValueError, match=r"`tree` has a symbolic number of members \(batch\)"):
+        check_export(lambda x: split({"w": x})[0], 4)

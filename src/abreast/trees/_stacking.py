@@ -6,6 +6,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
+from abreast.support import is_symbolic
 from abreast.trees._arrays import stack_arrays, take_row
 from abreast.trees._leaves import describe, is_array, is_number, signature
 from abreast.trees._structure import Structure, first_difference, flatten
@@ -70,7 +71,12 @@ def flatten_stacked(tree: PyTree) -> tuple[Structure, list[jax.Array], int]:
                 f"Every array in `tree` needs the members on axis 0, but tree{path} is "
                 f"{describe(array)} and tree{structure.paths[0]} is {describe(arrays[0])}."
             )
-    return structure, arrays, arrays[0].shape[0]
+    if is_symbolic(size := arrays[0].shape[0]):
+        raise ValueError(
+            f"`tree` has a symbolic number of members ({size}), so they cannot be listed. Export "
+            "with a fixed size on axis 0, or give the stacked tree to ab.map."
+        )
+    return structure, arrays, size
 
 
 def listed(argument: str, items: Iterable[T]) -> list[T]:
