@@ -1,5 +1,6 @@
 """From process start to a trained ensemble, beside other libraries."""
 
+import compileall
 import importlib.util
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 from sklearn.datasets import load_digits
 
+import abreast
 from benchmarks.contenders import BATCH, CHANNELS, EPOCHS, HIDDEN, MEMBERS
 from benchmarks.networks import random_arrays
 from benchmarks.timing import check, race, show
@@ -44,6 +46,8 @@ def matmul_rate():
 
 
 def main():
+    # pip did this for the other libraries, but does not for an editable install.
+    compileall.compile_dir(abreast.__path__[0], quiet=1)
     images, labels = load_digits(return_X_y=True)
     train, test = np.split(np.random.default_rng(0).permutation(len(labels)), [EXAMPLES])
     images, rate = (images / 16).astype(np.float32).reshape(-1, 8, 8, 1), matmul_rate()
