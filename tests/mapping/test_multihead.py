@@ -58,7 +58,7 @@ def test_equals_a_double_loop(more_flags, out_flags, sizes, parallel, use_python
     assert_close(ab.chunked_multihead_map(mixing, *settings, cotangent)(*args), expected, 1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("parallel", [1, 2, 7])
 def test_second_derivatives(parallel):
     flags = (True, False), (False, True), (True, False), (False, True)

@@ -72,7 +72,7 @@ def test_modules_are_called_and_transforms_compose():
     assert ab.route(nets, np.zeros(0, int), x[0, :0]).shape == (0, 2)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_second_derivatives():
     with jax.enable_x64():
         experts = ab.Members([{"w": np.asarray(normal(i, 3, 2), float)} for i in range(2)])

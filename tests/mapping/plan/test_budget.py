@@ -60,7 +60,7 @@ def test_a_shared_bfloat16_gradient_is_summed_wide(how):
     assert (gradient.dtype, gradient.item()) == (jnp.bfloat16, 4096)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("how", [{"chunk": 3}, {"memory": "1MiB"}, {"strategy": "scan"}])
 def test_derivatives_with_closed_over_weights_integers_masks_and_keys(how):
     ids, mask, some = jnp.arange(7) % 3, jnp.arange(7) % 2 == 0, keys(7)

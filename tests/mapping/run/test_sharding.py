@@ -87,7 +87,7 @@ def test_members_are_created_and_stay_on_their_own_devices():
     assert rows_on_a_device(members) == rows_on_a_device(run.members) == {2}
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @MESHES
 def test_fit_equals_one_device(shape, kind):
     items = [network(i, width) for i, width in enumerate([4, 2, 4, 4, 4, 4])]
