@@ -13,7 +13,7 @@ FILES = sorted(SOURCE.rglob("*.py"))
 ARCHITECTURE = (ROOT / "docs" / "architecture.md").read_text()
 # Each folder imports only from those before it.
 ORDER = [
-    *("support", "trees", "programs", "programs/passes"),
+    *("support", "trees", "programs", "programs/passes", "programs/packs"),
     *("mapping/describe", "mapping/plan", "mapping/run", "mapping", "storage"),
     *("training/driver", "training/data", "training/learning", "training/checkpoint", "training"),
     *("nn/core", "nn/transforms", "nn/combinators", "nn/layers", "nn/many", "nn"),

@@ -11,8 +11,9 @@ from abreast.programs._dependence import only_calls, own_outputs
 from abreast.programs._jaxprs import Atom, shape_of, type_of
 from abreast.support import guessed
 
+FLOPS_A_SECOND, BYTES_A_SECOND = 6e10, 4e10  # on one core of a CPU
 # Operations whose results XLA folds into their consumers instead of storing them.
-_VIEWS = frozenset(
+VIEWS = frozenset(
     {"broadcast_in_dim", "reshape", "squeeze", "iota", "stop_gradient", "copy", "transpose"}
 )
 
@@ -67,7 +68,8 @@ def _count(found: Profile, eqn: JaxprEqn, own: list[bool], repeats: int) -> None
     found.loops += eqn.primitive in (primitives.scan_p, primitives.while_p)
     if only_calls(eqn):
         return
-    flops = repeats * _flops(eqn)
+    terms = product_shape(eqn)
+    flops = 0 if terms is None else repeats * 2 * math.prod(terms)
     if not any(own):
         found.shared_flops += flops
         return
@@ -80,7 +82,7 @@ def _count(found: Profile, eqn: JaxprEqn, own: list[bool], repeats: int) -> None
             found.widest_merged = max(found.widest_merged, size_in_bytes(eqn.outvars[0]))
         if eqn.primitive is not primitives.dot_general_p:
             found.convolution_flops += flops
-    if eqn.primitive.name not in _VIEWS:
+    if eqn.primitive.name not in VIEWS:
         size = sum(map(size_in_bytes, eqn.outvars))
         found.value_bytes += repeats * size
         found.step_bytes += size
@@ -88,13 +90,14 @@ def _count(found: Profile, eqn: JaxprEqn, own: list[bool], repeats: int) -> None
         found.product_bytes += repeats * size if flops else 0
 
 
-def _flops(eqn: JaxprEqn) -> int:
+def product_shape(eqn: JaxprEqn) -> tuple[int, ...] | None:
+    """For a product or a convolution, the axes of its result and those that it sums over."""
     if eqn.primitive is primitives.dot_general_p:
         (contracted, _), _ = eqn.params["dimension_numbers"]
-        terms = math.prod(guessed(shape_of(eqn.invars[0])[axis] for axis in contracted))
+        terms = [shape_of(eqn.invars[0])[axis] for axis in contracted]
     elif "window_strides" in eqn.params and "feature_group_count" in eqn.params:
-        kernel = guessed(shape_of(eqn.invars[1]))
-        terms = math.prod(kernel[axis] for axis in eqn.params["dimension_numbers"].rhs_spec[1:])
+        kernel = shape_of(eqn.invars[1])
+        terms = [kernel[axis] for axis in eqn.params["dimension_numbers"].rhs_spec[1:]]
     else:
-        return 0
-    return 2 * terms * math.prod(guessed(shape_of(eqn.outvars[0])))
+        return None
+    return tuple(guessed([*shape_of(eqn.outvars[0]), *terms]))

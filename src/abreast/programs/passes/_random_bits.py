@@ -49,6 +49,22 @@ def is_plain_threefry(eqn: JaxprEqn) -> bool:
     )
 
 
+def draws_by_position(eqn: JaxprEqn) -> bool:
+    """Whether `bits_at` gives the draws of this `random_bits`."""
+    with eqn.ctx.manager:
+        return bool(jax.threefry_partitionable.value) and is_plain_threefry(eqn)
+
+
+def bits_at(keys: jax.Array, positions: jax.Array, width: int) -> jax.Array:
+    """Shape `(*keys.shape, *positions.shape)`: what each key draws at those flat positions."""
+
+    def draw(data: jax.Array, positions: jax.Array) -> jax.Array:
+        data = data.reshape(*keys.shape, *[1] * (positions.ndim - 1), 2)
+        return _threefry.bits_at(data, positions.astype("uint32"), width)
+
+    return _unfused(draw, keys, positions)
+
+
 def _bits(keys: jax.Array, *, shape: tuple[int, ...], bit_width: int, **_: object) -> jax.Array:
     draw = functools.partial(_threefry.bits, count=math.prod(shape), width=bit_width)
     return _unfused(draw, keys).reshape((*keys.shape, *shape))

@@ -38,14 +38,19 @@ def bits(key: jax.Array, count: int, width: int) -> jax.Array:
     """Shape `(..., count)`, of unsigned integers with `width` bits."""
     dtype, position = np.dtype(f"uint{width}"), lax.iota(np.uint32, count)
     if jax.threefry_partitionable.value:
-        high, low = _encrypt(key, jnp.zeros_like(position), position)
-        return _joined(high, low) if width == 64 else (high ^ low).astype(dtype)
+        return bits_at(key, position, width)
     if width == 64:
         return _joined(*_encrypt(key, position, position + count))
     per_word = 32 // width
     words = _words(key, (count + per_word - 1) // per_word)
     pieces = lax.bitcast_convert_type(words, dtype)
     return pieces.reshape(*key.shape[:-1], words.shape[-1] * per_word)[..., :count]
+
+
+def bits_at(key: jax.Array, position: jax.Array, width: int) -> jax.Array:
+    """Those of the partitionable stream, where a draw depends only on its key and position."""
+    high, low = _encrypt(key, jnp.zeros_like(position), position)
+    return _joined(high, low) if width == 64 else (high ^ low).astype(f"uint{width}")
 
 
 def words_on_host(keys: np.ndarray, count: int) -> np.ndarray:

@@ -1,0 +1,220 @@
+"""Sorting kinds that could be packed into size classes, by predicted cost.
+
+Padding wastes work at every call, and each class costs a compile. Bounds come from a fixed ladder,
+so that a later run over the same space finds the same programs.
+"""
+
+import collections
+import functools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from jax.extend.core import primitives
+
+from abreast.programs._costs import BYTES_A_SECOND, FLOPS_A_SECOND, VIEWS, product_shape
+from abreast.programs._jaxprs import shape_of, type_of
+from abreast.programs.packs._apart import why_apart
+from abreast.programs.packs._outline import Outline
+from abreast.programs.packs._padding import Bounds, Shape, Sizes, bounds_among, is_ragged
+from abreast.programs.packs._sketch import Sketch
+from abreast.trees import positions_of_equals
+
+_COMPILE_SECONDS, _COMPILE_SECONDS_AN_EQUATION = 0.1, 0.003
+_ACCELERATOR_SPEED = 200  # times that of a core; a guess, not a measurement
+_MASKS = 0.1  # the share that they add to a padded program
+_MANY_KINDS = 24  # more of them bring no more classes, so that compile time stays flat
+# The rungs in each doubling of a size, and the compiles that a class costs: one with finer bounds
+# is less likely to serve a later run.
+_LADDERS = {1: 1.0, 2: 1.4, 4: 1.6}
+
+_Kinds = tuple[int, ...]
+
+
+class Candidate(NamedTuple):
+    """A kind that might be packed.
+
+    Attributes:
+        sketches: all that a member runs.
+        repeats: how often it runs each.
+        members: how many it has.
+        first: the index of the first of those.
+        key: whatever else the kinds of a pack must have in common.
+    """
+
+    sketches: Sequence[Sketch]
+    repeats: Sequence[float]
+    members: int
+    first: int
+    key: Hashable = None
+
+    @property
+    def outlines(self) -> list[Outline]:
+        return [sketch.outline for sketch in self.sketches]
+
+
+class SizeClass(NamedTuple):
+    """The positions of some candidates, and the padded length of each of their axes."""
+
+    kinds: _Kinds
+    bounds: Bounds
+
+
+def sort_into_packs(
+    candidates: Sequence[Candidate], backend: str, is_tight: bool, copies: float = 0
+) -> tuple[list[SizeClass], str]:
+    """The cheapest packs found, in order, and what keeps them apart if there are several.
+
+    Args:
+        candidates: the kinds.
+        backend: where they run.
+        is_tight: whether to pad only to the largest member, which no later run would share.
+        copies: how often their inputs are copied into padded arrays.
+    """
+    keys = ((each.key, *(sketch.key for sketch in each.sketches)) for each in candidates)
+    families, packs = positions_of_equals(keys), []
+    speed = 1 if backend == "cpu" else _ACCELERATOR_SPEED
+    for family in families:
+        classes = [SizeClass((0,), {})]
+        if len(family) > 1:
+            costs = _Costs([candidates[kind] for kind in family], speed, is_tight, copies)
+            classes = list(costs.classes(tuple(range(len(family)))))
+        packs += [SizeClass(tuple(family[i] for i in kinds), bounds) for kinds, bounds in classes]
+    apart = "padding would cost more than compiling" if len(packs) > 1 else ""
+    if len(families) > 1:
+        one, other = candidates[families[1][0]], candidates[0]
+        causes = filter(None, map(why_apart, one.outlines, other.outlines))
+        cause = next(causes, "it reads or returns other arrays")
+        apart = f"member {one.first} is unlike member {other.first}, since {cause}"
+    return sorted(packs, key=lambda pack: pack.kinds), apart
+
+
+class _Work:
+    """The seconds that one member takes in all, as a sum over shapes."""
+
+    def __init__(self, candidate: Candidate) -> None:
+        self.by_shape: dict[Shape, float] = collections.defaultdict(float)
+        self.elementwise_seconds = self.equations = 0.0
+        self.operations: collections.Counter[object] = collections.Counter()
+        for outline, repeats in zip(candidate.outlines, candidate.repeats, strict=True):
+            self._add(outline, repeats, (), 3 if outline.is_differentiated else 1)
+        self.seconds = self.padded({})
+
+    def padded(self, bounds: dict[int, int]) -> float:
+        return sum(
+            weight * math.prod(bounds.get(size, size) for size in shape)
+            for shape, weight in self.by_shape.items()
+        )
+
+    def _add(self, outline: Outline, repeats: float, loops: Shape, passes: int) -> None:
+        elementwise = [node.step for node in outline.nodes.values() if node.step]
+        for step in (*outline.steps, *elementwise):
+            eqn, weight = step.eqn, repeats * passes
+            self.equations += passes
+            lengths = [eqn.params["length"]] if eqn.primitive is primitives.scan_p else []
+            for inner in step.inner:
+                self._add(inner, repeats, (*loops, *lengths), passes)
+            if terms := product_shape(eqn):
+                self.by_shape[*loops, *terms] += 2 * weight / FLOPS_A_SECOND
+            for var in () if step.inner or eqn.primitive.name in VIEWS else eqn.outvars:
+                seconds = weight * type_of(var).dtype.itemsize / BYTES_A_SECOND
+                self.by_shape[*loops, *shape_of(var)] += seconds
+                if step.key is None and shape_of(var):
+                    self.elementwise_seconds += seconds * math.prod((*loops, *shape_of(var)))
+                    self.operations[eqn.primitive] += 1
+
+
+class _Costs:
+    def __init__(
+        self, family: Sequence[Candidate], speed: float, is_tight: bool, copies: float
+    ) -> None:
+        self._family, self._speed, self._copies = family, speed, copies
+        self._works = list(map(_Work, family))
+        sizes = [[size for o in each.outlines for size in o.sizes()] for each in family]
+        axes = dict.fromkeys(filter(is_ragged, zip(*sizes, strict=True)))
+        # Sizes such as a width and four times that width keep their ratio when padded.
+        self._factors = {axis: math.gcd(*axis) for axis in axes}
+        self._bases = list(dict.fromkeys(self._base(axis) for axis in axes))
+        self._ladders = {0: 1.0} if is_tight else _LADDERS
+        # Sizes stand for axes in the kind that has the fewest that are equal by chance.
+        self._model = max(range(len(family)), key=lambda kind: len(set(sizes[kind])))
+        equations = self._works[self._model].equations
+        self._compile = _COMPILE_SECONDS * len(family[0].outlines)
+        self._compile += _COMPILE_SECONDS_AN_EQUATION * equations
+        self._compile *= max(1, len(family) / _MANY_KINDS)
+        self._packed = functools.cache(self._cheapest_pack)
+
+    def classes(self, kinds: _Kinds) -> Iterator[SizeClass]:
+        if len(kinds) == 1:
+            yield SizeClass(kinds, {})
+            return
+        whole, bounds = self._packed(kinds)
+        parts = min(self._partitions(kinds), key=lambda parts: sum(map(self._seconds, parts)))
+        if sum(map(self._seconds, parts)) < whole:
+            for part in parts:
+                yield from self.classes(part)
+        else:
+            yield SizeClass(kinds, bounds_among(bounds, kinds))
+
+    def _base(self, axis: Sizes) -> Sizes:
+        return tuple(size // self._factors[axis] for size in axis)
+
+    def _partitions(self, kinds: _Kinds) -> Iterator[list[_Kinds]]:
+        yield [(kind,) for kind in kinds]
+        for base in self._bases:
+            rungs = {kind: _rung(base[kind], max(_LADDERS)) for kind in kinds}
+            for limit in sorted(set(rungs.values()))[:-1]:
+                small = tuple(kind for kind in kinds if rungs[kind] <= limit)
+                yield [small, tuple(kind for kind in kinds if rungs[kind] > limit)]
+        if len(forms := self._forms(kinds)) > 1:
+            yield forms
+
+    def _forms(self, kinds: _Kinds) -> list[_Kinds]:
+        """Those that have the same elementwise work."""
+        keys = (tuple(outline.form for outline in self._family[kind].outlines) for kind in kinds)
+        return [tuple(kinds[i] for i in form) for form in positions_of_equals(keys)]
+
+    def _seconds(self, kinds: _Kinds) -> float:
+        if len(kinds) > 1:
+            return self._packed(kinds)[0]
+        work = self._works[kinds[0]].seconds * self._family[kinds[0]].members
+        return self._compile + work / self._speed
+
+    def _cheapest_pack(self, kinds: _Kinds) -> tuple[float, Bounds]:
+        model, options = self._works[self._model], []
+        members = sum(self._family[kind].members for kind in kinds)
+        other_forms = model.elementwise_seconds / max(model.seconds, 1e-30) * self._spare(kinds)
+        for rungs, compiles in self._ladders.items():
+            bounds = {axis: self._bound(axis, kinds, rungs) for axis in self._factors}
+            by_size = {axis[self._model]: bound for axis, bound in bounds.items()}
+            is_padded = any(is_ragged(tuple(axis[k] for k in kinds)) for axis in bounds)
+            seconds = model.padded(by_size) * (1 + _MASKS * is_padded + other_forms)
+            seconds += self._copies * self._input_bytes(by_size) / BYTES_A_SECOND
+            options.append((compiles * self._compile + members * seconds / self._speed, bounds))
+        return min(options, key=lambda option: option[0])
+
+    def _bound(self, axis: Sizes, kinds: _Kinds, rungs: int) -> int:
+        sizes, factor = tuple(axis[kind] for kind in kinds), self._factors[axis]
+        return factor * _rung(max(sizes) // factor, rungs) if is_ragged(sizes) else sizes[0]
+
+    def _spare(self, kinds: _Kinds) -> float:
+        """The elementwise work of others' that a member does too, as a share of its own."""
+        counts = [self._works[form[0]].operations for form in self._forms(kinds)]
+        own = sum(count.total() for count in counts) / len(counts)
+        together = functools.reduce(collections.Counter.__or__, counts).total()
+        return max(together - own, len(counts) - 1) / max(own, 1)
+
+    def _input_bytes(self, by_size: dict[int, int]) -> int:
+        """Of the inputs that differ in size."""
+        inputs = self._family[self._model].outlines[0].program.invars
+        return sum(
+            type_of(var).dtype.itemsize * math.prod(by_size.get(n, n) for n in shape_of(var))
+            for var in inputs
+            if not by_size.keys().isdisjoint(shape_of(var))
+        )
+
+
+def _rung(size: int, rungs: int) -> int:
+    """The next size up on a ladder with that many rungs in each doubling; with none, itself."""
+    step = max(1, 2 ** math.floor(math.log2(max(size, 1))) // rungs) if rungs else 1
+    return -(-size // step) * step

@@ -1,0 +1,52 @@
+"""Packs as other folders use them: a traced function for each kind, run as one."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import jax
+
+from abreast.programs._tracing import Staged
+from abreast.programs.packs._merging import packing_key, run_traced
+from abreast.programs.packs._outline import Outline
+from abreast.programs.packs._padding import Bounds, Padding
+from abreast.trees import PyTree
+
+
+class Sketch(NamedTuple):
+    """A function as one kind runs it."""
+
+    staged: Staged
+    outline: Outline
+
+    @classmethod
+    def of(cls, staged: Staged, is_differentiated: bool = False) -> "Sketch":
+        return cls(staged, Outline(staged.program, is_differentiated))
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for those that can be packed."""
+        return jax.tree.structure(self.staged.result), packing_key(*self)
+
+
+def run_sketches(
+    sketches: Sequence[Sketch], kind: jax.Array, bounds: Bounds, derivatives: float, *args: PyTree
+) -> PyTree:
+    """The padded results of `sketches[kind]` for padded `args`, inside a trace.
+
+    Args:
+        sketches: the function of each kind.
+        kind: the running member's position among them.
+        bounds: the padded length of axes; by default, the largest kind's.
+        derivatives: how many may be taken of the results.
+        *args: the function's.
+    """
+    padding = Padding(kind, tuple(range(len(sketches))), bounds, derivatives > 0, derivatives)
+    programs, outlines = zip(*sketches, strict=True)
+    results = run_traced(programs, padding, jax.tree.leaves(args), None, outlines)
+    return sketches[0].staged.rebuild(results)
+
+
+def can_pack_now() -> bool:
+    """JAX's checks for NaN would find some in the padding, and a loop over values needs no pack."""
+    is_checked = jax.debug_nans.value or jax.debug_infs.value
+    return not (is_checked or jax.config.values["jax_disable_jit"])
