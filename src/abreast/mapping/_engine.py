@@ -1,5 +1,6 @@
 """The mapping engine: every map describes itself as a `Job`, and is planned and run here."""
 
+import contextlib
 import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -9,10 +10,19 @@ import jax
 from abreast.mapping._explain import is_explaining, record
 from abreast.mapping._job import Job
 from abreast.mapping._options import Options
-from abreast.mapping.describe import Call, RefColumn, describe_map
-from abreast.mapping.plan import Plan, current_backend, hold_to_budget, plan_job, summarize
+from abreast.mapping.describe import Call, RefColumn, describe_map, pack_job
+from abreast.mapping.plan import (
+    OverBudget,
+    Plan,
+    Schedule,
+    current_backend,
+    hold_to_budget,
+    plan_job,
+    summarize,
+)
 from abreast.mapping.run import run_job, tracing_for
 from abreast.programs import Fingerprint, cached_for
+from abreast.programs.packs import can_pack_now
 from abreast.support import is_symbolic
 from abreast.trees import NAMES_LAYERS_IN_TURN, BaseMembers, PyTree, load_adapters, member_devices
 
@@ -117,6 +127,8 @@ def _with_doubt(plan: Plan, job: Job) -> Plan:
 
 
 def prepare(job: Job, options: Options, compilation: Compilation = Compilation()) -> Prepared:
+    if options.pack and not can_pack_now():
+        options = dataclasses.replace(options, pack=False)
     settings = options, compilation.backend or current_backend(), compilation
     key = job.outline, *settings
     return cached_for(job.programs, key, lambda same: _prepare(job.with_programs(same), *settings))
@@ -124,14 +136,34 @@ def prepare(job: Job, options: Options, compilation: Compilation = Compilation()
 
 def _prepare(job: Job, options: Options, backend: str, compilation: Compilation) -> Prepared:
     is_spread = member_devices(options.mesh) > 1 and all(task.members != 0 for task in job.tasks)
-    job = job._replace(mesh=options.mesh if is_spread else None)
-    schedules = hold_to_budget(job, plan_job(job, options, backend), options, backend, run_job)
+    kinds, job = len(job.tasks), job._replace(mesh=options.mesh if is_spread else None)
+    job, schedules, apart = _planned(job, options, backend)
 
     def abreast_map(*sources: jax.Array) -> list[jax.Array]:
         return run_job(job, schedules, backend, *sources)
 
-    plan = dataclasses.replace(summarize(schedules), members=sum(t.members for t in job.tasks))
+    members = sum(task.members for task in job.tasks)
+    plan = dataclasses.replace(summarize(schedules), members=members, kinds=kinds, apart=apart)
     settings: dict[str, Any] = {"compiler_options": dict(compilation.options) or None}
     if compilation.sharding is not None:
         settings["out_shardings"] = compilation.sharding
     return plan, jax.jit(abreast_map, donate_argnums=tuple(range(compilation.donated)), **settings)
+
+
+def _planned(job: Job, options: Options, backend: str) -> tuple[Job, tuple[Schedule, ...], str]:
+    """The job as it will run, its schedules, and what keeps its tasks apart."""
+
+    def schedules(job: Job) -> tuple[Schedule, ...]:
+        return hold_to_budget(job, plan_job(job, options, backend), options, backend, run_job)
+
+    if len(job.tasks) == 1 or job.axis_name is not None:
+        return job, schedules(job), ""
+    if not options.pack:
+        return job, schedules(job), "packing is off"
+    with tracing_for(job.mesh):
+        packed, apart = pack_job(job, options.differentiable, backend)
+    if len(packed.tasks) == len(job.tasks):
+        return job, schedules(job), apart
+    with contextlib.suppress(OverBudget):
+        return packed, schedules(packed), apart
+    return job, schedules(job), "padded copies would not fit `memory`"

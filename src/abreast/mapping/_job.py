@@ -3,8 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Hashable, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
+import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr
 from jax.sharding import Mesh
@@ -29,14 +30,34 @@ class Feed(NamedTuple):
     rows: tuple[int, ...] | None = None
 
 
+class Joined(NamedTuple):
+    """An input of a pack: for each kind a feed with that many rows, all padded to `shape`."""
+
+    parts: tuple[Feed, ...]
+    counts: tuple[int, ...]
+    shape: tuple[int, ...]
+    axes: tuple[int] = (0,)
+
+
+class Table(NamedTuple):
+    """An input of a pack that tells its kinds apart."""
+
+    values: np.ndarray
+    axes: tuple[int | None]
+
+
+AnyFeed = Feed | Joined | Table
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Task:
-    """One kind of member: one program, run over a grid of one or two mapped axes."""
+    """One kind of member, or a pack: one program, run over a grid of one or two mapped axes."""
 
     program: Jaxpr
     sizes: tuple[int, ...]
-    feeds: tuple[Feed, ...]
+    feeds: tuple[AnyFeed, ...]
     reductions: tuple[tuple[Reduction, ...], ...]  # for each output, along each mapped axis
+    first_member: int = 0
 
     @property
     def members(self) -> int:
@@ -48,11 +69,16 @@ class Task:
 
 
 class Piece(NamedTuple):
-    """One task's share of a result, and the members that its rows belong to."""
+    """One task's share of a result, and the members that its rows belong to.
+
+    Attributes:
+        corner: of a pack's output, the first row and the shape to take; None takes all.
+    """
 
     task: int
     output: int
     members: tuple[int, ...] | None = None
+    corner: tuple[int, tuple[int, ...]] | None = None
 
 
 class Result(NamedTuple):
@@ -76,14 +102,15 @@ class Job(NamedTuple):
     @property
     def outline(self) -> Hashable:
         """All but its programs."""
-        return tuple((task.sizes, task.feeds, task.reductions) for task in self.tasks), *self[1:]
+        tasks = tuple((t.sizes, t.feeds, t.reductions, t.first_member) for t in self.tasks)
+        return cast(Hashable, (tasks, *self[1:]))
 
     def split_of(self, task: Task) -> list[Hashable]:
         """For each mapped axis, the Explicit mesh axes that an input splits it over, or None."""
         found: list[Hashable] = [None] * len(task.sizes)
         for feed in task.feeds:
             for i, axis in enumerate(feed.axes):
-                if axis is not None:
+                if axis is not None and isinstance(feed, Feed):
                     found[i] = found[i] or self.source_types[feed.source].sharding.spec[axis]
         return found
 

@@ -27,6 +27,7 @@ def map(
     memory: int | float | str | None = None,
     strategy: Strategy = "auto",
     mesh: jax.sharding.Mesh | None = None,
+    pack: bool = True,
 ) -> PyTree:
     """Python's `map` as one computation, with the results stacked in member order.
 
@@ -41,6 +42,7 @@ def map(
             or text such as `"512MiB"`.
         strategy: `"vmap"`, `"scan"`, `"loop"`, or `"auto"` to let the planner choose.
         mesh: its first axis spreads the members over devices; `chunk` and `memory` hold on each.
+        pack: whether members that differ in sizes, numbers or activations may share one program.
 
     Returns:
         The results of `fn`, stacked: by default, shape `(...)` becomes `(members, ...)`. A module
@@ -49,7 +51,7 @@ def map(
     >>> map(lambda p, x: p["a"] * x, [{"a": 3}, {"a": 4}], [2, 10]).tolist()
     [6, 40]
     """
-    options = checked_options(chunk, memory, strategy, mesh)
+    options = checked_options(chunk, memory, strategy, mesh, pack)
     _check_callable(fn)
     if not sequences:
         raise TypeError("ab.map needs at least one sequence of members after `fn`.")
@@ -70,6 +72,7 @@ def vmap(
     memory: int | float | str | None = None,
     strategy: Strategy = "auto",
     mesh: jax.sharding.Mesh | None = None,
+    pack: bool = True,
 ) -> Callable[..., PyTree]:
     """`jax.vmap` with a planner, chunks, and members of several kinds.
 
@@ -85,6 +88,7 @@ def vmap(
         memory: as for `map`.
         strategy: as for `map`.
         mesh: as for `map`.
+        pack: as for `map`.
 
     Returns:
         A function that takes the arguments of all members, and returns what `map` would.
@@ -92,7 +96,7 @@ def vmap(
     >>> vmap(jax.numpy.dot, (0, None), "sum", chunk=2)(jax.numpy.eye(3), jax.numpy.ones(3)).item()
     3.0
     """
-    options = checked_options(chunk, memory, strategy, mesh)
+    options = checked_options(chunk, memory, strategy, mesh, pack)
     _check_callable(fn)
     _check_entries("out_axes", out_axes, "sum", "mean")
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Literal, cast, get_args
 
+import numpy as np
 from jax.sharding import Mesh
 
 from abreast.support import checked_count, parse_bytes
@@ -20,16 +21,25 @@ class Options:
     strategy: Strategy = "auto"
     mesh: Mesh | None = None
     differentiable: bool = True
+    pack: bool = True
 
 
 def checked_options(
-    chunk: object, memory: object, strategy: str, mesh: object = None, differentiable: bool = True
+    chunk: object,
+    memory: object,
+    strategy: str,
+    mesh: object = None,
+    pack: object = True,
+    differentiable: bool = True,
 ) -> Options:
     if strategy not in get_args(Strategy):
         choices = ", ".join(map(repr, get_args(Strategy)))
         raise ValueError(f"`strategy` must be one of {choices}, not {strategy!r}.")
     if chunk is not None and memory is not None:
         raise ValueError("Give `chunk` or `memory`, not both: a budget decides the chunk.")
+    if not isinstance(pack, bool | np.bool_):
+        raise TypeError(f"`pack` must be True or False, not {pack!r}.")
     chunk = None if chunk is None else checked_count("chunk", chunk)
     memory = None if memory is None else parse_bytes("memory", memory)
-    return Options(chunk, memory, cast(Strategy, strategy), checked_mesh(mesh), differentiable)
+    how = cast(Strategy, strategy)
+    return Options(chunk, memory, how, checked_mesh(mesh), differentiable, bool(pack))

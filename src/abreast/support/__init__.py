@@ -6,3 +6,4 @@ from abreast.support._extras import needs_extra
 from abreast.support._precision import wide_dtype, widened
 from abreast.support._symbolic import covers, guessed, is_symbolic
 from abreast.support._tables import format_table
+from abreast.support._warning import warn

@@ -56,6 +56,7 @@ def fit(
     memory: int | float | str | None = None,
     strategy: Strategy = "auto",
     mesh: jax.sharding.Mesh | None = None,
+    pack: bool = True,
 ) -> Run:
     """Trains all members at once. Each ends where a fit of it alone, with its key, would end.
 
@@ -94,6 +95,7 @@ def fit(
         memory: a budget for the scratch of an epoch, as for `map`.
         strategy: as for `map`.
         mesh: its first axis splits the members over devices, and a second splits each batch.
+        pack: as for `map`.
 
     Returns:
         A `Run`, with the trained members, their history of shape `(epochs, members)`, and their
@@ -128,7 +130,9 @@ def fit(
         goal=Goal(monitor, mode, patience),
     )
     watch = Watch(callback, progress, checkpoint, checkpoint_every)
-    setup = Setup(request, checked_options(chunk, memory, strategy, mesh, differentiable=False))
+    setup = Setup(
+        request, checked_options(chunk, memory, strategy, mesh, pack, differentiable=False)
+    )
     driver = setup.driver()
     start(request.epochs, driver, watch, functools.partial(describe_fit, setup, driver))
     return finished(driver, watch)

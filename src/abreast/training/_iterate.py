@@ -48,6 +48,7 @@ def iterate(
     memory: int | float | str | None = None,
     strategy: Strategy = "auto",
     mesh: jax.sharding.Mesh | None = None,
+    pack: bool = True,
 ) -> Run:
     """Repeats a step on every member's state, with all that `fit` has around its own.
 
@@ -68,6 +69,7 @@ def iterate(
         memory: as for `fit`.
         strategy: as for `map`.
         mesh: its first axis splits the members over devices.
+        pack: as for `map`.
 
     Returns:
         A `Run` whose `members` are the last states. One that turns non-finite keeps its last good
@@ -84,7 +86,7 @@ def iterate(
     steps = checked_count("steps", steps, least=0)
     every = max(1, steps // _REPORTS) if report_every is None else report_every
     watch = Watch(callback, progress, checkpoint, checkpoint_every)
-    options = checked_options(chunk, memory, strategy, mesh, differentiable=False)
+    options = checked_options(chunk, memory, strategy, mesh, pack, differentiable=False)
     roster = Roster(members, rng, checked_hyper(hyper), options)
     check_hyper_size(roster.hyper, len(members))
     steppers = _steppers(step, roster)

@@ -12,10 +12,10 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from abreast.storage import FilePath, resolve
-from abreast.support import checked_count
+from abreast.support import checked_count, warn
 from abreast.training._signals import Interruption
 from abreast.training.checkpoint import Checkpoints, Description
-from abreast.training.driver import Driver, Epoch, warn
+from abreast.training.driver import Driver, Epoch
 from abreast.trees import describe
 
 
@@ -47,7 +47,7 @@ class Watch:
 def start(total: int, driver: Driver, watch: Watch, description: Callable[[], Description]) -> None:
     """Runs a new driver, from its checkpoint if there is one."""
     with contextlib.closing(driver.lanes):
-        driver.course.prepare(driver)
+        driver.course.prepare(driver, total)
         checkpoints = None
         if watch.checkpoint is not None:
             checkpoints = Checkpoints(watch.checkpoint, description())

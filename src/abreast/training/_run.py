@@ -11,11 +11,11 @@ import optax
 
 from abreast.mapping import Members
 from abreast.storage import FilePath
-from abreast.support import checked_count
+from abreast.support import checked_count, warn
 from abreast.training import _reports
 from abreast.training._loop import Watch, run_until
 from abreast.training._reports import Results
-from abreast.training.driver import Driver, optimizer_state_of, warn
+from abreast.training.driver import Driver
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -130,7 +130,7 @@ class Run(Results):
         if self.steps is not None:
             raise ValueError("`iterate` has no optimizer of its own. Look in run.members.")
         with jax.enable_x64(paused.is_x64):
-            return optimizer_state_of(paused.driver.cohort_of("index", index), index)
+            return paused.driver.seat_of("index", index).optimizer_state()
 
     def resume(self, epochs: int, only: int | Iterable[int] | None = None) -> "Run":
         """Goes on as if never paused, with the same callback. It writes no checkpoint.

@@ -10,13 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from abreast.programs.packs import Sketch
 from abreast.training.driver import (
     Call,
+    Cohort,
     Common,
     Constants,
     Driver,
     Ledger,
     Named,
+    Pack,
     Part,
     Roles,
     State,
@@ -86,9 +89,16 @@ class StepCourse:
     unit: str = "step"
     is_streamed: bool = False
 
-    def prepare(self, driver: Driver) -> None:
-        driver.prepare(functools.partial(self._calls, self.every), repeats=self.every)
+    def prepare(self, driver: Driver, total: int) -> None:
+        driver.prepare(functools.partial(self._calls, self.every), self.every, total)
         driver.begin()
+
+    def likeness(self, number: int) -> None:
+        return None
+
+    def sketches(self, cohort: Cohort, number: int) -> list[tuple[Sketch, float]]:
+        common = Common(cohort.shared, None, np.zeros(2, np.uint32))
+        return [(cohort.sketch(self.steppers[number], *cohort.types, common), 1)]
 
     def parts(self, ledger: Ledger) -> AbstractContextManager[Iterable[Part]]:
         return contextlib.nullcontext([functools.partial(self._calls, ledger.length)])
@@ -96,8 +106,9 @@ class StepCourse:
     def measure(self, driver: Driver) -> dict[str, np.ndarray]:
         return {}
 
-    def _calls(self, steps: int, number: int, done: int) -> list[Call]:
-        return [Call(self.steppers[number], None, np.array([done, done + steps], np.uint32), 1)]
+    def _calls(self, steps: int, pack: Pack, done: int) -> list[Call]:
+        step = pack.merged([self.steppers[number] for number in pack.numbers])
+        return [Call(step, None, np.array([done, done + steps], np.uint32), 1)]
 
 
 def _turns_non_finite(old: Named, new: Named) -> jax.Array:

@@ -40,7 +40,7 @@ def test_explain_sees_every_map_even_in_a_cached_jit():
     for _ in range(2):
         plans = ab.explain(fn, jnp.ones((3, 5)))
         assert [(p.members, p.strategy, p.chunk) for p in plans] == [(5, "scan", 2), (3, "loop", 1)]
-    assert str(plans).splitlines()[1].split()[:5] == ["0", "5", "1", "scan", "2"]
+    assert str(plans).splitlines()[1].split()[:6] == ["0", "5", "1", "1", "scan", "2"]
 
 
 def test_program_size_does_not_grow_with_members():

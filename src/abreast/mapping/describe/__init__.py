@@ -13,4 +13,5 @@ from abreast.mapping.describe._builder import Input, Work, build_job
 from abreast.mapping.describe._describe import describe_map
 from abreast.mapping.describe._kinds import Call, member_type, naming
 from abreast.mapping.describe._lost_changes import Snapshot
+from abreast.mapping.describe._packing import pack_job
 from abreast.mapping.describe._unusual_arguments import is_mapped_specially

@@ -37,6 +37,7 @@ class Work(NamedTuple):
     sizes: tuple[int, ...]
     inputs: Sequence[Input]
     reductions: Sequence[tuple[Reduction, ...]]
+    first_member: int = 0
 
 
 def build_job(
@@ -49,9 +50,9 @@ def build_job(
     sources = {id(item.array): item.array for work in works for item in work.inputs}
     numbers = {identity: i for i, identity in enumerate(sources)}
     tasks = []
-    for program, sizes, inputs, reductions in works:
+    for program, sizes, inputs, reductions, first_member in works:
         feeds = tuple(Feed(numbers[id(array)], axes, rows) for array, axes, rows in inputs)
-        tasks.append(Task(program, sizes, feeds, tuple(reductions)))
+        tasks.append(Task(program, sizes, feeds, tuple(reductions), first_member))
     if results is None:
         outputs = enumerate(works[0].reductions)
         results = [Result((Piece(0, i),), "sum" if "sum" in how else 0) for i, how in outputs]

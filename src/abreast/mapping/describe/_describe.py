@@ -54,7 +54,7 @@ def describe_map(
     build = assembly.builder()
     sizes = [size] if len(kinds) == 1 else [len(kind.members) for kind in kinds]
     works = [
-        Work(kind.program, (count,), kind.inputs, reductions)
+        Work(kind.program, (count,), kind.inputs, reductions, min(kind.members, default=0))
         for kind, count, reductions in zip(kinds, sizes, assembly.reductions, strict=True)
     ]
     return *build_job(works, assembly.results, axis_name), build

@@ -10,12 +10,11 @@ from jax.extend.core import Jaxpr
 
 from abreast.mapping._options import Options
 from abreast.mapping.plan._planner import LARGE_CONVOLUTIONS
-from abreast.programs import Profile, profile
+from abreast.programs import BYTES_A_SECOND, FLOPS_A_SECOND, Profile, profile
 
 _CALL_SECONDS = 5e-3  # beside which the Python around a call is small
 _OPERATION_BYTES = 12 << 10  # likewise, for the start of one operation
 _MANY_BLOCKS = 8
-_FLOPS, _BYTES = 6e10, 4e10  # a second, on one core
 
 
 class BlockLayout(NamedTuple):
@@ -36,7 +35,7 @@ class BlockLayout(NamedTuple):
 
 
 def plan_blocks(
-    program: Jaxpr, own: int, members: int, repeats: int, options: Options
+    program: Jaxpr, own: int, members: int, repeats: int, options: Options, is_packed: bool
 ) -> BlockLayout:
     """For a CPU. The first `own` inputs are a member's, and a call does it `repeats` times."""
     if program.effects or (options.strategy == "vmap" and options.chunk is None):
@@ -46,7 +45,10 @@ def plan_blocks(
         return BlockLayout(size, False, f"a chunk of {options.chunk} was given")
     work = profile(program, [i < own for i in range(len(program.invars))])
     batched = _worth_batching(work)
-    size = _block_size(members, max(batched, _worth_a_call(work, repeats)))
+    wanted = max(batched, _worth_a_call(work, repeats))
+    size = _block_size(members, wanted)
+    if is_packed:  # a later sweep has another number of members in this pack, and can reuse this
+        size = min(2 ** math.floor(math.log2(wanted)), 2 ** math.ceil(math.log2(members)))
     # A loop over the members of a block takes half as long again to compile.
     is_one_step = options.strategy == "auto" and batched > 1 and size <= 2 * batched
     reason = f"cores take blocks of {size} in turn" if size < members else None
@@ -64,7 +66,7 @@ def _worth_batching(work: Profile) -> int:
 
 
 def _worth_a_call(work: Profile, repeats: int) -> int:
-    seconds = repeats * (work.flops / _FLOPS + work.value_bytes / _BYTES)
+    seconds = repeats * (work.flops / FLOPS_A_SECOND + work.value_bytes / BYTES_A_SECOND)
     return round(_CALL_SECONDS / max(seconds, 1e-9))
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Sequence
 from typing import Literal
 
@@ -55,15 +56,17 @@ class Schedule:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """How one map runs. With several kinds, `strategy`, `chunk` and `reason` are the largest's.
+    """How one map runs. With several programs, `strategy`, `chunk` and `reason` are the largest's.
 
     Attributes:
         members: how many members there are; for a multi-head map, (example, head) pairs.
-        kinds: how many different programs they run.
+        kinds: how many kinds they are of.
         strategy: "vmap" (one step), "scan" (a loop over steps) or "loop" (steps written out).
         chunk: the members in one step.
         bytes: predicted scratch, for the call and its first reverse derivative.
         reason: why this plan won.
+        programs: how many programs run them. Kinds that are packed share one.
+        apart: if there are several programs, what kept kinds apart.
 
     >>> import abreast as ab, jax.numpy as jnp
     >>> (plan,) = ab.explain(ab.vmap(jnp.sin, chunk=4), jnp.ones(10))
@@ -77,6 +80,14 @@ class Plan:
     chunk: int
     bytes: int
     reason: str
+    programs: int = 0
+    apart: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "programs", self.programs or self.kinds)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"programs": state["kinds"], **state})  # older pickles have none
 
     def __str__(self) -> str:
         return str(Plans([self]))
@@ -86,16 +97,18 @@ class Plans(list[Plan]):
     """A list of plans that prints as a table."""
 
     def __repr__(self) -> str:
-        header = ["map", "members", "kinds", "strategy", "chunk", "scratch", "why"]
+        header = ["map", "members", "kinds", "programs", "strategy", "chunk", "scratch", "why"]
+        counts = operator.attrgetter("members", "kinds", "programs")
         rows = [
-            [i, p.members, p.kinds, p.strategy, p.chunk, format_bytes(p.bytes), p.reason]
+            [i, *counts(p), p.strategy, p.chunk, format_bytes(p.bytes), p.reason]
             for i, p in enumerate(self)
         ]
-        return format_table([header, *rows])
+        notes = [f"Kinds run apart in map {i}: {p.apart}." for i, p in enumerate(self) if p.apart]
+        return "\n".join([format_table([header, *rows]), *notes])
 
 
 def summarize(schedules: Sequence[Schedule | Plan]) -> Plan:
-    """One plan for kinds that were planned apart."""
+    """One plan for programs that were planned apart."""
     largest = max(schedules, key=lambda schedule: schedule.members)
     members, size = sum(s.members for s in schedules), sum(s.bytes for s in schedules)
     return Plan(members, len(schedules), largest.strategy, largest.chunk, size, largest.reason)

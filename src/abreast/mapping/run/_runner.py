@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from abreast.mapping._job import Feed, Job, Result, Task
+from abreast.mapping._job import AnyFeed, Feed, Job, Joined, Piece, Result, Table, Task
 from abreast.mapping.plan import Schedule, copies_leave_a_trace
 from abreast.mapping.run._chunk_loop import ChunkLoop
 from abreast.mapping.run._fused_gradient import with_fused_gradient
 from abreast.mapping.run._sharding import on_auto_axes, only_if, resplit, spread
 from abreast.mapping.run._sweep import Sweep
 from abreast.programs import FlatFunction, evaluate, profile, type_of
+from abreast.programs.packs import resized
 from abreast.programs.passes import (
     hoist_shared_work,
     with_fast_convolutions,
@@ -22,7 +23,7 @@ from abreast.programs.passes import (
     with_fast_weight_gradients,
     with_rules_kept,
 )
-from abreast.support import covers, wide_dtype
+from abreast.support import covers, wide_dtype, widened
 from abreast.trees import interleave, take_rows
 
 
@@ -48,19 +49,32 @@ def run_job(
 def _split_again(array: jax.Array, result: Result, job: Job) -> jax.Array:
     if not isinstance(result.axis, int) or (len(job.tasks) > 1 and not result.pieces[0].members):
         return array  # it has no axis for all members
-    task, output, _ = result.pieces[0]
+    task, output = result.pieces[0][:2]
     pairs = zip(job.split_of(job.tasks[task]), job.tasks[task].reductions[output], strict=True)
     return resplit(array, dict(enumerate((s for s, how in pairs if how == "stack"), result.axis)))
 
 
-def _fed(feed: Feed, sources: Sequence[jax.Array], gathered: bool) -> jax.Array:
+def _fed(feed: AnyFeed, sources: Sequence[jax.Array], gathered: bool) -> jax.Array:
     """A program's input, with the mapped axes first."""
+    if isinstance(feed, Table):
+        return jnp.asarray(feed.values)
+    if isinstance(feed, Joined):
+        pairs = zip(feed.parts, feed.counts, strict=True)
+        return lax.concatenate([_padded(part, (n, *feed.shape), sources) for part, n in pairs], 0)
     array, axes = sources[feed.source], [axis for axis in feed.axes if axis is not None]
     if gathered and axes:
         array = resplit(array, dict.fromkeys(axes))
     if axes != list(range(len(axes))):
         array = jnp.moveaxis(array, axes, range(len(axes)))
     return array if feed.rows is None else take_rows(array, feed.rows)
+
+
+def _padded(feed: Feed, shape: tuple[int, ...], sources: Sequence[jax.Array]) -> jax.Array:
+    """One kind's rows of a pack's input."""
+    array = _fed(feed, sources, False)
+    if feed.axes == (None,):  # its gradient is summed in the wide type
+        array = lax.broadcast(widened(array), shape[:1]).astype(array.dtype)
+    return resized(array, shape)
 
 
 def _run_task(
@@ -102,8 +116,15 @@ def _run_task(
     return spread(sweep, wrap, task.members, job.mesh, inputs, copies_leave_a_trace(task.program))
 
 
+def _cut(array: jax.Array, piece: Piece) -> jax.Array:
+    if piece.corner is None:
+        return array
+    start, (count, *shape) = piece.corner
+    return lax.slice(array, [start] + [0] * len(shape), [start + count, *shape])
+
+
 def _assembled(result: Result, job: Job, outputs: Sequence[list[jax.Array]]) -> jax.Array:
-    arrays = [outputs[piece.task][piece.output] for piece in result.pieces]
+    arrays = [_cut(outputs[piece.task][piece.output], piece) for piece in result.pieces]
     if result.axis is None:
         return arrays[0]
     if isinstance(result.axis, int):

@@ -11,12 +11,12 @@ from typing import TypeVar
 import jax
 
 from abreast.storage import FilePath, resolve
-from abreast.support import needs_extra
+from abreast.support import needs_extra, warn
 from abreast.training.checkpoint._format_1 import compare_in_format_1, restore_format_1, unpacked
 from abreast.training.checkpoint._format_2 import Saved, restore, snapshot, verify
 from abreast.training.checkpoint._identity import Comparison, Description, Identity, Record
 from abreast.training.checkpoint._orbax import Orbax
-from abreast.training.driver import on_any_process, warn
+from abreast.training.driver import on_any_process
 
 T = TypeVar("T")
 FORMAT = 2

@@ -13,7 +13,7 @@ import numpy as np
 from abreast.training.checkpoint._format_2 import Saved, load, named_arrays, saved_names
 from abreast.training.checkpoint._identity import Comparison, Record, digest, projection
 from abreast.training.data import Dataset, Stream
-from abreast.training.driver import Cohort, Driver, Named, joined
+from abreast.training.driver import Cohort, Driver, Named
 from abreast.training.learning import Learner, Setup
 from abreast.trees import PyTree, describe, kinds_of, to_host
 
@@ -41,10 +41,12 @@ def restore_format_1(saved: Saved, driver: Driver) -> None:
     else:
         for epoch, losses in enumerate(ledger.history["validation"]):
             ledger.scored[(losses == old["lowest"]) & np.isfinite(losses)] = epoch
+    by_cohort = []
     for k, cohort in enumerate(driver.cohorts):
         named = {name: saved[f"kind{k}.{i}"] for i, name in enumerate(_order(cohort))}
         named["is_frozen"] &= ~ledger.stopped[cohort.members]  # it froze stopped members too
-        load(cohort, named, ledger)
+        by_cohort.append(named)
+    load(driver, by_cohort)
 
 
 def compare_in_format_1(saved: Record, identity: Record) -> Comparison:
@@ -65,7 +67,7 @@ def compare_in_format_1(saved: Record, identity: Record) -> Comparison:
 def identity_in_format_1(setup: Setup, driver: Driver, learner: Learner) -> Record:
     """What that format's manifest would hold for this fit. `learner` is the first kind's."""
     data, validation, batch_size = setup.data, setup.validation, setup.batch_sizes[0]
-    wholes = [joined(cohort.blocks) for cohort in driver.cohorts]
+    wholes = driver.wholes()
     constants, shapes = [whole.constants for whole in wholes], []
     for cohort, whole, own in zip(driver.cohorts, wholes, constants, strict=True):
         named = named_arrays(whole) | own._asdict()

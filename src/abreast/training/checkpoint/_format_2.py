@@ -5,17 +5,18 @@
     cohort<c>.block<b>.checksum         one a row, so that each host checks in its own rows
     ledger.cohort<c>.block<b>           which member each row is; -1 for padding
 
-One process saves each cohort as one block. A run resumes on any number of devices or hosts.
+Each cohort is one block, unless several hosts hold unpacked ones. No array is padded, so a run
+resumes on any number of devices or hosts, however it is packed.
 """
 
 import dataclasses
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
 
-from abreast.training.driver import Block, Cohort, Driver, Ledger, array_names, joined, joined_rows
+from abreast.training.driver import Block, Driver, Ledger, array_names, joined_rows
 from abreast.trees import PyTree
 
 Saved = dict[str, np.ndarray]
@@ -28,13 +29,18 @@ class Damaged(Exception):
 
 def snapshot(driver: Driver) -> PyTree:
     """In arrays that no later step changes. Orbax takes no empty ones."""
-    ledger, is_shared_out = driver.ledger, driver.placement.spans_hosts
+    ledger, is_packed = driver.ledger, len(driver.packs) < len(driver.cohorts)
+    is_shared_out = driver.placement.spans_hosts and not is_packed
     arrays: dict[str, jax.Array | np.ndarray] = {}
     record = {f"ledger.{name}": np.array(getattr(ledger, name)) for name in _FIELDS}
     for name, rows in zip(array_names(ledger.history), ledger.history.values(), strict=True):
         record[f"history.{name}"] = rows[: ledger.epoch].copy()
+    if is_shared_out:
+        blocks = {pack.numbers[0]: pack.blocks for pack in driver.packs}
+    else:
+        blocks = {c: [whole] for c, whole in enumerate(driver.wholes())}
     for c, cohort in enumerate(driver.cohorts):
-        for b, block in enumerate(cohort.blocks if is_shared_out else [joined(cohort.blocks)]):
+        for b, block in enumerate(blocks[c]):
             named = _filled(named_arrays(block))
             if not cohort.has_new_frozen_arrays:
                 named = {name: x for name, x in named.items() if not name.startswith("frozen.")}
@@ -66,10 +72,12 @@ def restore(saved: Saved, driver: Driver) -> None:
         setattr(ledger, name, value.copy() if value.ndim else int(value))
     for plain, name in zip(array_names(ledger.history), list(ledger.history), strict=True):
         ledger.history[name] = saved.get(f"history.{plain}", ledger.history[name])
-    for c, cohort in enumerate(driver.cohorts):
+    by_cohort = []
+    for c in range(len(driver.cohorts)):
         names = [name for name in _under("ledger.", saved) if name.startswith(f"cohort{c}.")]
         blocks = [(saved[f"ledger.{name}"], _under(f"{name}.", saved)) for name in names]
-        load(cohort, joined_rows(blocks), ledger)
+        by_cohort.append(joined_rows(blocks))
+    load(driver, by_cohort)
 
 
 def named_arrays(block: Block) -> PyTree:
@@ -86,15 +94,16 @@ def saved_names(part: str, arrays: Iterable[str]) -> dict[str, str]:
     return {name: f"{part}.{each}" for name, each in zip(names, plain, strict=True)}
 
 
-def load(cohort: Cohort, named: Saved, ledger: Ledger) -> None:
-    """Puts arrays with a row for each member, named as `named_arrays` does, into the cohort."""
-    whole = joined(cohort.blocks)
-    for part, arrays in _parts(whole).items():
-        for name, saved in saved_names(part, arrays).items():
-            arrays[name] = named.get(saved, arrays[name])
-    whole.state = whole.state._replace(is_halted=named["is_frozen"])
-    cohort.load(whole, ledger.is_active)
-    cohort.has_new_frozen_arrays = any(name.startswith("frozen.") for name in named)
+def load(driver: Driver, by_cohort: Sequence[Saved]) -> None:
+    """Takes each cohort's arrays, with a row for each member, named as `named_arrays` does."""
+    wholes = driver.wholes()
+    for cohort, whole, named in zip(driver.cohorts, wholes, by_cohort, strict=True):
+        for part, arrays in _parts(whole).items():
+            for name, saved in saved_names(part, arrays).items():
+                arrays[name] = named.get(saved, arrays[name])
+        whole.state = whole.state._replace(is_halted=named["is_frozen"])
+        cohort.has_new_frozen_arrays = any(name.startswith("frozen.") for name in named)
+    driver.load(wholes)
 
 
 def _parts(block: Block) -> dict[str, PyTree]:

@@ -3,11 +3,11 @@
 from abreast.training.driver._arrays import array_names, named_leaves, stored
 from abreast.training.driver._block import Block, joined, joined_rows
 from abreast.training.driver._callback import Epoch
-from abreast.training.driver._cohort import Call, Cohort
+from abreast.training.driver._cohort import Cohort
 from abreast.training.driver._driver import Driver, Part, Started
-from abreast.training.driver._gathering import optimizer_state_of
 from abreast.training.driver._lanes import in_callers_settings
 from abreast.training.driver._ledger import Goal, Ledger, Mode
+from abreast.training.driver._pack import Call, Pack
 from abreast.training.driver._placement import Placement, on_any_process
 from abreast.training.driver._roles import Roles, find_roles, member_types, trains_alone
 from abreast.training.driver._roster import Roster, Seeds, rows_of
@@ -15,9 +15,9 @@ from abreast.training.driver._state import (
     Common,
     Constants,
     Named,
+    Own,
     Rows,
     State,
     as_reported,
     mean_over_steps,
 )
-from abreast.training.driver._warning import warn

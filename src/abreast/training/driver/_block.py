@@ -7,8 +7,10 @@ from concurrent.futures import Future
 import jax
 import numpy as np
 
+from abreast.programs.packs import resized_on_host
+from abreast.training.driver._arrays import stored_types
 from abreast.training.driver._placement import Placement
-from abreast.training.driver._state import Constants, State
+from abreast.training.driver._state import Constants, Named, State
 from abreast.trees import PyTree, to_host
 
 PADDING = -1
@@ -30,6 +32,23 @@ class Block:
     def among(self, mask: np.ndarray) -> np.ndarray:
         """For each row, its member's entry in a mask over the whole run."""
         return np.asarray(mask[self.members] & (self.members != PADDING))
+
+    def resized(self, types: tuple[State, Constants], place: int | None = None) -> "Block":
+        """On the host, cut or padded to members of those types, for that place in a pack."""
+
+        def fitted(named: Named, likes: Named) -> PyTree:
+            shapes = {name: like.shape for name, like in stored_types(likes).items()}
+            return {n: resized_on_host(to_host(x), (len(x), *shapes[n])) for n, x in named.items()}
+
+        (state, constants), own = types, self.state
+        arrays, optimizer, best = map(fitted, own[:3], state[:3])
+        places: PyTree = None if place is None else np.full(len(self.members), place, np.int32)
+        frozen = fitted(self.constants.arrays, constants.arrays)
+        return Block(
+            self.members,
+            State(arrays, optimizer, best, own.is_halted),
+            self.constants._replace(arrays=frozen, place=places),
+        )
 
 
 def joined_rows(parts: Sequence[tuple[np.ndarray, PyTree]]) -> PyTree:

@@ -4,8 +4,9 @@ import collections
 import copy
 import dataclasses
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
@@ -13,19 +14,22 @@ from typing import NamedTuple, Protocol
 import jax
 import numpy as np
 
-from abreast.mapping import BlockMap, Members, Plan, scratch_budget, summarize
+from abreast.mapping import BlockMap, Members, OverBudget, Plan, scratch_budget, summarize
+from abreast.programs.packs import Candidate, SizeClass, Sketch, can_pack_now, sort_into_packs
 from abreast.training.driver._block import Block, joined_rows
-from abreast.training.driver._cohort import Call, Cohort, Measure
+from abreast.training.driver._cohort import Cohort
 from abreast.training.driver._gathering import gathered_members
 from abreast.training.driver._lanes import Lanes
 from abreast.training.driver._ledger import Goal, Ledger
+from abreast.training.driver._pack import Call, Measure, Pack
 from abreast.training.driver._placement import Placement
 from abreast.training.driver._roster import Roster
+from abreast.training.driver._seat import Seat
 from abreast.training.driver._state import Common
-from abreast.trees import PyTree, to_host
+from abreast.trees import PyTree, positions_of_equals, to_host
 
-# A part of an epoch: the calls of a cohort, by its number, for members that have done some units.
-Part = Callable[[int, int], Sequence[Call]]
+# A part of an epoch: the calls of a pack, for members that have done some units.
+Part = Callable[[Pack, int], Sequence[Call]]
 _PARTS_IN_FLIGHT = 2
 
 
@@ -42,8 +46,14 @@ class Course(Protocol):
     every: int
     is_streamed: bool
 
-    def prepare(self, driver: "Driver") -> None:
-        """Has the driver plan, compile and begin, and makes the checks that need that."""
+    def prepare(self, driver: "Driver", total: int) -> None:
+        """Has the driver plan for `total` units, compile and begin; and checks what needs that."""
+
+    def likeness(self, number: int) -> Hashable:
+        """What that cohort must have in common with the others of a pack."""
+
+    def sketches(self, cohort: Cohort, number: int) -> list[tuple[Sketch, float]]:
+        """What a member of that cohort runs, and how often in one unit."""
 
     def parts(self, ledger: Ledger) -> AbstractContextManager[Iterable[Part]]:
         """What is left of the next epoch."""
@@ -68,11 +78,13 @@ class Driver:
     """Hands the blocks of a run to its lanes. It runs once; to go on afterwards, take a `copy`."""
 
     roster: Roster
-    cohorts: Sequence[Cohort]
+    cohorts: list[Cohort]
     course: Course
     ledger: Ledger
     goal: Goal
     has_trained: bool = False
+    packs: list[Pack] = dataclasses.field(default_factory=list)
+    apart: str = ""
 
     @property
     def placement(self) -> Placement:
@@ -82,23 +94,29 @@ class Driver:
     def lanes(self) -> Lanes:
         return Lanes(scratch_budget(self.roster.options, self.placement.backend))
 
-    def prepare(self, first: Part, repeats: int) -> None:
-        """Plans blocks for the calls of `first`, and compiles while later cohorts are traced."""
-        blocks = 0
-        for number, cohort in enumerate(self.cohorts):
-            calls = first(number, 0)
-            cohort.plan(calls[0], repeats)
-            blocks += cohort.count
-            # Each cohort still to come has a block at least.
-            is_crowded = blocks + len(self.cohorts) - number - 1 >= max(2, self.lanes.count)
-            cohort.shares_cores = cohort.layout.is_parallel and is_crowded
-            for call in calls:
-                self.warm(cohort.step_map(call))
-            self.warm(cohort.start_map())
+    def prepare(
+        self, first: Part, repeats: int, total: int, then: Callable[[Pack], None] | None = None
+    ) -> None:
+        """Plans packs for the calls of `first`, and compiles while later ones are traced.
+
+        Args:
+            first: the first part.
+            repeats: how often its loops of unknown length go round.
+            total: the units that the run may take.
+            then: prepares a pack's other programs.
+        """
+        may_pack = self.roster.options.pack and can_pack_now()
+        try:
+            self._prepare(self._packs(total, may_pack), first, repeats, then)
+        except OverBudget:
+            if not may_pack or not any(pack.is_merged for pack in self.packs):
+                raise
+            self._prepare(self._packs(total, False), first, repeats, then)
+            self.apart = "padded members would not fit `memory`"
 
     def begin(self) -> None:
-        for cohort in self.cohorts:
-            cohort.begin()
+        for pack in self.packs:
+            pack.begin()
 
     def warm(self, program: BlockMap) -> None:
         """Starts to compile. If that fails, so will the first call, on the caller's behalf."""
@@ -129,11 +147,10 @@ class Driver:
     ) -> list[Started]:
         """Starts each cohort's measure on the chosen members."""
         started = []
-        for number, done, mask in self._groups(is_chosen):
-            cohort = self.cohorts[number]
-            common = cohort.common(data, np.array([done, batch], np.uint32))
-            program = cohort.measure_map(measures[number], common)
-            for block in cohort.blocks:
+        for pack, done, mask in self._groups(is_chosen):
+            common = pack.common(data, np.array([done, batch], np.uint32))
+            program = pack.measure_map(measures, common)
+            for block in pack.blocks:
                 if (rows := block.among(mask)).any():
                     work = functools.partial(program, block.state, block.constants, common)
                     started.append(self._start(work, [program], block, rows))
@@ -142,28 +159,39 @@ class Driver:
     def tidy(self, seconds_left: float) -> None:
         """Spares the work of stopped members, if `seconds_left` of epochs repays any compiling."""
         is_active = self.ledger.is_active
-        for cohort in self.cohorts:
-            cohort.regroup(is_active)
-            share, cost = cohort.saving_by_shrinking(is_active)
-            saved = share * seconds_left * len(cohort.members) / len(self.roster)
+        for pack in self.packs:
+            pack.regroup(is_active)
+            share, cost = pack.saving_by_shrinking(is_active)
+            saved = share * seconds_left * len(pack.members) / len(self.roster)
             if share and self.placement.on_any_host(saved > cost)[0]:
-                cohort.shrink(is_active)
+                pack.shrink(is_active)
 
     def members(self, is_final: bool = False) -> Members:
         """As they are now; or at the end, each at its best if that is kept."""
         keeps_best = is_final and self.goal.patience is not None
         is_current = self.ledger.is_best if keeps_best else np.ones(len(self.roster), bool)
-        return gathered_members(self.roster.members, self.cohorts, is_current, is_final)
+        return gathered_members(self.roster.members, self.packs, is_current, is_final)
 
     def hyper(self) -> dict[str, np.ndarray]:
         """Each member's hyperparameters, as they are now."""
-        blocks = [block for cohort in self.cohorts for block in cohort.blocks]
+        blocks = [block for pack in self.packs for block in pack.blocks]
         return dict(joined_rows([(block.members, block.constants.hyper) for block in blocks]))
 
-    def cohort_of(self, argument: str, index: int) -> Cohort:
-        for cohort in self.cohorts:
-            if operator.index(index) in cohort.members:
-                return cohort
+    def wholes(self) -> list[Block]:
+        """For each cohort, a copy of its members' rows on the host, however they are packed."""
+        pairs = (zip(pack.numbers, pack.wholes(), strict=True) for pack in self.packs)
+        by_number = dict(itertools.chain.from_iterable(pairs))
+        return [by_number[number] for number in range(len(self.cohorts))]
+
+    def load(self, wholes: Sequence[Block]) -> None:
+        """The reverse of `wholes`."""
+        for pack in self.packs:
+            pack.load([wholes[number] for number in pack.numbers], self.ledger.is_active)
+
+    def seat_of(self, argument: str, index: int) -> Seat:
+        for pack in self.packs:
+            if operator.index(index) in pack.members:
+                return Seat(pack, operator.index(index))
         raise IndexError(f"`{argument}` {index} is out of range for {len(self.roster)} members.")
 
     def mask(self, argument: str, indices: int | Iterable[int] | None) -> np.ndarray:
@@ -187,32 +215,81 @@ class Driver:
 
     def plan(self) -> Plan | None:
         lanes = self.lanes.count if self._has_lanes else 1
-        plans = [plan for cohort in self.cohorts if (plan := cohort.summary(lanes))]
-        return summarize(plans) if self.has_trained else None
+        plans = [plan for pack in self.packs if (plan := pack.summary(lanes))]
+        if not self.has_trained:
+            return None
+        return dataclasses.replace(summarize(plans), kinds=len(self.cohorts), apart=self.apart)
 
     def copy(self) -> "Driver":
-        cohorts = [cohort.copy() for cohort in self.cohorts]
-        return dataclasses.replace(self, cohorts=cohorts, ledger=copy.deepcopy(self.ledger))
+        packs, cohorts = [pack.copy() for pack in self.packs], list(self.cohorts)
+        for pack in packs:
+            for number, cohort in zip(pack.numbers, pack.cohorts, strict=True):
+                cohorts[number] = cohort
+        ledger = copy.deepcopy(self.ledger)
+        return dataclasses.replace(self, cohorts=cohorts, packs=packs, ledger=ledger)
 
     @functools.cached_property
     def _has_lanes(self) -> bool:
-        is_many = sum(cohort.count for cohort in self.cohorts) > 1
-        return is_many and all(cohort.layout.is_parallel for cohort in self.cohorts)
+        is_many = sum(pack.count for pack in self.packs) > 1
+        return is_many and all(pack.layout.is_parallel for pack in self.packs)
 
-    def _groups(self, is_chosen: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
-        """A cohort's number, a count of units, and a mask of those that have done that many."""
+    def _packs(self, total: int, may_pack: bool) -> Iterator[Pack]:
+        """Only cohorts that look alike are traced to see whether they are."""
+        cohorts, course = self.cohorts, self.course
+        keys = [(cohort.likeness, course.likeness(i)) for i, cohort in enumerate(cohorts)]
+        groups = positions_of_equals(keys if may_pack else range(len(cohorts)))
+        if len(groups) > 1:
+            unlike = f"member {cohorts[groups[1][0]].members[0]} is unlike member 0"
+            cause = "it has other arrays, or other numbers of examples"
+            self.apart = f"{unlike}, since {cause}" if may_pack else "packing is off"
+        for group in groups:
+            packs = [SizeClass((0,), {})]
+            if len(group) > 1:
+                candidates = [self._candidate(number, total) for number in group]
+                is_tight = self.roster.options.memory is not None
+                packs, apart = sort_into_packs(candidates, self.placement.backend, is_tight)
+                self.apart = self.apart or apart
+            for kinds, bounds in packs:
+                numbers = [group[kind] for kind in kinds]
+                yield Pack(self.roster, numbers, [cohorts[i] for i in numbers], bounds)
+
+    def _candidate(self, number: int, total: int) -> Candidate:
+        cohort = self.cohorts[number]
+        sketches, counts = zip(*self.course.sketches(cohort, number), strict=True)
+        repeats = [count * total for count in counts]
+        return Candidate(sketches, repeats, len(cohort.members), int(cohort.members[0]))
+
+    def _prepare(
+        self, packs: Iterable[Pack], first: Part, repeats: int, then: Callable[[Pack], None] | None
+    ) -> None:
+        self.packs, blocks, to_come = [], 0, len(self.cohorts)
+        for pack in packs:
+            self.packs.append(pack)
+            calls = first(pack, 0)
+            pack.plan(calls[0], repeats)
+            blocks, to_come = blocks + pack.count, to_come - len(pack.cohorts)
+            is_crowded = blocks + to_come >= max(2, self.lanes.count)
+            pack.shares_cores = pack.layout.is_parallel and is_crowded
+            for call in calls:
+                self.warm(pack.step_map(call))
+            self.warm(pack.start_map())
+            if then is not None:
+                then(pack)
+
+    def _groups(self, is_chosen: np.ndarray) -> Iterator[tuple[Pack, int, np.ndarray]]:
+        """A pack, a count of units, and a mask of those that have done that many."""
         lag = self.ledger.lag
-        for number, cohort in enumerate(self.cohorts):
-            for behind in np.unique(lag[cohort.members[is_chosen[cohort.members]]]):
-                yield number, self.ledger.done - int(behind), is_chosen & (lag == behind)
+        for pack in self.packs:
+            for behind in np.unique(lag[pack.members[is_chosen[pack.members]]]):
+                yield pack, self.ledger.done - int(behind), is_chosen & (lag == behind)
 
     def _start_part(self, part: Part, is_active: np.ndarray) -> Iterator[tuple[Started, list[int]]]:
-        for number, done, mask in self._groups(is_active):
-            cohort, calls = self.cohorts[number], part(number, done)
-            commons = [cohort.common(call.data, call.position) for call in calls]
-            programs = list(map(cohort.step_map, calls))
+        for pack, done, mask in self._groups(is_active):
+            calls = part(pack, done)
+            commons = [pack.common(call.data, call.position) for call in calls]
+            programs = list(map(pack.step_map, calls))
             weights = [call.weight for call in calls]
-            for block in cohort.blocks:
+            for block in pack.blocks:
                 if (rows := block.among(mask)).any():
                     flags = np.stack([rows, rows & self.ledger.is_best[block.members]], axis=1)
                     work = functools.partial(_advance, block, programs, flags, commons)

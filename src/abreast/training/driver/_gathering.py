@@ -1,21 +1,22 @@
 """Putting members together again from the blocks of a run."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from abreast.mapping import Members
-from abreast.training.driver._arrays import with_keys
-from abreast.training.driver._block import PADDING
-from abreast.training.driver._cohort import Cohort
-from abreast.training.driver._placement import aligned_empty, copied
-from abreast.trees import PyTree, as_weak, kinds_of, to_host, with_arrays
+from abreast.training.driver._arrays import stored_types, with_keys
+from abreast.training.driver._block import Block
+from abreast.training.driver._pack import Pack
+from abreast.training.driver._placement import Placement, aligned_empty, copied
+from abreast.training.driver._roles import whole_type
+from abreast.trees import as_weak, kinds_of, to_host, with_arrays
 
 
 def gathered_members(
-    initial: Members, cohorts: Sequence[Cohort], is_current: np.ndarray, is_final: bool
+    initial: Members, packs: Sequence[Pack], is_current: np.ndarray, is_final: bool
 ) -> Members:
     """The members in arrays that no step will use up: as they are, or else at their best.
 
@@ -23,49 +24,62 @@ def gathered_members(
     """
     arrays = []
     for kind in kinds_of(initial):
-        own = [cohort for cohort in cohorts if cohort.members[0] in kind.members]
+        is_of_kind = np.isin(np.arange(len(initial)), kind.members)
+        holding = [pack for pack in packs if is_of_kind[pack.members].any()]
+        own = [c for pack in holding for c in pack.cohorts if is_of_kind[c.members[0]]]
+        blocks = [b for pack in holding for b in pack.blocks if b.among(is_of_kind).any()]
+        rows = _Rows(is_of_kind, blocks, packs[0].placement)
         roles, is_replaced = own[0].roles, any(cohort.has_new_frozen_arrays for cohort in own)
         frozen = roles.named("frozen") if is_replaced else []
         named = dict(zip(roles.names, kind.arrays, strict=True))
         for name in roles.named("weight", "state") + frozen:
-            named[name] = _gathered(name, named[name], own, is_current, is_final)
+            named[name] = _gathered(name, named[name], rows, is_current, is_final)
         arrays.append(list(named.values()))
     return with_arrays(initial, arrays)
 
 
+class _Rows(NamedTuple):
+    """Where the members of a kind are."""
+
+    mask: np.ndarray
+    blocks: Sequence[Block]
+    placement: Placement
+
+
 def _gathered(
-    name: str, like: jax.Array, cohorts: Sequence[Cohort], is_current: np.ndarray, is_final: bool
+    name: str, like: jax.Array, found: _Rows, is_current: np.ndarray, is_final: bool
 ) -> jax.Array:
-    members = np.sort(np.concatenate([cohort.members for cohort in cohorts]))
-    blocks, placement = [b for cohort in cohorts for b in cohort.blocks], cohorts[0].placement
+    (is_of_kind, blocks, placement), members = found, np.flatnonzero(found.mask)
+    shape = stored_types(whole_type(like)).shape
+    corner = slice(None), *map(slice, shape[1:])
     is_changing = name in blocks[0].state.arrays
     holders: list[dict[str, Any]] = [
         b.state.arrays if is_changing else b.constants.arrays for b in blocks
     ]
     first = holders[0][name]
     is_whole = np.array_equal(blocks[0].members, members) and is_current[members].all()
-    if is_whole and not placement.spans_hosts:
+    if is_whole and first.shape == shape and not placement.spans_hosts:
         array = first if is_final else copied(first)
     else:
-        whole = aligned_empty((len(members), *first.shape[1:]), first.dtype)
+        whole = aligned_empty(shape, first.dtype)
         del first
         for block, holder in zip(blocks, holders, strict=True):
-            is_real = block.members != PADDING
+            is_real = block.among(is_of_kind)
             rows = np.searchsorted(members, block.members[is_real])
-            whole[rows] = to_host(holder[name])[is_real]
-            is_past = block.among(~is_current)
+            whole[rows] = to_host(holder[name])[corner][is_real]
+            is_past = block.among(is_of_kind & ~is_current)
             if is_changing and is_past.any():
-                whole[rows[is_past[is_real]]] = to_host(block.state.best[name])[is_past]
-            elif is_final and placement.has_lanes and is_real.all() and (np.diff(rows) == 1).all():
+                whole[rows[is_past[is_real]]] = to_host(block.state.best[name])[corner][is_past]
+                continue
+            is_stretch = is_real.all() and (np.diff(rows) == 1).all()
+            if (
+                is_final
+                and placement.has_lanes
+                and is_stretch
+                and holder[name].shape[1:] == shape[1:]
+            ):
                 holder[name] = whole[rows[0] : rows[-1] + 1]  # frees the block's own
         array = placement.for_caller(whole)
     is_weak = not is_changing and jax.typeof(like).weak_type
     typed: jax.Array = as_weak(array) if is_weak else with_keys(array, like)
     return typed
-
-
-def optimizer_state_of(cohort: Cohort, member: int) -> PyTree:
-    block, row = cohort.locate(member)
-    rows = {name: to_host(array)[row].copy() for name, array in block.state.optimizer.items()}
-    leaves = with_keys(jax.device_put(rows), cohort.types[0].optimizer)
-    return cohort.optimizer_tree.unflatten([leaves[name] for name in cohort.optimizer_names])

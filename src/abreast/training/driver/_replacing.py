@@ -3,25 +3,24 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from abreast.training.driver._block import joined
 from abreast.training.driver._cohort import Cohort
 from abreast.training.driver._driver import Driver
 from abreast.training.driver._roles import member_types
-from abreast.training.driver._state import Constants, Named, State
+from abreast.training.driver._seat import Seat
+from abreast.training.driver._state import Constants, State
 from abreast.trees import PyTree, check_shared_equal, describe, flatten, signature, to_host
 
 
 def replace_member(
     driver: Driver, index: int, member: PyTree, source: int | None, hyper: Mapping[str, ArrayLike]
 ) -> None:
-    ledger, cohort = driver.ledger, driver.cohort_of("index", index)
-    origin = cohort if source is None else driver.cohort_of("source", source)
-    if origin.roles is not cohort.roles or (member is not None and source is not None):
+    ledger, seat = driver.ledger, driver.seat_of("index", index)
+    cohort, origin = seat.cohort, seat if source is None else driver.seat_of("source", source)
+    if origin.cohort.roles is not cohort.roles or (member is not None and source is not None):
         raise ValueError(f"Replace member {index} by `member` or by a `source` of its own kind.")
     if source is not None and ledger.failed[source]:
         raise ValueError(
@@ -32,17 +31,17 @@ def replace_member(
     arrays = None if member is None else _checked_arrays(cohort, index, member)
     _make_room(driver, values)
 
-    old_state, old_constants = _row(cohort, index)
-    state, copied = _row(origin, index if source is None else source)
+    old_state, old_constants = seat.read()
+    state, copied = origin.read()
     constants = old_constants._replace(arrays=copied.arrays, hyper=copied.hyper | values)
     if arrays is not None:
         constants = constants._replace(arrays=cohort.roles.pick(arrays, "frozen"))
-        state = _started(cohort, cohort.roles.pick(arrays, "weight", "state"), constants.hyper)
+        state = seat.first_state(cohort.roles.pick(arrays, "weight", "state"), constants)
     elif source is None and ledger.failed[index]:  # the step that failed spoiled its optimizer
-        state = _started(cohort, state.arrays, constants.hyper)
+        state = seat.first_state(state.arrays, constants)
     elif values:
-        state = _with_new_settings(cohort, state, copied.hyper, constants.hyper)
-    _put(cohort, index, state._replace(best=old_state.best, is_halted=np.False_), constants)
+        state = _with_new_settings(seat, state, constants._replace(hyper=copied.hyper), constants)
+    seat.write(state._replace(best=old_state.best, is_halted=np.False_), constants)
 
     ledger.failed[index] = ledger.stopped[index] = ledger.paused[index] = False
     ledger.waited[index] = 0
@@ -83,50 +82,18 @@ def _make_room(driver: Driver, values: Mapping[str, np.ndarray]) -> None:
     for name, value in values.items():
         dtype = driver.cohorts[0].types[1].hyper[name].dtype
         if not jnp.issubdtype(dtype, np.inexact) and (value.astype(dtype) != value).any():
-            for cohort in driver.cohorts:
-                whole = joined(cohort.blocks)
+            wholes = driver.wholes()
+            for whole in wholes:
                 hyper = whole.constants.hyper
                 hyper[name] = hyper[name].astype(jnp.result_type(float))
-                cohort.load(whole, driver.ledger.is_active)
+            driver.load(wholes)
 
 
-def _with_new_settings(cohort: Cohort, state: State, old: Named, new: Named) -> State:
+def _with_new_settings(seat: Seat, state: State, old: Constants, new: Constants) -> State:
     """Some optimizers, as `inject_hyperparams` does, copy their settings into their state."""
-    before, after = (_started(cohort, state.arrays, hyper).optimizer for hyper in (old, new))
+    before, after = (seat.first_state(state.arrays, each).optimizer for each in (old, new))
     optimizer = {
         name: after[name] if np.array_equal(leaf, before[name]) else leaf
         for name, leaf in state.optimizer.items()
     }
     return state._replace(optimizer=optimizer)
-
-
-def _started(cohort: Cohort, arrays: Named, hyper: Named) -> State:
-    block = cohort.blocks[0]
-    filled = jax.tree.map(
-        lambda row, like: np.full(like.shape, row, like.dtype),
-        (arrays, hyper),
-        (block.state.arrays, block.constants.hyper),
-    )
-    started = cohort.start_map()(*cohort.placement.rows(filled))
-    return State(*_host_row(started, 0))
-
-
-def _row(cohort: Cohort, member: int) -> tuple[State, Constants]:
-    block, row = cohort.locate(member)
-    return _host_row(block.state, row), _host_row(block.constants, row)
-
-
-def _host_row(tree: PyTree, row: int) -> PyTree:
-    return jax.tree.map(lambda x: to_host(x)[row], tree)
-
-
-def _put(cohort: Cohort, member: int, state: State, constants: Constants) -> None:
-    block, row = cohort.locate(member)
-
-    def with_row(array: jax.Array, value: np.ndarray) -> np.ndarray:
-        changed = to_host(array).copy()
-        changed[row] = value
-        return changed
-
-    changed = jax.tree.map(with_row, (block.state, block.constants), (state, constants))
-    block.state, block.constants = cohort.placement.rows(changed)

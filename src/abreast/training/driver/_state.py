@@ -41,13 +41,20 @@ class State(NamedTuple):
 
 
 class Constants(NamedTuple):
-    """What belongs to one member, and no step changes."""
+    """What belongs to one member, and no step changes. `place` is its cohort's in a pack."""
 
     arrays: Named
     key: jax.Array
     hyper: Named
     rows: Rows = None
     validation_rows: Rows = None
+    place: jax.Array | None = None
+
+
+class Own(NamedTuple):
+    """Arrays with the names and shapes of some in `State.arrays`, such as their gradients."""
+
+    arrays: Named
 
 
 class Common(NamedTuple):

@@ -3,15 +3,18 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from abreast.programs.packs import Sketch
 from abreast.training.data import Dataset, HeldArrays, Stream
-from abreast.training.driver import Call, Driver, Ledger, Part
-from abreast.training.learning._learner import Learner
+from abreast.training.driver import Call, Cohort, Common, Driver, Ledger, Pack, Part
+from abreast.training.learning._learner import Learner, batch_type, learner_of
 from abreast.training.learning._validation import Validation
 from abreast.trees import PyTree
+
+_STREAMED_BATCHES = 100  # a guess at those in an epoch
 
 
 @dataclasses.dataclass
@@ -27,17 +30,35 @@ class FitCourse:
 
     def __post_init__(self) -> None:
         self.is_streamed = isinstance(self.data, Stream)
+        self._of_packs: dict[tuple[int, ...], Learner] = {}
 
-    def prepare(self, driver: Driver) -> None:
-        first: Part = self._on_arrays
-        if isinstance(self.data, Stream):
-            first = functools.partial(self._on_batch, self.data.sample, self.data.examples, 0)
-        driver.prepare(first, repeats=1)
-        if self.validation is not None:
-            self.validation.prepare(driver, [each.batch_size for each in self.learners])
+    def prepare(self, driver: Driver, total: int) -> None:
+        def prepare_validation(pack: Pack) -> None:
+            if self.validation is not None:
+                self.validation.prepare(driver, pack, self.learners[pack.numbers[0]].batch_size)
+
+        driver.prepare(self._first_part(), 1, total, prepare_validation)
         driver.begin()
         if self.validation is not None:
             self.validation.check_metrics(driver)
+
+    def likeness(self, number: int) -> Hashable:
+        learner = self.learners[number]
+        return learner.examples, learner.batch_size, frozenset(learner.roles.named("weight"))
+
+    def sketches(self, cohort: Cohort, number: int) -> list[tuple[Sketch, float]]:
+        learner, found = self.learners[number], []
+        full = _STREAMED_BATCHES if self.is_streamed else learner.examples // learner.batch_size
+        sizes = {learner.batch_size: self.steps_per_epoch or full}
+        for size, count in (sizes | {learner.rest: 1} if learner.rest else sizes).items():
+            parts = learner.sketches(cohort, batch_type(self.data.sample, size))
+            found += [(sketch, float(count)) for sketch in parts]
+        if self.validation is not None:
+            common = Common(cohort.shared, *self.validation.first_call)
+            found.append(
+                (cohort.sketch(self.validation.examiners[number], *cohort.types, common), 1)
+            )
+        return found
 
     @contextlib.contextmanager
     def parts(self, ledger: Ledger) -> Iterator[Iterable[Part]]:
@@ -60,9 +81,20 @@ class FitCourse:
             return {}
         return self.validation.measure(driver, driver.ledger.is_active)
 
-    def _on_arrays(self, number: int, epoch: int) -> list[Call]:
+    def _first_part(self) -> Part:
+        if isinstance(self.data, Stream):
+            return functools.partial(self._on_batch, self.data.sample, self.data.examples, 0)
+        return self._on_arrays
+
+    def _learner(self, pack: Pack) -> Learner:
+        if pack.numbers not in self._of_packs:
+            learners = [self.learners[number] for number in pack.numbers]
+            self._of_packs[pack.numbers] = learner_of(pack, learners)
+        return self._of_packs[pack.numbers]
+
+    def _on_arrays(self, pack: Pack, epoch: int) -> list[Call]:
         assert isinstance(self.data, HeldArrays)
-        learner, data, position = self.learners[number], self.data.placed, _position(epoch, 0)
+        learner, data, position = self._learner(pack), self.data.placed, _position(epoch, 0)
         if self.steps_per_epoch is not None:
             position = _position(*divmod(epoch * self.steps_per_epoch, learner.batches))
             return [Call(learner.cycled_batches, data, position, 1)]
@@ -74,9 +106,9 @@ class FitCourse:
         return calls
 
     def _on_batch(
-        self, batch: PyTree, examples: int, index: int, number: int, epoch: int
+        self, batch: PyTree, examples: int, index: int, pack: Pack, epoch: int
     ) -> list[Call]:
-        return [Call(self.learners[number].one_batch, batch, _position(epoch, index), examples)]
+        return [Call(self._learner(pack).one_batch, batch, _position(epoch, index), examples)]
 
 
 def _position(number: int, batch: int) -> np.ndarray:

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,15 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
+from abreast.programs.packs import Sketch
 from abreast.training.data import shuffled, take_examples
 from abreast.training.driver import (
+    Cohort,
     Common,
     Constants,
     Named,
+    Own,
+    Pack,
     Roles,
     Rows,
     State,
@@ -25,14 +30,26 @@ from abreast.training.driver import (
 )
 from abreast.training.learning._loss import Loss
 from abreast.training.learning._optimizer import Offer, Optimizer, for_optax
-from abreast.trees import PyTree, is_inexact
+from abreast.trees import PyTree, is_inexact, signature
 
 Outcome = tuple[State, list[jax.Array]]
 
 
+class Lesson(NamedTuple):
+    """What the loss sees in one update, besides the member's own arrays."""
+
+    shared: Named
+    batch: PyTree
+    key: jax.Array
+
+
+class _NeedsLesson(Exception):
+    """The optimizer asks for the loss at other weights."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Learner:
-    """The steps that train one member: each public method that takes a `State` is one.
+    """The steps that train one member: each public method that takes a `Common` is one.
 
     A position is a pass over the data and a batch in it.
 
@@ -40,6 +57,7 @@ class Learner:
         examples: how many the member trains on; of a stream, how many its first batch has.
         batch_size: at most `examples`.
         example_axis: the axis of the mesh that splits each batch, if any.
+        merged: for a pack, what stands in for `assess` and `descend`.
     """
 
     roles: Roles
@@ -49,6 +67,7 @@ class Learner:
     batch_size: int
     steps_per_epoch: int | None
     example_axis: str | None
+    merged: tuple[Callable[..., PyTree], Callable[..., PyTree]] | None = None
 
     @property
     def batches(self) -> int:
@@ -143,25 +162,91 @@ class Learner:
     def _update(
         self, state: State, constants: Constants, common: Common, rows: Rows, key: jax.Array
     ) -> tuple[State, jax.Array]:
-        batch, hyper = batch_of(common.data, rows, self.example_axis), constants.hyper
-        others = {**common.shared, **constants.arrays, **state.arrays}
+        lesson = Lesson(common.shared, batch_of(common.data, rows, self.example_axis), key)
+        assess, descend = self.merged or (self.assess, self.descend)
 
-        def objective(weights: PyTree) -> tuple[jax.Array, Named]:
-            return self.objective(weights, others, batch, key, hyper)
+        def of_weights(weights: Named) -> PyTree:
+            return assess(Own(state.arrays | weights), constants, lesson)
 
-        old = self.weights(state.arrays)
-        (value, changed), gradient = jax.value_and_grad(objective, has_aux=True)(old)
+        old = {name: state.arrays[name] for name in self.roles.named("weight")}
+        (value, (changed, has_nan)), gradient = jax.value_and_grad(of_weights, has_aux=True)(old)
+        given = state, constants, Own(gradient), value
+        try:
+            weights, optimizer, is_finite = descend(*given, None)
+        except _NeedsLesson:
+            weights, optimizer, is_finite = descend(*given, lesson)
+        has_failed = has_nan | ~is_finite
+        return state.advanced(weights | changed, optimizer, has_failed), as_reported(value)
+
+    def assess(
+        self, own: Own, constants: Constants, lesson: Lesson
+    ) -> tuple[jax.Array, tuple[Named, jax.Array]]:
+        """The loss, the member's state afterwards, and whether that holds a NaN."""
+        others = {**lesson.shared, **constants.arrays, **own.arrays}
+        given = others, lesson.batch, lesson.key, constants.hyper
+        value, changed = self.objective(self.weights(own.arrays), *given)
+        checks = [jnp.isnan(x).any() for x in changed.values() if is_inexact(x)]
+        return value, (changed, jnp.array(checks, bool).any())
+
+    def descend(
+        self,
+        state: State,
+        constants: Constants,
+        gradient: Own,
+        value: jax.Array,
+        lesson: Lesson | None,
+    ) -> tuple[Named, Named, jax.Array]:
+        """The next weights and optimizer state, and whether those weights and `value` are finite.
+
+        Few optimizers ask for the loss again, so most need no `lesson`, and one trace serves
+        batches of every size.
+        """
+
+        def value_fn(weights: PyTree) -> jax.Array:
+            if lesson is None:
+                raise _NeedsLesson
+            return self.assess(Own(state.arrays | self._named(weights)), constants, lesson)[0]
+
+        old, slope, hyper = (
+            self.weights(state.arrays),
+            self.weights(gradient.arrays),
+            constants.hyper,
+        )
         names, tree = named_leaves(jax.eval_shape(self.start, state.arrays, hyper))
         moments = tree.unflatten([state.optimizer[name] for name in names])
-        extra = offers(value, gradient, lambda weights: objective(weights)[0])
-        updates, moments = self.optimizer.update(gradient, moments, old, hyper, extra)
+        extra = offers(value, slope, value_fn)
+        updates, moments = self.optimizer.update(slope, moments, old, hyper, extra)
         optimizer = dict(zip(names, jax.tree.leaves(moments), strict=True))
         weights = self._named(optax.apply_updates(old, updates))
-
         checks = [jnp.isfinite(x).all() for x in (value, *weights.values())]
-        checks += [~jnp.isnan(x).any() for x in changed.values() if is_inexact(x)]
-        has_failed = ~jnp.stack(checks).all()
-        return state.advanced(weights | changed, optimizer, has_failed), as_reported(value)
+        return weights, optimizer, jnp.stack(checks).all()
+
+    def sketches(self, cohort: Cohort, batch: PyTree) -> list[Sketch]:
+        """The two halves of an update, as a pack will ask for them."""
+        (state, constants), names = cohort.types, self.roles.named("weight")
+        lesson = Lesson(cohort.shared, batch, constants.key)
+        loss = cohort.sketch(self.assess, Own(state.arrays), constants, lesson, derivatives=1)
+        gradient = Own({name: state.arrays[name] for name in names})
+        given = state._replace(best={}), constants, gradient, loss.staged.result[0]
+        try:
+            return [loss, cohort.sketch(self.descend, *given, None)]
+        except _NeedsLesson:
+            return [loss, cohort.sketch(self.descend, *given, lesson)]
+
+
+def learner_of(pack: Pack, learners: Sequence[Learner]) -> Learner:
+    """For a whole pack: only the halves of an update are traced for each kind, not its gradient."""
+    if not pack.is_merged:
+        return learners[0]
+    assess = pack.merged([each.assess for each in learners], derivatives=1)
+    descend = pack.merged([each.descend for each in learners])
+    return dataclasses.replace(learners[0], merged=(assess, descend))
+
+
+def batch_type(sample: PyTree, size: int) -> PyTree:
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), signature(x)[1]), sample
+    )
 
 
 def offers(value: jax.Array, gradient: PyTree, value_fn: Callable[..., jax.Array]) -> list[Offer]:

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import DictKey
 
-from abreast.training.driver import Named, Roles, warn
+from abreast.support import warn
+from abreast.training.driver import Named, Roles
 from abreast.training.learning._learner import Learner, offers
 from abreast.trees import PathPredicate, is_inexact, take_row
 

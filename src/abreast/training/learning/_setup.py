@@ -5,7 +5,6 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from abreast.mapping import Members, Options
@@ -16,7 +15,7 @@ from abreast.training.learning import _pitfalls
 from abreast.training.learning._course import FitCourse
 from abreast.training.learning._examiner import Examiner, Predict
 from abreast.training.learning._hyper import Hyper, check_hyper_size, checked_hyper
-from abreast.training.learning._learner import Learner
+from abreast.training.learning._learner import Learner, batch_type
 from abreast.training.learning._loss import Loss, LossFunction, checked_loss
 from abreast.training.learning._optimizer import OptimizerLike, checked_optimizer
 from abreast.training.learning._validation import Metric, Validation, checked_metrics
@@ -27,7 +26,6 @@ from abreast.trees import (
     kinds_of,
     noting_modes,
     positions_of_equals,
-    signature,
 )
 
 _PREDICTED_AT_ONCE = 1024  # where no batch size is given
@@ -162,7 +160,7 @@ class Setup:
         found = []
         with noting_modes() as modes:
             for kind in kinds_of(self.request.members):
-                batch = _batch_type(self.data.sample, self._batch_size(kind.members[0]))
+                batch = batch_type(self.data.sample, self._batch_size(kind.members[0]))
                 call = functools.partial(self.loss.arrays_and_value, kind)
                 found.append(find_roles("loss", call, kind, (batch, key, hyper), trainable))
         if not any("weight" in roles.each for roles in found):
@@ -215,9 +213,3 @@ def _checked_batch_sizes(batch_size: Any, members: int) -> list[int | None]:
             "number, or one for each member."
         )
     return [_count_or_none(f"batch_size[{i}]", size) for i, size in enumerate(sizes)]
-
-
-def _batch_type(sample: PyTree, size: int) -> PyTree:
-    return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), signature(x)[1]), sample
-    )

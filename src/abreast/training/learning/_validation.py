@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from abreast.mapping import BlockMap, OverBudget
+from abreast.support import warn
 from abreast.training.data import Dataset, HeldArrays
-from abreast.training.driver import Driver, Started, warn
+from abreast.training.driver import Driver, Pack, Started
 from abreast.training.learning._examiner import Examiner, Predict
 from abreast.trees import PyTree, describe, is_array, is_number, to_host
 
@@ -37,10 +38,20 @@ class Validation:
         """The entries of the history that it fills."""
         return [*(["validation"] if self.examiners[0].loss else []), *self.metrics]
 
-    def prepare(self, driver: Driver, batch_sizes: Sequence[int]) -> None:
-        """Starts to compile. A set that does not fit whole is cut, first by `batch_sizes`."""
-        for number, batch_size in enumerate(batch_sizes):
-            driver.warm(self._map(driver, number, batch_size))
+    def prepare(self, driver: Driver, pack: Pack, batch_size: int) -> None:
+        """Starts to compile. A set that does not fit whole is cut, first by `batch_size`."""
+        if not pack.is_merged:
+            driver.warm(self._map(driver, pack, batch_size))
+            return
+        program = pack.measure_map(self.examiners, pack.common(*self.first_call))
+        if program.plan.bytes > driver.lanes.budget:  # alone, a member may fit the set whole
+            raise OverBudget("The padded members do not fit.")
+        driver.warm(program)
+
+    @property
+    def first_call(self) -> tuple[PyTree, np.ndarray]:
+        """Its data and position."""
+        return self.dataset.sample, np.zeros(2, np.uint32)
 
     def check_metrics(self, driver: Driver) -> None:
         """Tries them on a member of each cohort, so that a bad one costs no training."""
@@ -87,15 +98,15 @@ class Validation:
                 scores[name][member] = _checked_score(name, member, metric(*given))
         return scores
 
-    def _map(self, driver: Driver, number: int, batch_size: int) -> BlockMap:
-        """That cohort's, with its examiner's batches made small enough to fit."""
-        cohort, first = driver.cohorts[number], self.examiners[number]
-        common = cohort.common(self.dataset.sample, np.zeros(2, np.uint32))
+    def _map(self, driver: Driver, pack: Pack, batch_size: int) -> BlockMap:
+        """That of a pack of one cohort, with its examiner's batches made small enough to fit."""
+        (cohort,), (number,) = pack.cohorts, pack.numbers
+        first, common = self.examiners[number], pack.common(*self.first_call)
         examples = self.dataset.examples if self.rows is None else len(self.rows[cohort.members[0]])
         size, may_cut = examples, isinstance(self.dataset, HeldArrays) and not first.loss_batch
         while True:
             try:
-                program = cohort.measure_map(self.examiners[number], common)
+                program = pack.measure_map(self.examiners, common)
                 if program.plan.bytes <= driver.lanes.budget or not may_cut or size == 1:
                     break
             except OverBudget:

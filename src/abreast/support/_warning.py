@@ -5,7 +5,7 @@ import sys
 import traceback
 import warnings
 
-_OURS = ("abreast.training", "contextlib")
+_OURS = (__name__, "abreast.training", "contextlib")
 
 
 def warn(message: str) -> None:
