@@ -10,6 +10,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tests.fuzz import vocabulary
 
@@ -73,9 +74,9 @@ _CHOICES = {
 
 
 class Writer:
-    def __init__(self, random, features):
+    def __init__(self, random, groups, choices):
         self.random, self.numbers = random, itertools.count()
-        self.groups = ALWAYS + [FEATURES[name] for name in features] * 2
+        self.groups, self.choices = groups, choices
 
     def vector(self, names, depth):
         if depth <= 0:
@@ -93,14 +94,14 @@ class Writer:
                 return self.vector(names, depth - self.random.choice([1, 1, 2, 3]))
             if letter == "I":
                 return self.vector([*names, fixed["A"]], depth - 1)
-            return fixed.get(letter) or self.random.choice(_CHOICES[letter])
+            return fixed.get(letter) or self.random.choice(self.choices[letter])
 
         return re.sub(r"\{(\w)\}", part, template)
 
 
 def write_member(random, features, result):
     """The source of `member`. `result` is an expression of the last vector, `y`."""
-    writer = Writer(random, features)
+    writer = Writer(random, ALWAYS + [FEATURES[name] for name in features] * 2, _CHOICES)
     return "\n    ".join(
         [
             "def member(kind, x, w, n, i, key, s, m, c, common, counter):",
@@ -112,6 +113,6 @@ def write_member(random, features, result):
 
 
 def as_function(source):
-    namespace = vars(vocabulary) | {"jax": jax, "jnp": jnp, "__name__": "generated"}
+    namespace = vars(vocabulary) | {"jax": jax, "jnp": jnp, "np": np, "__name__": "generated"}
     exec(source, namespace)
     return namespace["member"]

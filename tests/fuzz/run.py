@@ -8,15 +8,16 @@ import sys
 import traceback
 
 import conftest  # noqa: F401  # the devices and compiler settings of the tests
+from tests.fuzz.packs import PackTrial, check_pack
 from tests.fuzz.trials import HAZARD_CHECKS, Trial, check, without
 
 
 def outcome_of(job):
-    seed, removed = job
-    trial = Trial.of(seed)
+    seed, removed, is_pack = job
+    trial = (PackTrial if is_pack else Trial).of(seed)
     try:
         with without(removed) if removed else contextlib.nullcontext():
-            return check(trial)
+            return (check_pack if is_pack else check)(trial)
     except Exception:
         print(f"\n{trial}\n{traceback.format_exc(limit=-2)}", flush=True)
         return "DIFFERENT"
@@ -28,10 +29,14 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--processes", type=int, help="by default, one for each core")
     parser.add_argument("--without", choices=HAZARD_CHECKS, help="switches a hazard check off")
+    parser.add_argument("--packs", action="store_true", help="kinds differ in sizes and numbers")
     arguments = parser.parse_args()
 
     seeds = range(arguments.first, arguments.first + arguments.programs)
-    jobs, outcomes = [(seed, arguments.without) for seed in seeds], collections.Counter()
+    jobs, outcomes = (
+        [(seed, arguments.without, arguments.packs) for seed in seeds],
+        collections.Counter(),
+    )
     # A process that never ends would run out of memory mappings for its compiled programs.
     with multiprocessing.get_context("spawn").Pool(
         arguments.processes, maxtasksperchild=10

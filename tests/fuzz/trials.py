@@ -130,11 +130,18 @@ class Trial:
         others = (counts[1:], np.arange(members, dtype=np.int32), jnp.stack(keys))
         return jax.device_put(((own, shared), (others, (counts[0], common))))
 
-    def mapped(self, member, counter, floats, others):
-        own, shared = (*floats[0], *others[0]), (*floats[1], *others[1], counter)
+    def member(self):
+        return as_function(self.source)
+
+    def map_options(self):
         options = self.options | {"out_axes": self.out_axes}
         if self.devices > 1:
             options["mesh"] = jax.sharding.Mesh(jax.devices()[: self.devices], ("members",))
+        return options
+
+    def mapped(self, member, counter, floats, others):
+        own, shared = (*floats[0], *others[0]), (*floats[1], *others[1], counter)
+        options = self.map_options()
         if not any(self.kinds):
             return ab.vmap(functools.partial(member, 0), (0,) * 5 + (None,) * 5, **options)(
                 *own, *shared
@@ -145,7 +152,9 @@ class Trial:
     def looped(self, member, counter, floats, others):
         own, shared = (*floats[0], *others[0]), (*floats[1], *others[1], counter)
         results = [member(kind, *(x[i] for x in own), *shared) for i, kind in enumerate(self.kinds)]
+        return self.joined(results)
 
+    def joined(self, results):
         def joined(*rows):
             if isinstance(self.out_axes, int):
                 return jnp.stack(rows, self.out_axes)
@@ -155,7 +164,7 @@ class Trial:
 
     def runners(self):
         """Ours and the oracle. Each returns its results and its effects."""
-        member, transform = as_function(self.source), TRANSFORMS[self.transform][0]
+        member, transform = self.member(), TRANSFORMS[self.transform][0]
         counter = jax.new_ref(jnp.int32(0)) if "counter)" in self.source.split("\n", 1)[1] else None
         ours = transform(functools.partial(self.mapped, member, counter))
         theirs = transform(

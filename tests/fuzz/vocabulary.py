@@ -88,3 +88,50 @@ def scanned(body, value, rows, reverse):
 
 def as_rbg(key):
     return jax.random.wrap_key_data(jnp.tile(jax.random.key_data(key), 2), impl="rbg")
+
+
+@jax.custom_jvp
+def centred_derivative(value):
+    """It is elementwise, and its derivative is not."""
+    return jnp.sin(value)
+
+
+centred_derivative.defjvp(lambda xs, ts: (centred_derivative(*xs), ts[0] - ts[0].mean()))
+
+
+@jax.custom_vjp
+def sorted_backward(value):
+    """It can be padded, and its derivative cannot."""
+    return value
+
+
+sorted_backward.defvjp(lambda value: (value, None), lambda _, g: (jnp.sort(g),))
+
+
+def gated(*values):
+    first, second, third = jnp.split(jnp.concatenate(values) * 0.5, 3)
+    return jnp.tanh(first) * second + third
+
+
+def attended(value, matrix):
+    """Three tokens, and as many heads as `matrix` has columns."""
+    tokens = jnp.sin(jnp.arange(1.0, 4)[:, None] * (value[:, None] * matrix).ravel())
+    heads = tokens.reshape(3, *matrix.shape[::-1])
+    return jax.nn.dot_product_attention(heads, heads, heads, is_causal=True).mean((0, 1))
+
+
+def channels(value, matrix):
+    """A convolution from as many channels as `matrix` has rows, pooled and flattened."""
+    image = jnp.sin(jnp.arange(1.0, 5)[None, :, None] * value)
+    kernel = jnp.stack([matrix, 1 - matrix])
+    features = lax.conv_general_dilated(
+        image, kernel, [1], "SAME", None, None, ("NWC", "WIO", "NWC")
+    )
+    pooled = lax.reduce_window(features, -jnp.inf, lax.max, (1, 2, 1), (1, 2, 1), "VALID")
+    return jnp.concatenate([matrix, -2 * matrix], 1) @ pooled.ravel()
+
+
+def joined(vector, square, matrix):
+    """One vector that depends on every entry, and on where it is."""
+    wave = jnp.cos(jnp.arange(sum(matrix.shape)) + 0.0)
+    return vector + jnp.concatenate([square, matrix], 1) @ wave
