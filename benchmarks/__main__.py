@@ -20,6 +20,7 @@ SUITES = [
     "long_runs",
     "planner",
     "whole_job",
+    "sweep",
 ]
 
 

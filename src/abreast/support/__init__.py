@@ -3,6 +3,7 @@
 from abreast.support._byte_sizes import format_bytes, parse_bytes
 from abreast.support._checks import checked_count
 from abreast.support._extras import needs_extra
+from abreast.support._garbage import collector_paused
 from abreast.support._precision import wide_dtype, widened
 from abreast.support._symbolic import covers, guessed, is_symbolic
 from abreast.support._tables import format_table

@@ -8,7 +8,7 @@ import jax
 from abreast.programs._tracing import Staged
 from abreast.programs.packs._merging import packing_key, run_traced
 from abreast.programs.packs._outline import Outline
-from abreast.programs.packs._padding import Bounds, Padding
+from abreast.programs.packs._padding import Bounds, Padding, bound_of
 from abreast.trees import PyTree
 
 
@@ -44,6 +44,15 @@ def run_sketches(
     programs, outlines = zip(*sketches, strict=True)
     results = run_traced(programs, padding, jax.tree.leaves(args), None, outlines)
     return sketches[0].staged.rebuild(results)
+
+
+def for_both(bounds: Bounds, sketches: Sequence[Sketch], others: Sequence[Sketch]) -> Bounds:
+    """The bounds of `sketches` and then `others`, which have one key, from the bounds of each."""
+    axes = set(zip(*(sketch.outline.sizes() for sketch in (*sketches, *others)), strict=True))
+    count = len(sketches)
+    return {
+        axis: max(bound_of(axis[:count], bounds), bound_of(axis[count:], bounds)) for axis in axes
+    }
 
 
 def can_pack_now() -> bool:

@@ -3,7 +3,7 @@
 from abreast.training.driver._arrays import array_names, named_leaves, stored
 from abreast.training.driver._block import Block, joined, joined_rows
 from abreast.training.driver._callback import Epoch
-from abreast.training.driver._cohort import Cohort
+from abreast.training.driver._cohort import Cohort, Either
 from abreast.training.driver._driver import Driver, Part, Started
 from abreast.training.driver._lanes import in_callers_settings
 from abreast.training.driver._ledger import Goal, Ledger, Mode

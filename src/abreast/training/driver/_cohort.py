@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from abreast.mapping import tracing_for
 from abreast.programs import stage
-from abreast.programs.packs import Bounds, Sketch, run_sketches
+from abreast.programs.packs import Bounds, Sketch, for_both, run_sketches
 from abreast.training.driver._arrays import cast_like, named_leaves, stored, stored_types, with_keys
 from abreast.training.driver._block import Block
 from abreast.training.driver._roles import Roles, type_of_a_row, whole_type
@@ -118,6 +118,14 @@ class Cohort:
         self._sketches: dict[Hashable, Sketch] = {}
 
 
+class Either(NamedTuple):
+    """An argument of a `Merged`: `whole`; or, if `is_cut`, its corner with the types of `part`."""
+
+    whole: PyTree
+    part: PyTree
+    is_cut: jax.Array
+
+
 @dataclasses.dataclass(frozen=True)
 class Merged:
     """A function for each cohort of a pack, as one. It takes `Constants` among padded arrays."""
@@ -128,9 +136,21 @@ class Merged:
     bounds: Bounds = dataclasses.field(compare=False)
 
     def __call__(self, *args: PyTree) -> PyTree:
-        pairs = zip(self.cohorts, self.fns, strict=True)
-        sketches = [cohort.sketch(fn, *args, derivatives=self.derivatives) for cohort, fn in pairs]
         (place,) = (arg.place for arg in args if isinstance(arg, Constants))
-        given = [arg._replace(place=None) if isinstance(arg, Constants) else arg for arg in args]
         assert place is not None
-        return run_sketches(sketches, place, self.bounds, self.derivatives, *given)
+        args = tuple(
+            arg._replace(place=None) if isinstance(arg, Constants) else arg for arg in args
+        )
+        wholes = [arg.whole if isinstance(arg, Either) else arg for arg in args]
+        sketches, bounds = self._sketches(wholes), self.bounds
+        if either := next((arg for arg in args if isinstance(arg, Either)), None):
+            # Each cohort is then two kinds.
+            others = self._sketches([either.part if arg is either else arg for arg in args])
+            place += len(sketches) * either.is_cut
+            bounds = for_both(bounds, sketches, others)
+            sketches += others
+        return run_sketches(sketches, place, bounds, self.derivatives, *wholes)
+
+    def _sketches(self, args: Sequence[PyTree]) -> list[Sketch]:
+        pairs = zip(self.cohorts, self.fns, strict=True)
+        return [cohort.sketch(fn, *args, derivatives=self.derivatives) for cohort, fn in pairs]

@@ -16,6 +16,7 @@ import numpy as np
 
 from abreast.mapping import BlockMap, Members, OverBudget, Plan, scratch_budget, summarize
 from abreast.programs.packs import Candidate, SizeClass, Sketch, can_pack_now, sort_into_packs
+from abreast.support import collector_paused
 from abreast.training.driver._block import Block, joined_rows
 from abreast.training.driver._cohort import Cohort
 from abreast.training.driver._gathering import gathered_members
@@ -94,6 +95,7 @@ class Driver:
     def lanes(self) -> Lanes:
         return Lanes(scratch_budget(self.roster.options, self.placement.backend))
 
+    @collector_paused()
     def prepare(
         self, first: Part, repeats: int, total: int, then: Callable[[Pack], None] | None = None
     ) -> None:

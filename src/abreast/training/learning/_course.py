@@ -47,12 +47,16 @@ class FitCourse:
         return learner.examples, learner.batch_size, frozenset(learner.roles.named("weight"))
 
     def sketches(self, cohort: Cohort, number: int) -> list[tuple[Sketch, float]]:
-        learner, found = self.learners[number], []
-        full = _STREAMED_BATCHES if self.is_streamed else learner.examples // learner.batch_size
-        sizes = {learner.batch_size: self.steps_per_epoch or full}
-        for size, count in (sizes | {learner.rest: 1} if learner.rest else sizes).items():
-            parts = learner.sketches(cohort, batch_type(self.data.sample, size))
-            found += [(sketch, float(count)) for sketch in parts]
+        learner = self.learners[number]
+        batches = _STREAMED_BATCHES if self.is_streamed else learner.batches
+        counts = {learner.batch_size: self.steps_per_epoch or batches}
+        if learner.rest and not self._pads_short_batch(cohort, learner):
+            counts[learner.rest] = 1
+        found = [
+            (sketch, float(count))
+            for size, count in counts.items()
+            for sketch in self._halves(cohort, learner, size)
+        ]
         if self.validation is not None:
             common = Common(cohort.shared, *self.validation.first_call)
             found.append(
@@ -86,10 +90,21 @@ class FitCourse:
             return functools.partial(self._on_batch, self.data.sample, self.data.examples, 0)
         return self._on_arrays
 
+    def _halves(self, cohort: Cohort, learner: Learner, examples: int) -> list[Sketch]:
+        return learner.sketches(cohort, batch_type(self.data.sample, examples))
+
+    def _pads_short_batch(self, cohort: Cohort, learner: Learner) -> bool:
+        """Whether, in a pack, a short batch can run the program of a full one."""
+        if not learner.rest or self.steps_per_epoch or learner.example_axis:
+            return False
+        full, short = (self._halves(cohort, learner, n) for n in (learner.batch_size, learner.rest))
+        return [sketch.key for sketch in full] == [sketch.key for sketch in short]
+
     def _learner(self, pack: Pack) -> Learner:
         if pack.numbers not in self._of_packs:
             learners = [self.learners[number] for number in pack.numbers]
-            self._of_packs[pack.numbers] = learner_of(pack, learners)
+            pads = pack.is_merged and self._pads_short_batch(pack.cohorts[0], learners[0])
+            self._of_packs[pack.numbers] = learner_of(pack, learners, pads)
         return self._of_packs[pack.numbers]
 
     def _on_arrays(self, pack: Pack, epoch: int) -> list[Call]:
@@ -100,6 +115,8 @@ class FitCourse:
             return [Call(learner.cycled_batches, data, position, 1)]
         if learner.batches == 1:
             return [Call(learner.one_batch, data, position, learner.examples)]
+        if learner.pads_short_batch:
+            return [Call(learner.all_batches, data, position, learner.examples)]
         calls = [Call(learner.full_batches, data, position, learner.examples - learner.rest)]
         if learner.rest:  # a program of its own, which another core compiles meanwhile
             calls.append(Call(learner.short_batch, data, position, learner.rest))

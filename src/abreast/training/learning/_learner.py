@@ -18,6 +18,7 @@ from abreast.training.driver import (
     Cohort,
     Common,
     Constants,
+    Either,
     Named,
     Own,
     Pack,
@@ -58,6 +59,7 @@ class Learner:
         batch_size: at most `examples`.
         example_axis: the axis of the mesh that splits each batch, if any.
         merged: for a pack, what stands in for `assess` and `descend`.
+        pads_short_batch: whether those can take a short batch padded to a full one.
     """
 
     roles: Roles
@@ -68,6 +70,7 @@ class Learner:
     steps_per_epoch: int | None
     example_axis: str | None
     merged: tuple[Callable[..., PyTree], Callable[..., PyTree]] | None = None
+    pads_short_batch: bool = False
 
     @property
     def batches(self) -> int:
@@ -96,6 +99,23 @@ class Learner:
         def step(state: State, batch: jax.Array) -> tuple[State, jax.Array]:
             rows = jax.lax.dynamic_index_in_dim(order, batch, keepdims=False)
             return self._update(state, constants, common, rows, jax.random.fold_in(key, batch))
+
+        state, mean = mean_over_steps(step, state, 0, len(order))
+        return state, [mean]
+
+    def all_batches(self, state: State, constants: Constants, common: Common) -> Outcome:
+        """For a pack, which pads the short batch too, and so compiles one update and not two."""
+        key = jax.random.fold_in(constants.key, common.position[0])
+        positions = jnp.minimum(jnp.arange(self.batches * self.batch_size), self.examples - 1)
+        order = self._rows(constants, key, positions).reshape(-1, self.batch_size)
+        full, short = (n * self.batches / self.examples for n in (self.batch_size, self.rest))
+
+        def step(state: State, batch: jax.Array) -> tuple[State, jax.Array]:
+            rows = jax.lax.dynamic_index_in_dim(order, batch, keepdims=False)
+            is_short = batch == len(order) - 1
+            given = rows, jax.random.fold_in(key, batch), is_short
+            state, value = self._update(state, constants, common, *given)
+            return state, value * jnp.where(is_short, short, full)
 
         state, mean = mean_over_steps(step, state, 0, len(order))
         return state, [mean]
@@ -160,9 +180,18 @@ class Learner:
         return rows, jax.random.fold_in(key, batch)
 
     def _update(
-        self, state: State, constants: Constants, common: Common, rows: Rows, key: jax.Array
+        self,
+        state: State,
+        constants: Constants,
+        common: Common,
+        rows: Rows,
+        key: jax.Array,
+        is_short: jax.Array | None = None,
     ) -> tuple[State, jax.Array]:
-        lesson = Lesson(common.shared, batch_of(common.data, rows, self.example_axis), key)
+        lesson: PyTree = Lesson(common.shared, batch_of(common.data, rows, self.example_axis), key)
+        if is_short is not None:
+            short = lesson._replace(batch=batch_type(lesson.batch, self.rest))
+            lesson = Either(lesson, short, is_short)
         assess, descend = self.merged or (self.assess, self.descend)
 
         def of_weights(weights: Named) -> PyTree:
@@ -234,13 +263,15 @@ class Learner:
             return [loss, cohort.sketch(self.descend, *given, lesson)]
 
 
-def learner_of(pack: Pack, learners: Sequence[Learner]) -> Learner:
+def learner_of(pack: Pack, learners: Sequence[Learner], pads_short_batch: bool) -> Learner:
     """For a whole pack: only the halves of an update are traced for each kind, not its gradient."""
     if not pack.is_merged:
         return learners[0]
     assess = pack.merged([each.assess for each in learners], derivatives=1)
     descend = pack.merged([each.descend for each in learners])
-    return dataclasses.replace(learners[0], merged=(assess, descend))
+    return dataclasses.replace(
+        learners[0], merged=(assess, descend), pads_short_batch=pads_short_batch
+    )
 
 
 def batch_type(sample: PyTree, size: int) -> PyTree:

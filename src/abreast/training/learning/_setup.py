@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from abreast.mapping import Members, Options
-from abreast.support import checked_count
+from abreast.support import checked_count, collector_paused
 from abreast.training.data import Dataset, GivenRows, Stream, checked_rows, opened_dataset
 from abreast.training.driver import Cohort, Driver, Goal, Ledger, Roles, Roster, Seeds, find_roles
 from abreast.training.learning import _pitfalls
@@ -87,6 +87,7 @@ class Setup:
                 "validation", request.validation, "validation_rows", request.validation_rows
             )
 
+    @collector_paused()
     def driver(self) -> Driver:
         cohorts, learners, examiners = [], [], []
         for roles in self._roles():
