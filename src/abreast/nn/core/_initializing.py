@@ -1,5 +1,6 @@
 """Creating the declared arrays, in a few calls."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -16,7 +17,15 @@ from abreast.nn.core._frames import Arrays, Collection, Initializer, Request
 from abreast.nn.core._shapes import shapes_only
 from abreast.programs import call_compiled
 from abreast.programs.passes import Sampler, run_on_host_keys, run_with_fast_random_bits
-from abreast.trees import PyTree, as_key, is_key, member_sharding, positions_of_equals, static_key
+from abreast.trees import (
+    PyTree,
+    as_key,
+    is_key,
+    member_sharding,
+    package_of,
+    positions_of_equals,
+    static_key,
+)
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # spreads the members' numbers over all 64 bits
 _MOST_HOST_DRAWS = 1 << 22  # more take NumPy longer than compiling does
@@ -108,7 +117,10 @@ def _drawn(recipe: _Recipe, digests: np.ndarray, key: jax.Array) -> list[jax.Arr
     draws = digests.size // 2 * math.prod(recipe.shape)
     if is_staged or recipe.mesh is not None or draws > _MOST_HOST_DRAWS:
         return by_compiling(key)
-    if (sampler := Sampler.of(recipe.one, key)) is None:
+    # Each jitted function in it would be traced again for this shape. JAX's own have no loops.
+    with jax.disable_jit() if package_of(recipe.init) == "jax" else contextlib.nullcontext():
+        sampler = Sampler.of(recipe.one, key)
+    if sampler is None:
         return by_compiling(key)
 
     def on_host(keys: np.ndarray) -> list[np.ndarray] | None:

@@ -20,13 +20,14 @@ from abreast.programs.packs._padding import Bounds, Shape, Sizes, bounds_among, 
 from abreast.programs.packs._sketch import Sketch
 from abreast.trees import positions_of_equals
 
-_COMPILE_SECONDS, _COMPILE_SECONDS_AN_EQUATION = 0.1, 0.003
+_COMPILE_SECONDS, _COMPILE_SECONDS_AN_EQUATION = 0.1, 0.006
 _ACCELERATOR_SPEED = 200  # times that of a core; a guess, not a measurement
 _MASKS = 0.1  # the share that they add to a padded program
 _MANY_KINDS = 24  # more of them bring no more classes, so that compile time stays flat
 # The rungs in each doubling of a size, and the compiles that a class costs: one with finer bounds
 # is less likely to serve a later run.
 _LADDERS = {1: 1.0, 2: 1.4, 4: 1.6}
+_ALONE = 2.0  # likewise for a kind that is not packed, and has exact sizes
 
 _Kinds = tuple[int, ...]
 
@@ -135,7 +136,7 @@ class _Costs:
         # Sizes such as a width and four times that width keep their ratio when padded.
         self._factors = {axis: math.gcd(*axis) for axis in axes}
         self._bases = list(dict.fromkeys(self._base(axis) for axis in axes))
-        self._ladders = {0: 1.0} if is_tight else _LADDERS
+        self._ladders, self._alone = ({0: 1.0}, 1.0) if is_tight else (_LADDERS, _ALONE)
         # Sizes stand for axes in the kind that has the fewest that are equal by chance.
         self._model = max(range(len(family)), key=lambda kind: len(set(sizes[kind])))
         equations = self._works[self._model].equations
@@ -178,7 +179,7 @@ class _Costs:
         if len(kinds) > 1:
             return self._packed(kinds)[0]
         work = self._works[kinds[0]].seconds * self._family[kinds[0]].members
-        return self._compile + work / self._speed
+        return self._alone * self._compile + work / self._speed
 
     def _cheapest_pack(self, kinds: _Kinds) -> tuple[float, Bounds]:
         model, options = self._works[self._model], []

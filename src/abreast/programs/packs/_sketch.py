@@ -46,13 +46,13 @@ def run_sketches(
     return sketches[0].staged.rebuild(results)
 
 
-def for_both(bounds: Bounds, sketches: Sequence[Sketch], others: Sequence[Sketch]) -> Bounds:
-    """The bounds of `sketches` and then `others`, which have one key, from the bounds of each."""
-    axes = set(zip(*(sketch.outline.sizes() for sketch in (*sketches, *others)), strict=True))
-    count = len(sketches)
-    return {
-        axis: max(bound_of(axis[:count], bounds), bound_of(axis[count:], bounds)) for axis in axes
-    }
+def in_turns(
+    sketches: Sequence[Sketch], others: Sequence[Sketch], bounds: Bounds
+) -> tuple[list[Sketch], Bounds]:
+    """Makes two kinds of each, with one of `others` after each sketch. All have one key."""
+    both = [sketch for pair in zip(sketches, others, strict=True) for sketch in pair]
+    axes = set(zip(*(sketch.outline.sizes() for sketch in both), strict=True))
+    return both, {a: max(bound_of(a[::2], bounds), bound_of(a[1::2], bounds)) for a in axes}
 
 
 def can_pack_now() -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from abreast.mapping import tracing_for
 from abreast.programs import stage
-from abreast.programs.packs import Bounds, Sketch, for_both, run_sketches
+from abreast.programs.packs import Bounds, Sketch, in_turns, run_sketches
 from abreast.training.driver._arrays import cast_like, named_leaves, stored, stored_types, with_keys
 from abreast.training.driver._block import Block
 from abreast.training.driver._roles import Roles, type_of_a_row, whole_type
@@ -144,11 +144,9 @@ class Merged:
         wholes = [arg.whole if isinstance(arg, Either) else arg for arg in args]
         sketches, bounds = self._sketches(wholes), self.bounds
         if either := next((arg for arg in args if isinstance(arg, Either)), None):
-            # Each cohort is then two kinds.
             others = self._sketches([either.part if arg is either else arg for arg in args])
-            place += len(sketches) * either.is_cut
-            bounds = for_both(bounds, sketches, others)
-            sketches += others
+            sketches, bounds = in_turns(sketches, others, bounds)
+            place = 2 * place + either.is_cut
         return run_sketches(sketches, place, bounds, self.derivatives, *wholes)
 
     def _sketches(self, args: Sequence[PyTree]) -> list[Sketch]:

@@ -236,15 +236,11 @@ class Learner:
                 raise _NeedsLesson
             return self.assess(Own(state.arrays | self._named(weights)), constants, lesson)[0]
 
-        old, slope, hyper = (
-            self.weights(state.arrays),
-            self.weights(gradient.arrays),
-            constants.hyper,
-        )
-        names, tree = named_leaves(jax.eval_shape(self.start, state.arrays, hyper))
+        old, slope = self.weights(state.arrays), self.weights(gradient.arrays)
+        names, tree = named_leaves(jax.eval_shape(self.start, state.arrays, constants.hyper))
         moments = tree.unflatten([state.optimizer[name] for name in names])
         extra = offers(value, slope, value_fn)
-        updates, moments = self.optimizer.update(slope, moments, old, hyper, extra)
+        updates, moments = self.optimizer.update(slope, moments, old, constants.hyper, extra)
         optimizer = dict(zip(names, jax.tree.leaves(moments), strict=True))
         weights = self._named(optax.apply_updates(old, updates))
         checks = [jnp.isfinite(x).all() for x in (value, *weights.values())]
