@@ -107,8 +107,8 @@ class Fingerprint:
 _inner_fingerprints: weakref.WeakKeyDictionary[Jaxpr, Fingerprint] = weakref.WeakKeyDictionary()
 
 
-def read_rule(rule: object) -> RuleState:
-    return RuleState(rule, _key_of_jaxpr)
+def read_rule(rule: object, any_shape: bool = False) -> RuleState:
+    return RuleState(rule, _key_of_jaxpr, any_shape)
 
 
 def _key_of_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> Hashable:

@@ -39,6 +39,9 @@ _READ_BY_STATIC_KEY = tuple, list, dict, set, frozenset, types.MethodType
 class RuleState:
     """A reading of all that `rule` can reach.
 
+    Args:
+        any_shape: whether to leave out the shapes that it would be traced for.
+
     Attributes:
         key: equal for rules that would trace alike now.
         doubt: why the key proves nothing, if so.
@@ -46,10 +49,12 @@ class RuleState:
         can_change: whether a later reading may differ.
     """
 
-    def __init__(self, rule: object, key_of_jaxpr: Callable[[Any], Hashable]) -> None:
+    def __init__(
+        self, rule: object, key_of_jaxpr: Callable[[Any], Hashable], any_shape: bool
+    ) -> None:
         self.doubt: str | None = None
         self.is_users = self.can_change = False
-        self._key_of_jaxpr = key_of_jaxpr
+        self._key_of_jaxpr, self._any_shape = key_of_jaxpr, any_shape
         self._parts: list[object] = []
         self._numbers: dict[int, int] = {}
         self._names: dict[str, None] = {}  # of the attributes that any user's code reads
@@ -67,6 +72,8 @@ class RuleState:
             return None
         if _jax_versions.is_jaxpr(value):
             return self._key_of_jaxpr(value)
+        if self._any_shape and isinstance(value, jax.core.ShapedArray):
+            return value.dtype, value.ndim, value.weak_type
         if _is_constant(value):
             return static_key(value)
         if id(value) not in self._numbers:

@@ -1,5 +1,7 @@
 """Seeing what a user's derivative rule does, before a derivative is asked for."""
 
+from collections.abc import Hashable
+
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
@@ -18,6 +20,14 @@ def has_users_rule(eqn: JaxprEqn) -> bool:
     return eqn.primitive is primitives.custom_jvp_call_p and any(
         read_rule(r).is_users for r in rules
     )
+
+
+def library_rule(eqn: JaxprEqn) -> Hashable:
+    """Equal for one forward rule of JAX or a framework, at any shapes. None for a user's."""
+    states = [read_rule(rule, any_shape=True) for rule in filter(is_code, eqn.params.values())]
+    if any(state.is_users or state.doubt for state in states):
+        return None
+    return tuple(state.key for state in states)
 
 
 def derivative_by_users_rule(eqn: JaxprEqn) -> Jaxpr | None:

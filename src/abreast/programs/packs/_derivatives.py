@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn
 
 from abreast.programs._gradients import of_some, pull_back
 from abreast.programs._jaxprs import shape_of
-from abreast.programs._tracing import stage
+from abreast.programs._tracing import Staged, stage
 from abreast.programs._users_rules import caller_of
 from abreast.programs.packs._control import call, key_of_call, programs_in
 from abreast.programs.packs._padding import Shape
@@ -51,15 +51,16 @@ def _of_each_kind(
 
     The others have the types of the operands and results at the positions in `more`.
     """
-    programs = []
-    for eqn in site.eqns:
+
+    def trace(eqn: JaxprEqn) -> Staged:
         types = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
         with eqn.ctx.manager:
             own = functools.partial(fn, eqn)
-            programs.append(stage(own, types[: len(eqn.invars)], [types[i] for i in more]))
+            return stage(own, types[: len(eqn.invars)], [types[i] for i in more])
+
     remaining = site.padding.derivatives - 1
     padding = dataclasses.replace(site.padding, kind=arrays[0], derivatives=remaining)
-    return site.run_traced(programs, padding, arrays[1:], shapes)
+    return site.run_traced(trace, padding, arrays[1:], shapes)
 
 
 def _inexact_results(site: Site) -> list[int]:

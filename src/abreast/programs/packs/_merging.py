@@ -20,7 +20,7 @@ from abreast.programs.packs._padding import (
     row_of,
     sizes_of,
 )
-from abreast.programs.packs._rule import UNPADDED, Arrays, Site, as_it_is, bind
+from abreast.programs.packs._rule import UNPADDED, Arrays, Site, Trace, as_it_is, bind
 from abreast.trees import as_weak, is_key, positions_of_equals, static_key
 
 # Some kinds of a pack, and for each its atom of one value.
@@ -35,13 +35,12 @@ def result_shapes(outlines: Sequence[Outline], padding: Padding) -> list[Shape]:
 
 def run_traced(
     programs: Sequence[Staged],
+    outlines: Sequence[Outline],
     padding: Padding,
     arrays: Arrays,
     shapes: Sequence[Shape] | None,
-    outlines: Sequence[Outline] | None = None,
 ) -> list[jax.Array]:
     """The running member's results, in those shapes. Kinds that prove unlike take branches."""
-    outlines = outlines or [Outline(each.program, padding.is_differentiated) for each in programs]
     wanted = result_shapes(outlines, padding) if shapes is None else shapes
 
     def branch(kinds: _Kinds, *arrays: jax.Array) -> list[jax.Array]:
@@ -195,7 +194,21 @@ def _site(
         wanted = result_shapes(outlines, padding) if shapes is None else shapes
         return _Merger(outlines, padding).run(arrays, wanted)
 
-    return Site([step.eqn for step in steps], operands, shapes, padding, run_inner, run_traced)
+    def run_each(
+        trace: Trace, padding: Padding, arrays: Arrays, shapes: Sequence[Shape]
+    ) -> list[jax.Array]:
+        pairs: list[tuple[Staged, Outline]] = []
+        for step in steps:
+            is_same = step.activation is not None and step.activation == steps[0].activation
+            if pairs and is_same and pairs[0][1].fits_any_shape:  # so one trace serves them all
+                pairs.append(pairs[0])
+            else:
+                staged = trace(step.eqn)
+                pairs.append((staged, Outline(staged.program, padding.is_differentiated)))
+        programs, outlines = zip(*pairs, strict=True)
+        return run_traced(programs, outlines, padding, arrays, shapes)
+
+    return Site([step.eqn for step in steps], operands, shapes, padding, run_inner, run_each)
 
 
 def _are_alike(eqns: Sequence[JaxprEqn]) -> bool:

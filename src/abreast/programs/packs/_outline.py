@@ -9,7 +9,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
 
 from abreast.programs._jaxprs import Atom, inline_jits, pruned, shape_of, type_of
-from abreast.programs._users_rules import has_users_rule
+from abreast.programs._users_rules import library_rule
 from abreast.programs.packs import _arithmetic, _control, _derivatives, _indexing, _moves
 from abreast.programs.packs._rule import UNPADDED, Rule, settings
 from abreast.support import is_symbolic
@@ -31,12 +31,17 @@ _LONGEST_STRETCH = 100  # stretches are merged by recursion, so a longer one is 
 
 
 class Step(NamedTuple):
-    """An equation that all kinds of a pack have, at the same place."""
+    """An equation that all kinds of a pack have, at the same place.
+
+    Attributes:
+        activation: for a library's function of one array, such as `relu`, its derivative rule.
+    """
 
     eqn: JaxprEqn
     rule: Rule
     inner: Sequence["Outline"]
     key: Hashable
+    activation: Hashable = None
 
 
 class Node(NamedTuple):
@@ -103,14 +108,20 @@ class Outline:
         steps = [*self.steps, *(node.step for node in self.nodes.values() if node.step)]
         return frozenset(self.named), *(inner.form for step in steps for inner in step.inner)
 
+    @property
+    def fits_any_shape(self) -> bool:
+        """For a program of arrays of one shape: whether none of its work depends on that shape."""
+        calls = (node.step for node in self.nodes.values() if node.step and node.step.inner)
+        return not (self.obstacle or self.steps) and all(step.activation for step in calls)
+
     def sizes(self) -> Iterator[int]:
         """The length of every axis, in an order that outlines with one key have in common."""
         for atom in (*self.program.invars, *self.program.outvars):
             yield from shape_of(atom)
-        for eqn, _, inner, _ in self.steps:
-            for atom in (*eqn.invars, *eqn.outvars):
+        for step in self.steps:
+            for atom in (*step.eqn.invars, *step.eqn.outvars):
                 yield from shape_of(atom)
-            for outline in inner:
+            for outline in step.inner:
                 yield from outline.sizes()
 
     def _add_leaves(self, variables: Sequence[Var]) -> None:
@@ -140,8 +151,12 @@ class Outline:
         inner = [Outline(body, self.is_differentiated) for body in rule.inner(eqn)]
         self.obstacle = next(filter(None, (each.obstacle for each in inner)), None)
         operands = list(map(self.node, eqn.invars))
-        if _is_elementwise(eqn, inner):
+        if _is_elementwise(eqn):
             self._add_node(Step(eqn, rule, inner, None), operands)
+            return
+        if _is_elementwise_call(eqn, inner) and (derivative := library_rule(eqn)) is not None:
+            activation = derivative if len(operands) == 1 else None
+            self._add_node(Step(eqn, rule, inner, None, activation), operands)
             return
         key = UNPADDED.key(eqn) if rule is UNPADDED else key
         types = tuple(map(self._use, eqn.invars)), tuple(map(_type_key, eqn.outvars))
@@ -194,7 +209,7 @@ def spread_axes(operand: Atom, result: Var) -> tuple[int, ...]:
     return tuple(axis for axis in range(len(new)) if not old or old[axis] != new[axis])
 
 
-def _is_elementwise(eqn: JaxprEqn, inner: Sequence[Outline]) -> bool:
+def _is_elementwise(eqn: JaxprEqn) -> bool:
     if len(eqn.outvars) != 1 or not eqn.invars:
         return False
     shape = shape_of(eqn.outvars[0])
@@ -202,7 +217,15 @@ def _is_elementwise(eqn: JaxprEqn, inner: Sequence[Outline]) -> bool:
         return not shape_of(eqn.invars[0])
     if eqn.primitive.name == "bitcast_convert_type":
         return shape_of(eqn.invars[0]) == shape
-    if eqn.primitive is primitives.custom_jvp_call_p:  # an activation, such as `relu`
-        fit = all(shape_of(atom) in ((), shape) for atom in eqn.invars)
-        return fit and bool(inner) and not inner[0].steps and not has_users_rule(eqn)
     return eqn.primitive.name in _ELEMENTWISE
+
+
+def _is_elementwise_call(eqn: JaxprEqn, inner: Sequence[Outline]) -> bool:
+    if eqn.primitive is not primitives.custom_jvp_call_p or len(eqn.outvars) != 1:
+        return False
+    shapes = {shape_of(atom) for atom in eqn.invars} | {()}
+    return (
+        bool(eqn.invars and inner)
+        and not inner[0].steps
+        and shapes == {(), shape_of(eqn.outvars[0])}
+    )

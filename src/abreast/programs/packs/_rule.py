@@ -14,6 +14,7 @@ from abreast.programs.packs._padding import Padding, Shape, Sizes, sizes_of
 from abreast.trees import is_array, is_inexact_type, is_number, static_key
 
 Arrays = Sequence[jax.Array]
+Trace = Callable[[JaxprEqn], Staged]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Site:
     Attributes:
         shapes: the padded shape of each result.
         run_inner: runs the equation's inner program of that number, for results of those shapes.
-        run_traced: the same, for a program of each kind that a rule has traced.
+        run_traced: the same, for the program that a function traces from each kind's equation.
     """
 
     eqns: Sequence[JaxprEqn]
@@ -31,7 +32,7 @@ class Site:
     shapes: Sequence[Shape]
     padding: Padding
     run_inner: Callable[[int, Padding, Arrays, Sequence[Shape] | None], list[jax.Array]]
-    run_traced: Callable[[Sequence[Staged], Padding, Arrays, Sequence[Shape]], list[jax.Array]]
+    run_traced: Callable[[Trace, Padding, Arrays, Sequence[Shape]], list[jax.Array]]
 
     @property
     def eqn(self) -> JaxprEqn:

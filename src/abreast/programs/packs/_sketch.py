@@ -42,7 +42,7 @@ def run_sketches(
     """
     padding = Padding(kind, tuple(range(len(sketches))), bounds, derivatives > 0, derivatives)
     programs, outlines = zip(*sketches, strict=True)
-    results = run_traced(programs, padding, jax.tree.leaves(args), None, outlines)
+    results = run_traced(programs, outlines, padding, jax.tree.leaves(args), None)
     return sketches[0].staged.rebuild(results)
 
 

@@ -73,6 +73,10 @@ class Cohort:
             self._sketches[key] = Sketch.of(staged, derivatives > 0)
         return self._sketches[key]
 
+    def forget_sketches(self) -> None:
+        """They are large, and a run may be kept for long."""
+        self._sketches: dict[Hashable, Sketch] = {}
+
     def widen(self, hyper: Named) -> bool:
         """Takes on the dtypes of those hyperparameters, and says whether any is new."""
         state, constants = self.types
@@ -115,7 +119,7 @@ class Cohort:
 
         with tracing_for(self._mesh):
             self.staged_start = stage(start, stored_types(arrays), constants.hyper)
-        self._sketches: dict[Hashable, Sketch] = {}
+        self.forget_sketches()
 
 
 class Either(NamedTuple):

@@ -115,6 +115,8 @@ class Driver:
                 raise
             self._prepare(self._packs(total, False), first, repeats, then)
             self.apart = "padded members would not fit `memory`"
+        for cohort in self.cohorts:
+            cohort.forget_sketches()
 
     def begin(self) -> None:
         for pack in self.packs:
