@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from abreast.programs._jaxprs import Atom, shape_of
+from abreast.programs.passes import unfused
 
 Shape = tuple[int, ...]
 # One axis: its true length in each kind.
@@ -82,7 +83,7 @@ class Padding:
         table = np.full(_TABLE_ROWS * (1 + max(self.places) // _TABLE_ROWS), column[0])
         table[list(self.places)] = column
         table = self.tables.setdefault((table.dtype, table.tobytes()), table)
-        return row_of(table, self.kind)
+        return _looked_up(table, self.kind)
 
     def mask(
         self, shape: Shape, sizes: Sequence[Sizes], axes: Iterable[int] | None = None
@@ -112,6 +113,10 @@ class Padding:
 def row_of(table: np.ndarray, row: jax.Array) -> jax.Array:
     found = lax.dynamic_index_in_dim(table, row, keepdims=False, allow_negative_indices=False)
     return cast(jax.Array, found)
+
+
+# Fused, it would be read again for each entry of a mask.
+_looked_up = unfused(row_of)
 
 
 def positions(shape: Shape, axis: int) -> jax.Array:

@@ -10,4 +10,5 @@ from abreast.programs.passes._random_bits import (
     run_with_fast_random_bits,
     with_fast_random_bits,
 )
+from abreast.programs.passes._unfused import unfused
 from abreast.programs.passes._weight_gradients import with_fast_weight_gradients

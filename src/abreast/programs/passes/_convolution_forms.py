@@ -103,7 +103,7 @@ class _Window:
         terms = math.prod(kernel.shape[:-1])
         few_terms = x.shape[-1] <= _MOST_TERMWISE_FEATURES and terms <= _MOST_SLICES
         if is_float32 and is_dense and few_terms and math.prod(self.taps) > 1:
-            return unfused(self.term_by_term, x, kernel)
+            return unfused(self.term_by_term)(x, kernel)
         is_large = terms >= _LARGE_KERNEL_TERMS and len(x) >= 4
         if _HAS_SLOW_LARGE_KERNELS and is_large and is_plain and is_dense and self.has_few_outputs:
             return self.by_shifting_both(x, kernel)

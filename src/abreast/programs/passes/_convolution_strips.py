@@ -33,7 +33,7 @@ class Strips:
         matrix = kernel.transpose(axis, 2, other, 3).reshape(strips.shape[-1], -1)
         terms = lax.dot(lax.collapse(strips, 0, 3), matrix, precision=self.precision)
         total = functools.partial(_shifted_sum, other, kernel.shape[other], self.padding[other])
-        return unfused(total, terms.reshape(*strips.shape[:3], -1))
+        return unfused(total)(terms.reshape(*strips.shape[:3], -1))
 
     def kernel_gradient(self, x: jax.Array, cotangent: jax.Array) -> jax.Array:
         """Its two operands are the strips that the convolution and its transpose also gather."""
@@ -64,7 +64,7 @@ def _strips(x: jax.Array, axis: int, taps: int, edges: Edges) -> jax.Array:
         strips = lax.gather(flat, starts, axes, sizes, mode="promise_in_bounds")
         return lax.collapse(strips, 0, 3)
 
-    return unfused(gather, lines).reshape(examples, *positions, -1)
+    return unfused(gather)(lines).reshape(examples, *positions, -1)
 
 
 def _shifted_sum(axis: int, taps: int, edges: Edges, terms: jax.Array) -> jax.Array:

@@ -82,7 +82,7 @@ def _fold_in(keys: jax.Array, numbers: jax.Array) -> jax.Array:
 def _unfused(fn: Callable[..., jax.Array], keys: jax.Array, *arrays: jax.Array) -> jax.Array:
     """Fused, the cipher would be repeated in each consumer, and a chain of keys compile slowly."""
     with jax.numpy_rank_promotion("allow"):
-        return unfused(fn, jax.random.key_data(keys), *arrays)
+        return unfused(fn)(jax.random.key_data(keys), *arrays)
 
 
 def _lowered_as(standard: Primitive, written_out: Callable[..., jax.Array]) -> Primitive:

@@ -4,19 +4,24 @@ from collections.abc import Callable
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.typing import ArrayLike
 
 
-def unfused(fn: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
-    """`fn(*arrays)` as a call that is never inlined, so that its inputs and result are stored.
+def unfused(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """`fn` as a call that is never inlined, so that its inputs and result are stored.
 
     XLA would otherwise repeat cheap-looking work in each consumer. An optimization barrier is not
     enough, since it is dropped before fusion. Equal calls of equal arrays still run only once.
     """
 
-    def unfused_call(*arrays: jax.Array) -> jax.Array:
+    @jax.jit
+    def unfused_call(*arrays: ArrayLike) -> jax.Array:
         with set_xla_metadata(inlineable="true"):  # for the jitted functions that `fn` calls
             return fn(*arrays)
 
-    with set_xla_metadata(inlineable="false"):
-        output: jax.Array = jax.jit(unfused_call)(*arrays)
-    return output
+    def call(*arrays: ArrayLike) -> jax.Array:
+        with set_xla_metadata(inlineable="false"):
+            output: jax.Array = unfused_call(*arrays)
+        return output
+
+    return call
