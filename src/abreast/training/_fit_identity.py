@@ -35,9 +35,14 @@ def describe_fit(setup: Setup, driver: Driver) -> Description:
     }
 
     probes: dict[str, list[Probe]] = {}
+    layouts = set()
     for number in {id(each.roles): i for i, each in enumerate(course.learners)}.values():
+        # All kinds have one optimizer, so one probe serves those whose weights have the same names.
+        layout = tuple(course.learners[number].roles.named("weight"))
         for name, probe in _probes(setup, course, number).items():
-            probes.setdefault(name, []).append(probe)
+            if layout not in layouts or name not in ("optimizer", "weight_decay"):
+                probes.setdefault(name, []).append(probe)
+        layouts.add(layout)
 
     is_old_call = (
         len(driver.cohorts) == len(probes["loss"])

@@ -128,8 +128,9 @@ def static_key(
     return Identity(value) if state is None else (cls, key(state))
 
 
-def package_of(cls: type) -> str:
-    return str(cls.__module__).partition(".")[0]
+def package_of(code: object) -> str:
+    """That of a class or a function."""
+    return str(getattr(code, "__module__", "")).partition(".")[0]
 
 
 def _is_plain_value(value: object) -> bool:

@@ -5,18 +5,20 @@ cannot be compared across processes, but their traces can, and so can their resu
 """
 
 import dataclasses
-import functools
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from abreast.programs import Staged, evaluate, stage
-from abreast.training.driver import Driver, stored
+from abreast.programs import Staged
+from abreast.programs.packs import can_pack_now
+from abreast.support import collector_paused
+from abreast.training.checkpoint._probes import Probe, Results, lowered_text, runners
+from abreast.training.driver import Driver
 from abreast.trees import PyTree, describe, is_inexact, kinds_of, to_host
 
 # For each array, its projection and its norm; or a digest, if it does not hold floats.
@@ -36,14 +38,6 @@ _LABELS = {
     "validation_shapes": "the shapes of `validation`",
     "weight_decay": "weight decay",
 }
-
-
-class Probe(NamedTuple):
-    """A user's function with fixed inputs. Unless `is_smooth`, rounding may change its results."""
-
-    fn: Callable[..., PyTree]
-    args: tuple[PyTree, ...]
-    is_smooth: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,16 +89,17 @@ class Identity:
         arrays = {"weights": [kind.arrays for kind in kinds_of(roster.members)]}
         self._arrays = {n: _summary(x) for n, x in {**arrays, **description.arrays}.items()}
 
+    @collector_paused()
     def record(self) -> Record:
-        def started(staged: Staged, probe: Probe) -> tuple[str, Future[Summary]]:
-            return _trace_digest(staged, probe), self._results(staged, probe)
-
-        names = self._description.functions
-        running = {name: [started(*pair) for pair in self._staged(name)] for name in names}
-        functions = {
-            name: [{"trace": trace, "results": results.result()} for trace, results in probes]
-            for name, probes in running.items()
-        }
+        running = {}
+        functions: dict[str, list[Record]] = {}
+        for name, probes in self._description.functions.items():
+            traces = [probe.staged() for probe in probes]
+            running[name] = self._results(probes, traces)
+            functions[name] = [{"trace": _trace_digest(staged)} for staged in traces]
+        for name, records in functions.items():
+            for record, results in zip(records, running[name], strict=True):
+                record["results"] = results.result()
         return {
             "platform": self._platform,
             "settings": self._settings,
@@ -136,11 +131,8 @@ class Identity:
             if old is None or probes is None:
                 changes.append(_label(name))
                 continue
-            for record, (staged, probe) in zip(old, self._staged(name), strict=True):
-                if record["trace"] == _trace_digest(staged, probe):
-                    continue
-                distance = _distance(record["results"], self._results(staged, probe).result())
-                if distance > tolerance and (is_here or probe.is_smooth):
+            for distance in self._distances(old, probes):
+                if distance > tolerance and (is_here or probes[0].is_smooth):
                     changes.append(_label(name))
                 elif is_here or distance > _TOLERANCE_HERE:
                     doubts.append(_label("optimizer" if name == "weight_decay" else name))
@@ -149,15 +141,22 @@ class Identity:
                 doubts.append(f"metrics[{name!r}]")
         return Comparison(list(dict.fromkeys(changes)), list(dict.fromkeys(doubts)))
 
-    def _staged(self, name: str) -> Iterator[tuple[Staged, Probe]]:
-        for probe in self._description.functions[name]:
-            with jax.default_matmul_precision("highest"):
-                staged = stage(lambda *args, fn=probe.fn: stored(fn(*args)), *probe.args)
-            yield staged, probe
+    def _distances(self, records: Sequence[Record], probes: Sequence[Probe]) -> list[float]:
+        """From the saved results, for each probe whose trace is not the saved one."""
+        traces = [probe.staged() for probe in probes]
+        pairs = enumerate(zip(records, traces, strict=True))
+        new = [i for i, (record, staged) in pairs if record["trace"] != _trace_digest(staged)]
+        results = self._results([probes[i] for i in new], [traces[i] for i in new])
+        return [
+            _distance(records[i]["results"], r.result()) for i, r in zip(new, results, strict=True)
+        ]
 
-    def _results(self, staged: Staged, probe: Probe) -> Future[Summary]:
-        run = jax.jit(functools.partial(evaluate, staged.program))
-        return self._lanes.start(lambda: _summary(run(*_inputs(staged, probe))))
+    def _results(self, probes: Sequence[Probe], traces: Sequence[Staged]) -> list[Future[Summary]]:
+        def summarized(run: Results) -> Future[Summary]:
+            return self._lanes.start(lambda: _summary(run()))
+
+        may_pack = self._description.driver.roster.options.pack and can_pack_now()
+        return list(map(summarized, runners(probes, traces, may_pack)))
 
 
 def digest(arrays: Sequence[jax.Array | np.ndarray]) -> str:
@@ -178,16 +177,8 @@ def projection(values: np.ndarray) -> tuple[float, float]:
     return float(total), float(squares**0.5)
 
 
-def _inputs(staged: Staged, probe: Probe) -> list[jax.Array]:
-    return [*jax.tree.leaves(probe.args), *staged.closed_over]
-
-
-def _trace_digest(staged: Staged, probe: Probe) -> str:
-    def probed(*arrays: jax.Array) -> list[jax.Array]:
-        return evaluate(staged.program, *arrays)
-
-    types = [jax.typeof(array) for array in _inputs(staged, probe)]
-    return _hashed(jax.jit(probed).lower(*types).as_text() + digest(staged.closed_over))
+def _trace_digest(staged: Staged) -> str:
+    return _hashed(lowered_text(staged) + digest(staged.closed_over))
 
 
 def _hashed(text: str) -> str:
