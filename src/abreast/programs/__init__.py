@@ -19,6 +19,7 @@ from abreast.programs._jaxprs import (
     inner_jaxprs,
     shape_of,
     type_of,
+    zero_outputs,
 )
 from abreast.programs._primitives import (
     Effect,

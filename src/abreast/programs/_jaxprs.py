@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import cast
 
 import jax
+import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 
 from abreast.programs._jax_versions import constants, is_jaxpr, opened, with_equations
+from abreast.trees import is_key
 
 Atom = Var | Literal
 MOST_BYTES_HELD = 256 << 10  # by one part of a cached program, which keeps its arrays alive
@@ -117,6 +119,22 @@ def pruned(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> Jaxpr:
             needed.update(variables(eqn.invars))
             kept.append(eqn)
     return cast(Jaxpr, jaxpr.replace(eqns=kept[::-1], outvars=list(outputs)))
+
+
+def zero_outputs(jaxpr: Jaxpr) -> list[bool]:
+    """For each output, whether it is plainly a positive zero that is repeated or converted."""
+    flat = inline_jits(jaxpr)
+    zeros: set[Var] = set()
+
+    def is_zero(atom: Atom) -> bool:
+        if not isinstance(atom, Literal):
+            return atom in zeros
+        return not (shape_of(atom) or is_key(atom.aval) or any(np.asarray(atom.val).tobytes()))
+
+    for eqn in flat.eqns:
+        is_copy = eqn.primitive.name in ("broadcast_in_dim", "convert_element_type")
+        zeros.update(eqn.outvars if is_copy and is_zero(eqn.invars[0]) else ())
+    return list(map(is_zero, flat.outvars))
 
 
 def variables(atoms: Sequence[Atom]) -> list[Var]:

@@ -117,7 +117,9 @@ RULES = {
     ),
     "cumsum": Rule(settings, _cumulative_sum),
     "dot_general": Rule(settings, _dot),
-    "conv_general_dilated": Rule(_convolution_key, _convolution),
+    **dict.fromkeys(
+        ["conv_general_dilated", "abreast_convolution"], Rule(_convolution_key, _convolution)
+    ),
     **dict.fromkeys(_POOLINGS, Rule(_pooling_key, as_it_is)),
     **dict.fromkeys(
         ["cumprod", "cummax", "cummin", "cumlogsumexp", "top_k"], _along_one_axis("axis")

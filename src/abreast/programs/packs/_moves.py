@@ -171,6 +171,7 @@ def _draw(site: Site) -> Arrays:
     return [bits_at(keys, _true_positions(site.padding, axes), site.eqn.params["bit_width"])]
 
 
+DRAWS = "random_bits", "abreast_random_bits"
 _UNMOVED = (
     *("transpose", "squeeze", "stack", "unstack"),
     *("optimization_barrier", "sharding_constraint"),
@@ -186,5 +187,5 @@ RULES = {
     "concatenate": Rule(settings, _concatenate),
     "pad": Rule(_pad_key, _pad),
     "rev": Rule(settings, _reverse),
-    "random_bits": Rule(_draw_key, _draw),
+    **dict.fromkeys(DRAWS, Rule(_draw_key, _draw)),
 }

@@ -190,7 +190,7 @@ class Outline:
 # A step that only has its operand worked out, which later ones then find done.
 _WORKED_OUT = Rule(lambda eqn: (), lambda site: [])
 # Their rules make new padding, or divide by a size.
-_NEED_NUMBERS = frozenset(RULES) - {"random_bits", *_control.RULES, *_derivatives.RULES}
+_NEED_NUMBERS = frozenset(RULES) - {*_moves.DRAWS, *_control.RULES, *_derivatives.RULES}
 
 
 def _must_keep_shape(atom: Atom) -> bool:

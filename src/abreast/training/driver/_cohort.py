@@ -1,6 +1,7 @@
 """A cohort: the members of one kind that have equally many examples, in batches of one size."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import jax
 import numpy as np
 
 from abreast.mapping import tracing_for
-from abreast.programs import stage
+from abreast.programs import stage, zero_outputs
 from abreast.programs.packs import Bounds, Sketch, in_turns, run_sketches
 from abreast.training.driver._arrays import cast_like, named_leaves, stored, stored_types, with_keys
 from abreast.training.driver._block import Block
@@ -61,6 +62,20 @@ class Cohort:
         rows = tuple(map(signature, jax.tree.leaves((constants.rows, constants.validation_rows))))
         ranks = tuple((array.dtype, array.ndim, array.weak_type) for array in ragged)
         return jax.tree.structure(self.types), tuple(self.shared), ranks, rows
+
+    @functools.cached_property
+    def starts_at_zero(self) -> bool:
+        """Whether all of its optimizer's first state is zeros, as most are."""
+        flags = self.staged_start.rebuild(zero_outputs(self.staged_start.program))
+        return all(flags.optimizer.values())
+
+    def at_zero(self) -> Block:
+        """Its members' first state if they start at zero, with no program."""
+        state, count = self.initial.state, len(self.members)
+        types = stored_types(self.types[0].optimizer)
+        zeros = jax.tree.map(lambda t: np.zeros((count, *t.shape), t.dtype), types)
+        first = state._replace(optimizer=zeros, best=state.arrays if self.keeps_best else {})
+        return Block(self.members, first, self.initial.constants)
 
     def sketch(self, fn: Callable[..., PyTree], *args: PyTree, derivatives: int = 0) -> Sketch:
         """Traces `fn` once. A `State`, `Constants` or `Own` in `args` gets this cohort's shapes."""

@@ -276,7 +276,8 @@ class Driver:
             pack.shares_cores = pack.layout.is_parallel and is_crowded
             for call in calls:
                 self.warm(pack.step_map(call))
-            self.warm(pack.start_map())
+            if pack.needs_start:
+                self.warm(pack.start_map())
             if then is not None:
                 then(pack)
 

@@ -64,6 +64,11 @@ class Pack:
     def is_merged(self) -> bool:
         return len(self.cohorts) > 1
 
+    @property
+    def needs_start(self) -> bool:
+        """Whether it begins with `start_map`. Padding has made copies already, on the host."""
+        return not self.is_merged or not all(cohort.starts_at_zero for cohort in self.cohorts)
+
     def merged(
         self, fns: Sequence[Callable[..., PyTree]], derivatives: int = 0
     ) -> Callable[..., PyTree]:
@@ -81,9 +86,10 @@ class Pack:
 
     def begin(self) -> None:
         """Gives each member its first state, in arrays of our own."""
-        whole = self._joined([cohort.initial for cohort in self.cohorts])
-        self.blocks = cut(whole, np.arange(len(self.members)), self.layout.size, self.placement)
-        for block in self.blocks:
+        firsts = [each.initial if self.needs_start else each.at_zero() for each in self.cohorts]
+        rows = np.arange(len(self.members))
+        self.blocks = cut(self._joined(firsts), rows, self.layout.size, self.placement)
+        for block in self.blocks if self.needs_start else ():
             block.state = self.started(block.state.arrays, block.constants)
 
     def started(self, arrays: Named, constants: Constants) -> State:

@@ -32,7 +32,7 @@ class Examiner:
     example_axis: str | None
 
     def __call__(self, state: State, constants: Constants, common: Common) -> PyTree:
-        """The mean loss and the outputs, or None for either."""
+        """The mean loss and the outputs, or None for either; and the shapes of those unpadded."""
         (epoch, first), rows = common.position, constants.validation_rows
         arrays = self.roles.ordered(common.shared, constants.arrays, state.arrays)
         key = jax.random.fold_in(constants.key, ~epoch)  # apart from every epoch's key
@@ -50,7 +50,7 @@ class Examiner:
             outputs = self._in_batches(
                 lambda batch, _: self.outputs(arrays, batch), common.data, rows, self.predict_batch
             )
-        return mean, outputs
+        return mean, outputs, [list(map(np.int32, x.shape)) for x in jax.tree.leaves(outputs)]
 
     def score(self, arrays: PyTree, batch: PyTree, key: jax.Array, hyper: Named) -> jax.Array:
         assert self.loss is not None

@@ -69,11 +69,11 @@ class Validation:
         def settle() -> None:
             examples, calls = flying.popleft()
             for started in calls:
-                losses, predicted = started.result()
+                losses, predicted, shapes = started.result()
                 if losses is not None:
                     scores["validation"][started.members] += examples * losses.astype(float)
                 for row, member in enumerate(started.members if self.metrics else ()):
-                    outputs[member].append(_taken(predicted, row))
+                    outputs[member].append(_own_outputs(predicted, shapes, row))
 
         with self.dataset.one_pass() as parts:
             for number, (examples, batch) in enumerate(parts):
@@ -155,7 +155,14 @@ def _checked_score(name: str, member: int, value: Score) -> float:
     return float(value)
 
 
-def _taken(tree: PyTree, rows: int | np.ndarray) -> PyTree:
+def _own_outputs(outputs: PyTree, shapes: Sequence[Sequence[np.ndarray]], row: int) -> PyTree:
+    """That row of a block's, without the padding of a pack."""
+    arrays, tree = jax.tree.flatten(outputs)
+    corners = [tuple(slice(sizes[row]) for sizes in shape) for shape in shapes]
+    return tree.unflatten(x[row][corner] for x, corner in zip(arrays, corners, strict=True))
+
+
+def _taken(tree: PyTree, rows: np.ndarray) -> PyTree:
     return jax.tree.map(lambda x: x[rows], tree)
 
 
