@@ -2,6 +2,9 @@
 
 import pytest
 
+import abreast as ab
+from abreast.programs.packs._padding import Padding
+from tests.fuzz.packs import PackTrial, check_pack
 from tests.fuzz.trials import HAZARD_CHECKS, Trial, check, without
 
 # For each check, a trial that needs it. `make fuzz ARGS="--without NAME"` finds others.
@@ -24,6 +27,24 @@ def test_a_random_program_equals_its_loop(seed):
     trial = Trial.of(seed)
     print(trial)
     assert check(trial) in ("same", "over budget")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("seed", range(20))
+def test_a_random_pack_equals_its_loop(seed):
+    trial = PackTrial.of(seed)
+    print(trial)
+    assert check_pack(trial).startswith(("same", "over budget"))
+
+
+@pytest.mark.extended
+def test_a_pack_without_its_masks_is_caught(monkeypatch):
+    trial = PackTrial.of(1)
+    assert check_pack(trial) == "same, packed"
+    ab.clear_caches()
+    monkeypatch.setattr(Padding, "filled", lambda padding, array, *args, **kwargs: array)
+    with pytest.raises(AssertionError):
+        check_pack(trial)
 
 
 @pytest.mark.extended
