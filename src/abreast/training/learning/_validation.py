@@ -159,7 +159,7 @@ def _own_outputs(outputs: PyTree, shapes: Sequence[Sequence[np.ndarray]], row: i
     """That row of a block's, without the padding of a pack."""
     arrays, tree = jax.tree.flatten(outputs)
     corners = [tuple(slice(sizes[row]) for sizes in shape) for shape in shapes]
-    return tree.unflatten(x[row][corner] for x, corner in zip(arrays, corners, strict=True))
+    return jax.tree.unflatten(tree, [x[row][at] for x, at in zip(arrays, corners, strict=True)])
 
 
 def _taken(tree: PyTree, rows: np.ndarray) -> PyTree:
