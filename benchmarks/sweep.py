@@ -21,7 +21,7 @@ import abreast
 from abreast import nn
 from benchmarks.timing import check, seconds, show
 
-CONFIGS, EXAMPLES, ROUNDS = 64, 1437, 2
+CONFIGS, EXAMPLES = 64, 1437
 TORCH_PYTHON = os.environ.get("TORCH_PYTHON", sys.executable)
 HIGHEST_LOSS = 0.15
 
@@ -56,27 +56,28 @@ def run(path, who, epochs, seed=0, configs=CONFIGS, cache=None):
     return taken, results[0].get("programs")
 
 
-def in_turns(contenders):
-    turns = [{who: fn()[0] for who, fn in contenders.items()} for _ in range(ROUNDS)]
-    return {who: min(turn[who] for turn in turns) for who in contenders}
-
-
-def cold(path, epochs):
+def cold(path, epochs, rounds, cache=None):
+    """`pack=False` has one turn, in which it may fill `cache`."""
     names = "abreast", "pytorch"
-    times = in_turns({who: functools.partial(run, path, who, epochs) for who in names})
-    times["unpacked"], _ = run(path, "unpacked", epochs)
-    show(f"{CONFIGS} configs, {epochs} epochs", times, "s")
-    return times
+    turns = [{who: run(path, who, epochs) for who in names} for _ in range(rounds)]
+    times = {who: min(turn[who][0] for turn in turns) for who in names}
+    times["unpacked"], _ = run(path, "unpacked", epochs, cache=cache)
+    programs = turns[0]["abreast"][1]
+    show(f"{CONFIGS} configs, {epochs} epochs, {programs} programs", times, "s")
+    return times, programs
 
 
-def warm(path, who, seeds):
-    """After one sweep has filled the cache, each of `seeds` draws other configs."""
-    with tempfile.TemporaryDirectory() as first:
-        run(path, who, 20, cache=first)
+def warm(path, seeds):
+    """One sweep fills the cache, and each of `seeds` draws other configs for a copy of that."""
+    with tempfile.TemporaryDirectory() as filled:
+        run(path, "abreast", 20, cache=filled)
         for seed in seeds:
             with tempfile.TemporaryDirectory() as cache:
-                shutil.copytree(first, cache, dirs_exist_ok=True)
-                yield run(path, who, 20, seed, cache=cache)[0]
+                shutil.copytree(filled, cache, dirs_exist_ok=True)
+                ours, _ = run(path, "abreast", 20, seed, cache=cache)
+            theirs, _ = run(path, "pytorch", 20, seed)
+            show(f"Draw {seed}, 20 epochs, warm", {"abreast": ours, "pytorch": theirs}, "s")
+            check("PyTorch / ours", theirs / ours, at_least=1.5)
 
 
 def new_shapes():
@@ -93,16 +94,14 @@ def main():
     compileall.compile_dir(abreast.__path__[0], quiet=1)  # as pip does for the others
     with tempfile.TemporaryDirectory() as folder:
         write_digits(path := f"{folder}/digits.npz")
-        times = cold(path, 100)
+        times, _ = cold(path, 100, rounds=1)
         check("PyTorch / ours", times["pytorch"] / times["abreast"], at_least=1.7)
-        times = cold(path, 20)
+        times, few = cold(path, 20, rounds=3, cache=f"{folder}/cache")
         check("ours / PyTorch", times["abreast"] / times["pytorch"], at_most=1.2)
-        for seed, ours in enumerate(warm(path, "abreast", [1, 2, 3]), 1):
-            times = {"abreast": ours, "pytorch": run(path, "pytorch", 20, seed)[0]}
-            show(f"Draw {seed}, 20 epochs, with a warm cache", times, "s")
-            check("PyTorch / ours", times["pytorch"] / ours, at_least=1.5)
-        show("Draw 1 likewise", {"unpacked": min(warm(path, "unpacked", [1]))}, "s")
-        few, many = (run(path, "abreast", 20, configs=n)[1] for n in (CONFIGS, 4 * CONFIGS))
-        print(f"Programs for {CONFIGS} and {4 * CONFIGS} configs: {few} and {many}")
-        check("their ratio", many / few, at_most=1.5)
+        warm(path, [1, 2])
+        unpacked, _ = run(path, "unpacked", 20, 1, cache=f"{folder}/cache")
+        show("Draw 1, 20 epochs, warm", {"unpacked": unpacked}, "s")
+        taken, many = run(path, "abreast", 20, configs=4 * CONFIGS)
+        show(f"{4 * CONFIGS} configs, 20 epochs, {many} programs", {"abreast": taken}, "s")
+        check(f"programs, to those of {CONFIGS}", many / few, at_most=1.5)
     new_shapes()

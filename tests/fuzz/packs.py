@@ -82,6 +82,11 @@ INDEXING = [
 DRAWS = [
     *("({V} + jax.random.normal({K}, (d,)))", "({V} + jax.random.uniform({K}, (e, d)).mean(0))"),
     "jnp.where(jax.random.bernoulli({K}, 1 - r, (2, d))[1], {V} / (1 - r), 0)",
+    "({V} + jax.vmap(jax.random.normal)(jax.random.split({K}, d)))",
+    "({V} + jax.vmap(jax.vmap(jax.random.uniform))(jax.random.split({K}, (e, d))).mean(0))",
+    "jax.vmap(lambda i, v: v * jax.random.normal(jax.random.fold_in(key, i)))(np.arange(d), {V})",
+    "({V} + lax.map(lambda k: jax.random.normal(k, (d,)), jax.random.split({K}, e)).sum(0))",
+    "jax.vmap(jax.random.uniform)(lax.map(lambda i: jax.random.fold_in(key, i), np.arange(d)))",
     "({V} * jax.random.randint({K}, (d, e), 0, e)[:, -1])",
 ]
 CONTROL = [
@@ -89,13 +94,17 @@ CONTROL = [
     "scanned(lambda {A}, {B}: jnp.tanh({I} + {B}), {V}, u.T, reverse={F})",
     "scanned(lambda {A}, {B}: jnp.tanh({I} * {B}), {V}, s, reverse={F})",
     *("jax.checkpoint(lambda {A}: {I})({V})", "jax.jit(lambda {A}: {I})({V})"),
+    "jax.jit(lambda {A}: {I} * np.linspace(1, 2, d, dtype='f'))({V})",
     *("straight_through({V})", "centred_derivative({V})"),
 ]
 WITHOUT_A_RULE = ["jnp.sort({V})", "lax.cummax({V})", "jax.random.permutation({K}, {V})"]
 GROUPS = [ELEMENTWISE, PRODUCTS, REDUCTIONS, MOVES, INDEXING, DRAWS, CONTROL] * 3
 GROUPS += [ELEMENTWISE, ELEMENTWISE, programs.SINGULAR, WITHOUT_A_RULE]
 FEATURES = {
-    "while": ["repeated({N} + e, lambda {A}: jnp.tanh({I}), {V})"],
+    "while": [
+        "repeated({N} + e, lambda {A}: jnp.tanh({I}), {V})",
+        "jax.vmap(lambda i, v: repeated(i, jnp.sin, v))(np.arange(d), {V})",
+    ],
     "custom_vjp": [*programs.FEATURES["custom_vjp"], "sorted_backward({V})"],
 }
 CHOICES = {

@@ -60,10 +60,15 @@ LAYERS = {
     "slopes": (lambda n: [nn.Dense(4), nn.LeakyRelu(1 / n)], X),
     "norms": (lambda n: [nn.Dense(n + 1), nn.BatchNorm(), nn.LayerNorm(), nn.Softmax()], X),
     "channels": (lambda n: [nn.Conv(n, (3, 3)), nn.Conv(n + 1, (2, 2)), nn.Flatten()], IMAGES),
+    "depthwise": (
+        lambda n: [nn.Conv(n, (1, 1)), nn.Conv(n, (3, 3), groups=n), nn.Flatten()],
+        IMAGES,
+    ),
+    "experts": (lambda n: nn.Experts([nn.Dense(n), nn.Relu(), nn.Dense(3)], 3, top_k=2), X),
     "pooling": (lambda n: [nn.Conv(n, (3, 3)), nn.MaxPool((2, 2)), nn.Flatten()], IMAGES),
     "lstm": (nn.LSTM, SEQUENCES),
     "gru": (nn.GRU, SEQUENCES),
-    "heads": (lambda n: nn.Attention(2 * n, n, causal=True), SEQUENCES),
+    "heads": (lambda n: nn.Attention(2 * n, n, causal=True, dropout=0.2), SEQUENCES),
     "head sizes": (lambda n: nn.Attention(2 * n, 2, dropout=0.2), SEQUENCES),
     "embeddings": (lambda n: nn.Embedding(3 + n, n), IDS),
     "ranks": (lambda n: nn.LoRA(nn.Dense(4), n), X),
@@ -289,6 +294,25 @@ def test_a_large_kind_is_not_packed_with_many_small_ones():
     types = [jax.ShapeDtypeStruct((n, n), np.float32) for n in (8, 9, 10, 11, 1000)]
     (plan,) = ab.explain(lambda weights: ab.map(square, weights), types)
     assert (plan.programs, plan.apart) == (2, "padding would cost more than compiling")
+
+
+@pytest.mark.parametrize("steps", [[2, 3, 4, 5000], [5000, 2, 3, 4]])
+def test_nor_is_a_long_loop(steps):
+    def relaxed(steps, w):
+        return jax.lax.scan(lambda h, _: (jnp.tanh(h @ w), None), w, length=int(steps))[0]
+
+    (plan,) = ab.explain(ab.map, relaxed, list(map(str, steps)), normal(0, 4, 64, 64))
+    assert plan.programs == 2
+
+
+def test_a_batched_while_loop_runs_inside_a_pack():
+    def halved(x):
+        return jax.lax.while_loop(lambda x: x > 0.1, lambda x: x / 2, x)
+
+    def settled(net):
+        return jax.vmap(halved)(forward(net)[:, 0] ** 2)
+
+    assert_close(ab.map(settled, NETS), loop(settled, NETS))
 
 
 def test_pack_must_be_a_flag():

@@ -87,28 +87,44 @@ def _identical(new: Iterable[object], old: Iterable[object]) -> bool:
     return all(a is b for a, b in zip(new, old, strict=True))
 
 
-def inline_jits(jaxpr: Jaxpr) -> Jaxpr:
-    """Replaces calls of jitted functions, outside loops and branches, with their equations."""
-    eqns: list[JaxprEqn] = []
+def inline_jits(jaxpr: Jaxpr, held: list[jax.Array] | None = None) -> Jaxpr:
+    """Replaces calls of jitted functions, outside loops and branches, with their equations.
 
-    def copy(body: Jaxpr, operands: Sequence[Atom]) -> Sequence[Atom]:
+    One that holds arrays stays, unless they are small and `held` is given: then they are added to
+    that, and become the last inputs.
+    """
+    eqns: list[JaxprEqn] = []
+    inputs = list(jaxpr.invars)
+
+    def can_inline(callee: ClosedJaxpr) -> bool:
+        arrays = constants(callee)
+        if not arrays or held is None:
+            return not arrays
+        return not holds_large_arrays(callee) and not any(map(is_key, arrays))
+
+    def copy(body: Jaxpr, operands: Sequence[Atom], arrays: Sequence[jax.Array]) -> Sequence[Atom]:
         renamed = dict(zip(body.invars, operands, strict=True))
+        if held is not None:
+            for var, array in zip(body.constvars, arrays, strict=True):
+                held.append(array)
+                inputs.append(Var(var.aval))
+                renamed[var] = inputs[-1]
 
         def read(atoms: Sequence[Atom]) -> list[Atom]:
             return [atom if isinstance(atom, Literal) else renamed[atom] for atom in atoms]
 
         for eqn in body.eqns:
             callee = eqn.params["jaxpr"] if eqn.primitive is primitives.jit_p else None
-            if callee is not None and not constants(callee) and not eqn.effects:
-                results = copy(opened(callee), read(eqn.invars))
+            if callee is not None and can_inline(callee) and not eqn.effects:
+                results = copy(opened(callee), read(eqn.invars), constants(callee))
             else:
                 results = fresh = [Var(var.aval) for var in eqn.outvars]
                 eqns.append(eqn.replace(invars=read(eqn.invars), outvars=fresh))
             renamed.update(zip(eqn.outvars, results, strict=True))
         return read(body.outvars)
 
-    outvars = copy(jaxpr, jaxpr.invars)
-    return cast(Jaxpr, jaxpr.replace(eqns=eqns, outvars=outvars))
+    outvars = copy(jaxpr, jaxpr.invars, [])
+    return cast(Jaxpr, jaxpr.replace(invars=inputs, eqns=eqns, outvars=outvars))
 
 
 def pruned(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> Jaxpr:

@@ -65,26 +65,36 @@ def _cumulative_sum(site: Site) -> Arrays:
     return [site.sealed(*site.bind(filled))]
 
 
-def _product(site: Site, summed: Sequence[Sequence[int]]) -> Arrays:
+def _product(site: Site, summed: Sequence[Sequence[int] | None], **changes: object) -> Arrays:
     """The transposes sum over the other axes, so for those all must be zero."""
     axes = [None, None] if site.padding.is_differentiated else summed
     operands = [site.padding.filled(site.operands[i], site.sizes(i), axes[i]) for i in range(2)]
-    return [site.sealed(*site.bind(*operands))]
+    return [site.sealed(*site.bind(*operands, **changes))]
 
 
 def _dot(site: Site) -> Arrays:
     return _product(site, site.eqn.params["dimension_numbers"][0])
 
 
+def _is_depthwise(eqn: JaxprEqn) -> bool:
+    lhs, rhs, _ = eqn.params["dimension_numbers"]
+    inputs, outputs = shape_of(eqn.invars[0])[lhs[1]], shape_of(eqn.invars[1])[rhs[0]]
+    return bool(1 < eqn.params["feature_group_count"] == inputs == outputs)
+
+
 def _convolution_key(eqn: JaxprEqn) -> Hashable:
-    if eqn.params["feature_group_count"] != 1 or eqn.params["batch_group_count"] != 1:
+    is_plain = eqn.params["feature_group_count"] == 1
+    if not (is_plain or _is_depthwise(eqn)) or eqn.params["batch_group_count"] != 1:
         return None
     lhs, rhs, _ = eqn.params["dimension_numbers"]
-    return settings(eqn), lengths(eqn, 0, lhs[2:]), lengths(eqn, 1, rhs[2:])
+    space = lengths(eqn, 0, lhs[2:]), lengths(eqn, 1, rhs[2:])
+    return settings(eqn, "feature_group_count"), is_plain, space
 
 
 def _convolution(site: Site) -> Arrays:
     lhs, rhs, _ = site.eqn.params["dimension_numbers"]
+    if _is_depthwise(site.eqn):  # which may be lowered as a dense one, with zeros
+        return _product(site, [None, None], feature_group_count=site.operands[0].shape[lhs[1]])
     return _product(site, [lhs[1:2], rhs[1:2]])
 
 

@@ -11,7 +11,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from abreast.programs._gradients import FlatFunction
 from abreast.programs._jax_versions import constants, is_jaxpr, opened, scan_counts
-from abreast.programs._jaxprs import inner_jaxprs, type_of
+from abreast.programs._jaxprs import inner_jaxprs, shape_of, type_of
 from abreast.programs.packs._padding import is_ragged
 from abreast.programs.packs._rule import Arrays, Rule, Site
 from abreast.trees import static_key
@@ -71,6 +71,8 @@ def _scan(site: Site) -> Arrays:
 
 
 def _while_key(eqn: JaxprEqn) -> Hashable:
+    if shape_of(_test_and_body(eqn)[0].outvars[0]):  # from a `vmap`; the padding might never end
+        return None
     return key_of_call(eqn, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
 
 

@@ -58,7 +58,10 @@ def run_traced(
 
 
 def packing_key(staged: Staged, outline: Outline) -> Hashable:
-    """Kinds may each close over small arrays of their own. Any others they must share."""
+    """Kinds may each close over small arrays of their own. Any others they must share.
+
+    Keys are padded only inside a program.
+    """
 
     def identity(array: jax.Array) -> Hashable:
         if isinstance(array, jax.core.Tracer) or is_key(array):
@@ -66,7 +69,9 @@ def packing_key(staged: Staged, outline: Outline) -> Hashable:
         is_small = array.size * array.dtype.itemsize <= MOST_BYTES_HELD
         return None if is_small else static_key(array)
 
-    return outline.key, *map(identity, staged.closed_over)
+    ends = (*staged.program.invars, *staged.program.outvars)
+    keys = tuple(shape_of(atom) for atom in ends if is_key(atom.aval))
+    return outline.key, keys, *map(identity, staged.closed_over)
 
 
 def _numbered(groups: Sequence[Sequence[int]]) -> list[int]:

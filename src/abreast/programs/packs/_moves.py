@@ -22,7 +22,6 @@ from abreast.programs.packs._padding import (
     with_length,
 )
 from abreast.programs.packs._rule import Arrays, Rule, Site, as_it_is, lengths, settings
-from abreast.programs.passes import bits_at, draws_by_position
 
 
 def _iota(site: Site) -> Arrays:
@@ -73,18 +72,9 @@ def _matching_axes(old: list[Sizes], new: list[Sizes]) -> Iterator[tuple[list[Si
     yield old[first:], new[other:]
 
 
-def _true_positions(padding: Padding, axes: Sequence[Sizes]) -> jax.Array:
-    """For each entry of a padded array, its flat position in the member's own."""
-    shape = padding.shape(axes)
-    flat = positions(shape, 0)
-    for axis in range(1, len(shape)):
-        flat = lax.add(lax.mul(flat, padding.own(axes[axis])), positions(shape, axis))
-    return flat
-
-
 def _sources(padding: Padding, before: Sequence[Sizes], after: Sequence[Sizes]) -> jax.Array:
     """For each flat position in the padded result, that in the padded operand."""
-    rest = _true_positions(padding, after).ravel()
+    rest = padding.flat_positions(after).ravel()
     source, stride = jnp.zeros_like(rest), 1
     for sizes in reversed(before[1:]):
         size = padding.own(sizes)
@@ -159,19 +149,6 @@ def _reverse(site: Site) -> Arrays:
     return [array]
 
 
-def _draw_key(eqn: JaxprEqn) -> Hashable:
-    return settings(eqn, "shape") if draws_by_position(eqn) else None
-
-
-def _draw(site: Site) -> Arrays:
-    (keys,) = site.operands
-    axes = site.result_sizes()[keys.ndim :]
-    if not any(map(is_ragged, axes[1:])):
-        return site.bind(keys, shape=site.padding.shape(axes))
-    return [bits_at(keys, _true_positions(site.padding, axes), site.eqn.params["bit_width"])]
-
-
-DRAWS = "random_bits", "abreast_random_bits"
 _UNMOVED = (
     *("transpose", "squeeze", "stack", "unstack"),
     *("optimization_barrier", "sharding_constraint"),
@@ -187,5 +164,4 @@ RULES = {
     "concatenate": Rule(settings, _concatenate),
     "pad": Rule(_pad_key, _pad),
     "rev": Rule(settings, _reverse),
-    **dict.fromkeys(DRAWS, Rule(_draw_key, _draw)),
 }

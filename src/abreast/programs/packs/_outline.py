@@ -10,12 +10,19 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
 
 from abreast.programs._jaxprs import Atom, inline_jits, pruned, shape_of, type_of
 from abreast.programs._users_rules import library_rule
-from abreast.programs.packs import _arithmetic, _control, _derivatives, _indexing, _moves
+from abreast.programs.packs import _arithmetic, _control, _derivatives, _draws, _indexing, _moves
 from abreast.programs.packs._rule import UNPADDED, Rule, settings
 from abreast.support import is_symbolic
 from abreast.trees import is_inexact_type, is_key, static_key
 
-RULES = _arithmetic.RULES | _moves.RULES | _indexing.RULES | _control.RULES | _derivatives.RULES
+RULES = (
+    _arithmetic.RULES
+    | _moves.RULES
+    | _draws.RULES
+    | _indexing.RULES
+    | _control.RULES
+    | _derivatives.RULES
+)
 _WITHOUT_DERIVATIVE = frozenset({"stop_gradient", "sign", "floor", "ceil", "round"})
 _ELEMENTWISE = _WITHOUT_DERIVATIVE | {
     *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "max", "min", "clamp", "pow"),
@@ -115,12 +122,14 @@ class Outline:
         return not (self.obstacle or self.steps) and all(step.activation for step in calls)
 
     def sizes(self) -> Iterator[int]:
-        """The length of every axis, in an order that outlines with one key have in common."""
+        """The length of every axis and loop, in one order for all outlines with one key."""
         for atom in (*self.program.invars, *self.program.outvars):
             yield from shape_of(atom)
         for step in self.steps:
             for atom in (*step.eqn.invars, *step.eqn.outvars):
                 yield from shape_of(atom)
+            if step.eqn.primitive is primitives.scan_p:
+                yield step.eqn.params["length"]
             for outline in step.inner:
                 yield from outline.sizes()
 
@@ -143,8 +152,7 @@ class Outline:
         if self.obstacle:
             return
         rule, key = RULES.get(eqn.primitive.name), None
-        is_whole = not any(map(_must_keep_shape, (*eqn.invars, *eqn.outvars)))
-        if rule is not None and (is_whole or eqn.primitive.name not in _NEED_NUMBERS):
+        if rule is not None and _suits_its_rule(eqn):
             key = rule.key(eqn)
         if rule is None or key is None:
             rule = UNPADDED
@@ -189,13 +197,24 @@ class Outline:
 
 # A step that only has its operand worked out, which later ones then find done.
 _WORKED_OUT = Rule(lambda eqn: (), lambda site: [])
-# Their rules make new padding, or divide by a size.
-_NEED_NUMBERS = frozenset(RULES) - {*_moves.DRAWS, *_control.RULES, *_derivatives.RULES}
+# The other rules make new padding, or divide by a size.
+_TAKE_ANY_ARRAY = frozenset({*_draws.RULES, *_control.RULES, *_derivatives.RULES})
+_TAKE_KEYS = frozenset(
+    {"broadcast_in_dim", "reshape", "transpose", "squeeze", "slice", "dynamic_slice", "unstack"}
+)
+
+
+def _suits_its_rule(eqn: JaxprEqn) -> bool:
+    name, atoms = eqn.primitive.name, (*eqn.invars, *eqn.outvars)
+    if name in _TAKE_ANY_ARRAY:
+        return True
+    has_keys = any(is_key(atom.aval) for atom in atoms)
+    return not any(map(_must_keep_shape, atoms)) and (name in _TAKE_KEYS or not has_keys)
 
 
 def _must_keep_shape(atom: Atom) -> bool:
     aval = type_of(atom)
-    return is_key(aval) or aval.dtype == jax.dtypes.float0 or 0 in aval.shape
+    return aval.dtype == jax.dtypes.float0 or 0 in aval.shape
 
 
 def _type_key(atom: Atom) -> Hashable:

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from abreast.programs._jaxprs import Atom, shape_of
 from abreast.programs.passes import unfused
+from abreast.trees import is_key
 
 Shape = tuple[int, ...]
 # One axis: its true length in each kind.
@@ -85,6 +86,14 @@ class Padding:
         table = self.tables.setdefault((table.dtype, table.tobytes()), table)
         return _looked_up(table, self.kind)
 
+    def flat_positions(self, axes: Sequence[Sizes]) -> jax.Array:
+        """For each entry of a padded array, its flat position in the member's own."""
+        shape = self.shape(axes)
+        flat = positions(shape, 0)
+        for axis in range(1, len(shape)):
+            flat = lax.add(lax.mul(flat, self.own(axes[axis])), positions(shape, axis))
+        return flat
+
     def mask(
         self, shape: Shape, sizes: Sequence[Sizes], axes: Iterable[int] | None = None
     ) -> jax.Array | None:
@@ -132,6 +141,10 @@ def resized(array: jax.Array, shape: Shape) -> jax.Array:
     """Cut or padded at the end of each axis."""
     if array.shape == shape:
         return array
+    if is_key(array):
+        data, impl = jax.random.key_data(array), jax.random.key_impl(array)
+        keys = jax.random.wrap_key_data(resized(data, shape + data.shape[array.ndim :]), impl=impl)
+        return cast(jax.Array, keys)
     changes = [(0, new - old, 0) for old, new in zip(array.shape, shape, strict=True)]
     return lax.pad(array, filler(array.dtype), changes)
 

@@ -4,7 +4,9 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import jax
+from jax.extend.core import primitives
 
+from abreast.programs._jaxprs import inline_jits
 from abreast.programs._tracing import Staged
 from abreast.programs.packs._merging import packing_key, run_traced
 from abreast.programs.packs._outline import Outline
@@ -20,7 +22,12 @@ class Sketch(NamedTuple):
 
     @classmethod
     def of(cls, staged: Staged, is_differentiated: bool = False) -> "Sketch":
-        return cls(staged, Outline(staged.program, is_differentiated))
+        outline = Outline(staged.program, is_differentiated)
+        if any(step.eqn.primitive is primitives.jit_p for step in outline.steps):
+            held = list(staged.closed_over)
+            staged = Staged(inline_jits(staged.program, held), held, staged.result)
+            outline = Outline(staged.program, is_differentiated)
+        return cls(staged, outline)
 
     @property
     def key(self) -> Hashable:

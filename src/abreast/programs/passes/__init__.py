@@ -7,6 +7,7 @@ from abreast.programs.passes._kept_rules import with_rules_kept
 from abreast.programs.passes._random_bits import (
     bits_at,
     draws_by_position,
+    keys_at,
     run_with_fast_random_bits,
     with_fast_random_bits,
 )

@@ -50,7 +50,7 @@ def is_plain_threefry(eqn: JaxprEqn) -> bool:
 
 
 def draws_by_position(eqn: JaxprEqn) -> bool:
-    """Whether `bits_at` gives the draws of this `random_bits`."""
+    """Whether `bits_at` gives the draws of this equation, or `keys_at` its keys."""
     with eqn.ctx.manager:
         return bool(jax.threefry_partitionable.value) and is_plain_threefry(eqn)
 
@@ -63,6 +63,11 @@ def bits_at(keys: jax.Array, positions: jax.Array, width: int) -> jax.Array:
         return _threefry.bits_at(data, positions.astype("uint32"), width)
 
     return _unfused(draw, keys, positions)
+
+
+def keys_at(keys: jax.Array, positions: jax.Array) -> jax.Array:
+    """Likewise, the keys at those flat positions of a split of each key."""
+    return _fold_in(keys.reshape((*keys.shape, *[1] * positions.ndim)), positions)
 
 
 def _bits(keys: jax.Array, *, shape: tuple[int, ...], bit_width: int, **_: object) -> jax.Array:
