@@ -143,8 +143,9 @@ def resized(array: jax.Array, shape: Shape) -> jax.Array:
         return array
     if is_key(array):
         data, impl = jax.random.key_data(array), jax.random.key_impl(array)
-        keys = jax.random.wrap_key_data(resized(data, shape + data.shape[array.ndim :]), impl=impl)
-        return cast(jax.Array, keys)
+        data = resized(data, shape + data.shape[array.ndim :])
+        keys: jax.Array = jax.random.wrap_key_data(data, impl=impl)
+        return keys
     changes = [(0, new - old, 0) for old, new in zip(array.shape, shape, strict=True)]
     return lax.pad(array, filler(array.dtype), changes)
 
