@@ -34,14 +34,15 @@ def describe_fit(setup: Setup, driver: Driver) -> Description:
         n: dataset.sample for n, dataset in datasets.items() if isinstance(dataset, HeldArrays)
     }
 
-    probes: dict[str, list[Probe]] = {}
+    probes: dict[str, dict[int, Probe]] = {}
     layouts = set()
-    for number in {id(each.roles): i for i, each in enumerate(course.learners)}.values():
+    numbers = {id(each.roles): i for i, each in enumerate(course.learners)}.values()
+    for kind, number in enumerate(numbers):
         # All kinds have one optimizer, so one probe serves those whose weights have the same names.
         layout = tuple(course.learners[number].roles.named("weight"))
         for name, probe in _probes(setup, course, number).items():
             if layout not in layouts or name not in ("optimizer", "weight_decay"):
-                probes.setdefault(name, []).append(probe)
+                probes.setdefault(name, {})[kind] = probe
         layouts.add(layout)
 
     is_old_call = (

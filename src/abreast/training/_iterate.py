@@ -134,4 +134,4 @@ def _description(driver: Driver, steppers: Sequence[Stepper]) -> Description:
         call = functools.partial(call_step, stepper.step, stepper.roles.kind)
         args = stepper.roles.ordered(arrays), jax.random.key(0), hyper
         probes.append(Probe(call, args, is_smooth=False))
-    return Description(driver, "iterate", {}, {}, {"step": probes})
+    return Description(driver, "iterate", {}, {}, {"step": dict(enumerate(probes))})

@@ -47,7 +47,7 @@ class Description:
     Attributes:
         settings: compared exactly.
         arrays: compared to rounding.
-        functions: each with a probe for each kind.
+        functions: each with its probes, by kind. A kind may rely on an earlier one's.
         metrics: their values before any training. Rounding may change those, so they only warn.
         in_format_1: makes the identity of that format, if it could have held this run.
     """
@@ -56,7 +56,7 @@ class Description:
     call: str
     settings: Mapping[str, object]
     arrays: Mapping[str, PyTree]
-    functions: Mapping[str, Sequence[Probe]]
+    functions: Mapping[str, Mapping[int, Probe]]
     metrics: Mapping[str, list[float]] = dataclasses.field(default_factory=dict)
     in_format_1: Callable[[], Record] | None = None
 
@@ -94,12 +94,15 @@ class Identity:
         running = {}
         functions: dict[str, list[Record]] = {}
         for name, probes in self._description.functions.items():
-            traces = [probe.staged() for probe in probes]
+            traces = {kind: probe.staged() for kind, probe in probes.items()}
             running[name] = self._results(probes, traces)
-            functions[name] = [{"trace": _trace_digest(staged)} for staged in traces]
-        for name, records in functions.items():
-            for record, results in zip(records, running[name], strict=True):
-                record["results"] = results.result()
+            functions[name] = [
+                {"trace": _trace_digest(traces[kind])} if kind in traces else {}
+                for kind in range(max(traces) + 1)
+            ]
+        for name, by_kind in running.items():
+            for kind, results in by_kind.items():
+                functions[name][kind]["results"] = results.result()
         return {
             "platform": self._platform,
             "settings": self._settings,
@@ -141,22 +144,30 @@ class Identity:
                 doubts.append(f"metrics[{name!r}]")
         return Comparison(list(dict.fromkeys(changes)), list(dict.fromkeys(doubts)))
 
-    def _distances(self, records: Sequence[Record], probes: Sequence[Probe]) -> list[float]:
+    def _distances(self, records: Sequence[Record], probes: Mapping[int, Probe]) -> list[float]:
         """From the saved results, for each probe whose trace is not the saved one."""
-        traces = [probe.staged() for probe in probes]
-        pairs = enumerate(zip(records, traces, strict=True))
-        new = [i for i, (record, staged) in pairs if record["trace"] != _trace_digest(staged)]
-        results = self._results([probes[i] for i in new], [traces[i] for i in new])
+        traces = {kind: probe.staged() for kind, probe in probes.items()}
+        new = {
+            k: staged
+            for k, staged in traces.items()
+            if records[k]["trace"] != _trace_digest(staged)
+        }
         return [
-            _distance(records[i]["results"], r.result()) for i, r in zip(new, results, strict=True)
+            _distance(records[kind]["results"], results.result())
+            for kind, results in self._results(probes, new).items()
         ]
 
-    def _results(self, probes: Sequence[Probe], traces: Sequence[Staged]) -> list[Future[Summary]]:
+    def _results(
+        self, probes: Mapping[int, Probe], traces: Mapping[int, Staged]
+    ) -> dict[int, Future[Summary]]:
+        """Of the kinds in `traces`."""
+
         def summarized(run: Results) -> Future[Summary]:
             return self._lanes.start(lambda: _summary(run()))
 
         may_pack = self._description.driver.roster.options.pack and can_pack_now()
-        return list(map(summarized, runners(probes, traces, may_pack)))
+        runs = runners([probes[kind] for kind in traces], list(traces.values()), may_pack)
+        return dict(zip(traces, map(summarized, runs), strict=True))
 
 
 def digest(arrays: Sequence[jax.Array | np.ndarray]) -> str:
