@@ -21,6 +21,7 @@ SUITES = [
     "planner",
     "whole_job",
     "sweep",
+    "sweep_unpacked",
 ]
 
 

@@ -56,27 +56,36 @@ def run(path, who, epochs, seed=0, configs=CONFIGS, cache=None):
     return taken, results[0].get("programs")
 
 
-def cold(path, epochs, rounds, cache=None):
-    """`pack=False` has one turn, in which it may fill `cache`."""
-    names = "abreast", "pytorch"
-    turns = [{who: run(path, who, epochs) for who in names} for _ in range(rounds)]
-    times = {who: min(turn[who][0] for turn in turns) for who in names}
-    times["unpacked"], _ = run(path, "unpacked", epochs, cache=cache)
-    programs = turns[0]["abreast"][1]
-    show(f"{CONFIGS} configs, {epochs} epochs, {programs} programs", times, "s")
-    return times, programs
+def in_turns(label, ours, theirs, rounds):
+    """The best seconds of each, and our programs."""
+    turns = [(ours(), theirs()) for _ in range(rounds)]
+    (our_seconds, programs), (their_seconds, _) = map(min, zip(*turns, strict=True))
+    show(f"{label}, {programs} programs", {"abreast": our_seconds, "pytorch": their_seconds}, "s")
+    return our_seconds, their_seconds, programs
+
+
+def cold(path, epochs, rounds):
+    turns = (functools.partial(run, path, who, epochs) for who in ("abreast", "pytorch"))
+    return in_turns(f"{CONFIGS} configs, {epochs} epochs", *turns, rounds)
 
 
 def warm(path, seeds):
     """One sweep fills the cache, and each of `seeds` draws other configs for a copy of that."""
+
+    def from_a_copy(seed):
+        with tempfile.TemporaryDirectory() as cache:
+            shutil.copytree(filled, cache, dirs_exist_ok=True)
+            return run(path, "abreast", 20, seed, cache=cache)
+
     with tempfile.TemporaryDirectory() as filled:
         run(path, "abreast", 20, cache=filled)
         for seed in seeds:
-            with tempfile.TemporaryDirectory() as cache:
-                shutil.copytree(filled, cache, dirs_exist_ok=True)
-                ours, _ = run(path, "abreast", 20, seed, cache=cache)
-            theirs, _ = run(path, "pytorch", 20, seed)
-            show(f"Draw {seed}, 20 epochs, warm", {"abreast": ours, "pytorch": theirs}, "s")
+            ours, theirs, _ = in_turns(
+                f"Draw {seed}, 20 epochs, warm",
+                functools.partial(from_a_copy, seed),
+                functools.partial(run, path, "pytorch", 20, seed),
+                rounds=2,
+            )
             check("PyTorch / ours", theirs / ours, at_least=1.5)
 
 
@@ -94,13 +103,11 @@ def main():
     compileall.compile_dir(abreast.__path__[0], quiet=1)  # as pip does for the others
     with tempfile.TemporaryDirectory() as folder:
         write_digits(path := f"{folder}/digits.npz")
-        times, _ = cold(path, 100, rounds=1)
-        check("PyTorch / ours", times["pytorch"] / times["abreast"], at_least=1.7)
-        times, few = cold(path, 20, rounds=3, cache=f"{folder}/cache")
-        check("ours / PyTorch", times["abreast"] / times["pytorch"], at_most=1.2)
+        ours, theirs, _ = cold(path, 100, rounds=2)
+        check("PyTorch / ours", theirs / ours, at_least=1.7)
+        ours, theirs, few = cold(path, 20, rounds=3)
+        check("ours / PyTorch", ours / theirs, at_most=1.2)
         warm(path, [1, 2])
-        unpacked, _ = run(path, "unpacked", 20, 1, cache=f"{folder}/cache")
-        show("Draw 1, 20 epochs, warm", {"unpacked": unpacked}, "s")
         taken, many = run(path, "abreast", 20, configs=4 * CONFIGS)
         show(f"{4 * CONFIGS} configs, 20 epochs, {many} programs", {"abreast": taken}, "s")
         check(f"programs, to those of {CONFIGS}", many / few, at_most=1.5)
