@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import abreast as ab
 from abreast import nn
 from tests.fuzz.packs import poisoned
+from tests.fuzz.vocabulary import straight_through
 from tests.helpers import assert_close, compilations, devices, equations, keys, loop, normal
 
 X, SEQUENCES, IMAGES = normal(0, 5, 3), normal(1, 2, 4, 3), normal(2, 2, 4, 4, 2)
@@ -164,6 +165,20 @@ def test_vmap_and_a_call_of_members_pack_under_jvp():
             assert [plan.programs for plan in ab.explain(call, members)] == [1]
             actual = jax.jvp(call, [members], [members])
         assert_close(actual, loop(lambda pair: pair, expected))
+
+
+def test_a_second_derivative_in_steps_keeps_the_users_rule():
+    rows = [net["b"] for net in NETS]
+
+    def second(mapper):
+        def total(rows):
+            return mapper(lambda x: straight_through(x) @ x, rows).sum()
+
+        return jax.jvp(jax.value_and_grad(total), (rows,), (rows,))
+
+    with poisoned():
+        actual = second(lambda *args: ab.map(*args, chunk=2))
+    assert_close(actual, second(loop))
 
 
 @slow

@@ -13,13 +13,14 @@ from abreast.trees import is_inexact_type
 
 
 def has_users_rule(eqn: JaxprEqn) -> bool:
-    """The rules of JAX and the frameworks, such as that of `relu`, are plain arithmetic."""
-    if eqn.primitive is primitives.custom_vjp_call_p:
-        return True
-    rules = filter(is_code, eqn.params.values())
-    return eqn.primitive is primitives.custom_jvp_call_p and any(
-        read_rule(r).is_users for r in rules
-    )
+    """The rules of JAX and the frameworks, such as that of `relu`, are plain arithmetic.
+
+    One that cannot be read to its end may reach a user's code.
+    """
+    if eqn.primitive is not primitives.custom_jvp_call_p:
+        return eqn.primitive is primitives.custom_vjp_call_p
+    states = map(read_rule, filter(is_code, eqn.params.values()))
+    return any(state.is_users or state.doubt for state in states)
 
 
 def library_rule(eqn: JaxprEqn) -> Hashable:

@@ -78,6 +78,20 @@ def test_a_second_derivative_keeps_the_users_rule(options):
     assert_close(second(lambda fn, xs: ab.map(fn, xs, **options)), second(loop))
 
 
+@pytest.mark.usefixtures("small_cache")
+def test_so_does_that_of_a_gradient_taken_in_the_forward_loop():
+    def member(x):
+        return jnp.cos(straight_through(x) * x + x).sum()
+
+    def second(mapper):
+        first = jax.value_and_grad(lambda xs: mapper(member, xs).sum())
+        return jax.jvp(first, (xs,), (xs,))
+
+    xs = normal(0, 24, 4)
+    assert "takes its gradient" in plan_of(member, xs).reason
+    assert_close(second(ab.map), second(loop))
+
+
 def test_an_inner_loop_does_not_run_for_a_finished_member():
     def triangle(n):
         def outer(c):  # the inner loop would never end for a count of 0

@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching, mlir
 
 from abreast.mapping.run._sweep import Sweep
 from abreast.programs import FlatFunction, of_some
+from abreast.programs.passes import run_with_rules_kept
 
 _Tangent = Callable[..., jax.Array]
 
@@ -60,7 +61,9 @@ def _value_and_tangent(
 
     reductions = list(sweep.reductions)
     reductions.extend("stack" if sweep.mapped[i] else "sum" for i in moved)
-    fused = dataclasses.replace(sweep, fn=value_and_gradients, reductions=reductions)
+    # The gradient has taken each rule out of the checkpoint that kept it.
+    step = functools.partial(run_with_rules_kept, value_and_gradients)
+    fused = dataclasses.replace(sweep, fn=step, reductions=reductions)
     value, *gradients = fused(*primals)
     operands = *primals, *gradients, *moved.values()
     tangent = _tangent_p.bind(*operands, exact=exact, count=len(moved), aval=jax.typeof(value))

@@ -3,7 +3,7 @@
 from abreast.programs.passes._convolution import run_with_fast_convolutions, with_fast_convolutions
 from abreast.programs.passes._hoisting import hoist_shared_work
 from abreast.programs.passes._host_draws import Sampler, fold_in_each, run_on_host_keys
-from abreast.programs.passes._kept_rules import with_rules_kept
+from abreast.programs.passes._kept_rules import run_with_rules_kept, with_rules_kept
 from abreast.programs.passes._random_bits import (
     bits_at,
     draws_by_position,

@@ -17,10 +17,15 @@ from abreast.programs._jax_versions import SCAN_DROPS_RULES
 from abreast.programs._jaxprs import rewrite
 from abreast.programs._tracing import evaluate, stage, trace
 from abreast.programs._users_rules import caller_of, has_users_rule
+from abreast.programs.passes._stand_ins import run_after
 
 
 def with_rules_kept(jaxpr: Jaxpr) -> Jaxpr:
     return rewrite(jaxpr, _kept) if SCAN_DROPS_RULES else jaxpr
+
+
+def run_with_rules_kept(fn: FlatFunction, *arrays: jax.Array) -> list[jax.Array]:
+    return run_after(with_rules_kept, fn, *arrays) if SCAN_DROPS_RULES else fn(*arrays)
 
 
 def _kept(eqn: JaxprEqn) -> JaxprEqn:
