@@ -109,10 +109,11 @@ def fit(
     >>> [member["w"].item() for member in run.members]
     [0.5, 1.0]
     """
+    members = members if isinstance(members, Members) else Members(listed("members", members))
     request = Request(
-        members=members if isinstance(members, Members) else Members(listed("members", members)),
-        loss=loss,
-        optimizer=optimizer,
+        members=members,
+        losses=[loss] * len(members),
+        optimizers=[optimizer] * len(members),
         data=data,
         epochs=checked_count("epochs", epochs, least=0),
         batch_size=batch_size,
@@ -122,7 +123,7 @@ def fit(
         rows=rows,
         trainable=trainable,
         validation=validation,
-        validation_loss=validation_loss,
+        validation_losses=None if validation_loss is None else [validation_loss] * len(members),
         validation_rows=validation_rows,
         validation_batch_size=validation_batch_size,
         predict=predict,

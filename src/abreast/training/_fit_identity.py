@@ -9,7 +9,7 @@ import numpy as np
 from abreast.training.checkpoint import Description, Probe, digest, identity_in_format_1
 from abreast.training.data import Dataset, HeldArrays, Stream
 from abreast.training.driver import Driver, Named
-from abreast.training.learning import FitCourse, Learner, Setup, offers
+from abreast.training.learning import FitCourse, Setup, Update, offers
 from abreast.trees import PyTree, to_host
 
 _PROBED_EXAMPLES = 32
@@ -36,10 +36,11 @@ def describe_fit(setup: Setup, driver: Driver) -> Description:
 
     probes: dict[str, dict[int, Probe]] = {}
     layouts = set()
-    numbers = {id(each.roles): i for i, each in enumerate(course.learners)}.values()
+    numbers = {update: i for i, update in enumerate(course.updates)}.values()
     for kind, number in enumerate(numbers):
-        # All kinds have one optimizer, so one probe serves those whose weights have the same names.
-        layout = tuple(course.learners[number].roles.named("weight"))
+        # One probe of an optimizer serves the kinds whose weights have the same names.
+        update = course.updates[number]
+        layout = update.optimizer, *update.roles.named("weight")
         for name, probe in _probes(setup, course, number).items():
             if layout not in layouts or name not in ("optimizer", "weight_decay"):
                 probes.setdefault(name, {})[kind] = probe
@@ -48,9 +49,10 @@ def describe_fit(setup: Setup, driver: Driver) -> Description:
     is_old_call = (
         len(driver.cohorts) == len(probes["loss"])
         and len(set(sizes)) == 1
-        and not (setup.metrics or setup.steps_per_epoch or setup.loss.names or request.goal.monitor)
+        and not (setup.metrics or setup.steps_per_epoch or request.goal.monitor)
+        and not setup.losses[0].names
     )
-    old_identity = functools.partial(identity_in_format_1, setup, driver, course.learners[0])
+    old_identity = functools.partial(identity_in_format_1, setup, driver, course.updates[0])
     in_format_1 = old_identity if is_old_call else None
     metrics = course.validation.first_scores if course.validation else {}
     return Description(driver, "fit", settings, arrays, probes, metrics, in_format_1)
@@ -64,20 +66,20 @@ def _shapes(dataset: Dataset) -> str:
 
 
 def _probes(setup: Setup, course: FitCourse, number: int) -> dict[str, Probe]:
-    learner, key = course.learners[number], jax.random.key(0)
-    arrays, hyper = setup.roster.first_member(learner.roles)
-    named = _nudged(learner, arrays)
-    batch = _batch(setup.data, learner.batch_size)
-    gradient = jax.value_and_grad(learner.objective, has_aux=True)
+    update, size, key = course.updates[number], course.batches[number].size, jax.random.key(0)
+    arrays, hyper = setup.roster.first_member(update.roles)
+    named = _nudged(update, arrays)
+    batch = _batch(setup.data, size)
+    gradient = jax.value_and_grad(update.objective, has_aux=True)
     probes = {
-        "loss": Probe(gradient, (learner.weights(named), named, batch, key, hyper)),
-        "optimizer": Probe(functools.partial(_updates, learner), (named, hyper, 1.0)),
+        "loss": Probe(gradient, (update.objective.weights(named), named, batch, key, hyper)),
+        "optimizer": Probe(functools.partial(_updates, update), (named, hyper, 1.0)),
         # Only with no gradient does a small weight decay stand out.
-        "weight_decay": Probe(functools.partial(_updates, learner), (named, hyper, 0.0)),
+        "weight_decay": Probe(functools.partial(_updates, update), (named, hyper, 0.0)),
     }
     if course.validation is not None:
-        examiner, ordered = course.validation.examiners[number], learner.roles.ordered(named)
-        batch = _batch(course.validation.dataset, learner.batch_size)
+        examiner, ordered = course.validation.examiners[number], update.roles.ordered(named)
+        batch = _batch(course.validation.dataset, size)
         if examiner.loss is not None:
             probes["validation_loss"] = Probe(examiner.score, (ordered, batch, key, hyper))
         if examiner.predict is not None:
@@ -85,10 +87,10 @@ def _probes(setup: Setup, course: FitCourse, number: int) -> dict[str, Probe]:
     return probes
 
 
-def _nudged(learner: Learner, arrays: Named) -> Named:
+def _nudged(update: Update, arrays: Named) -> Named:
     """With the weights moved a little, since at zero many changes of a loss do not show."""
     named = dict(arrays)
-    for name in learner.roles.named("weight"):
+    for name in update.roles.named("weight"):
         weight = named[name]
         nudge = 0.03 * np.sin(np.arange(1, weight.size + 1)).reshape(weight.shape)
         named[name] = (weight + nudge).astype(weight.dtype)
@@ -102,16 +104,16 @@ def _batch(dataset: Dataset, batch_size: int) -> PyTree:
     return jax.tree.map(lambda x: to_host(x)[:size], dataset.sample)
 
 
-def _updates(learner: Learner, arrays: Named, hyper: Named, scale: jax.Array) -> list[jax.Array]:
+def _updates(update: Update, arrays: Named, hyper: Named, scale: jax.Array) -> list[jax.Array]:
     """The last of a few updates for gradients that swing, with the weights held still."""
-    weights, value = learner.weights(arrays), jnp.ones(())
+    weights, value = update.objective.weights(arrays), jnp.ones(())
 
     def step(number: jax.Array, carry: PyTree) -> PyTree:
         size = scale * jnp.cos(2 * number.astype(float))
         gradient = jax.tree.map(lambda w: jnp.full_like(w, size), weights)
         extra = offers(value, gradient, lambda _: value)
-        new = learner.optimizer.update(gradient, carry[1], weights, hyper, extra)
+        new = update.optimizer.update(gradient, carry[1], weights, hyper, extra)
         return jax.tree.map(lambda x, like: x.astype(like.dtype), new, carry)
 
-    first = weights, jax.tree.map(jnp.asarray, learner.start(arrays, hyper))
+    first = weights, jax.tree.map(jnp.asarray, update.start(arrays, hyper))
     return jax.tree.leaves(jax.lax.fori_loop(0, _PROBED_STEPS, step, first)[0])

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from abreast.programs.packs import Sketch
+from abreast.programs.packs import Candidate
 from abreast.training.driver import (
     Call,
     Cohort,
@@ -90,15 +90,15 @@ class StepCourse:
     is_streamed: bool = False
 
     def prepare(self, driver: Driver, total: int) -> None:
-        driver.prepare(functools.partial(self._calls, self.every), self.every, total)
+        driver.prepare(functools.partial(self._calls, self.every), total)
         driver.begin()
 
     def likeness(self, number: int) -> None:
         return None
 
-    def sketches(self, cohort: Cohort, number: int) -> list[tuple[Sketch, float]]:
+    def candidate(self, cohort: Cohort, number: int) -> Candidate:
         common = Common(cohort.shared, None, np.zeros(2, np.uint32))
-        return [(cohort.sketch(self.steppers[number], *cohort.types, common), 1)]
+        return cohort.candidate([(cohort.sketch(self.steppers[number], *cohort.types, common), 1)])
 
     def parts(self, ledger: Ledger) -> AbstractContextManager[Iterable[Part]]:
         return contextlib.nullcontext([functools.partial(self._calls, ledger.length)])
@@ -108,7 +108,7 @@ class StepCourse:
 
     def _calls(self, steps: int, pack: Pack, done: int) -> list[Call]:
         step = pack.merged([self.steppers[number] for number in pack.numbers])
-        return [Call(step, None, np.array([done, done + steps], np.uint32), 1)]
+        return [Call(step, None, np.array([done, done + steps], np.uint32), 1, steps)]
 
 
 def _turns_non_finite(old: Named, new: Named) -> jax.Array:

@@ -87,6 +87,31 @@ def test_weights_optimizer_state_and_history_are_each_members_own(loss, batch_si
     assert_like_the_loop(run, NETS, loss, ADAM, 2, batch_size)
 
 
+@slow
+@pytest.mark.parametrize(
+    ("sizes", "counts"),
+    [
+        ([5, 5, 5, 5], [23, 22, 20, 12]),
+        ([4, 8, None, 7], [23, 16, 9, 6]),
+        ([None] * 4, [9, 8, 8, 7]),
+    ],
+)
+def test_members_with_other_batch_sizes_and_folds_share_a_program(sizes, counts):
+    rows = [np.random.default_rng(count).permutation(23)[:count] for count in counts]
+    held_out = [np.arange(9)[start:] for start in (0, 1, 2, 1)]
+    run = packed(
+        *(NETS, noisy_loss, ADAM, DATA),
+        **{"epochs": 2, "batch_size": sizes, "rows": rows},
+        **{"validation": HELD_OUT, "validation_loss": loss, "validation_rows": held_out},
+    )
+    for i, net in enumerate(NETS):
+        members, state, means = alone(net, i, noisy_loss, ADAM, 2, sizes[i] or counts[i], rows[i])
+        assert_close((run.members[i], run.optimizer_state(i)), (members[-1], state), 1e-4)
+        scores = [loss(member, [x[held_out[i]] for x in HELD_OUT], None) for member in members]
+        actual = run.history["loss"][:, i], run.history["validation"][:, i]
+        assert_close(actual, (means, np.array(scores)), 1e-4)
+
+
 ACROSS_A_TENSOR = {
     "clipping": optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.5, 0.9)),
     "lamb": optax.lamb(0.05, weight_decay=0.1),

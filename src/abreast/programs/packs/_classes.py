@@ -183,7 +183,9 @@ class _Costs:
 
     def _cheapest_pack(self, kinds: _Kinds) -> tuple[float, Bounds]:
         model, options = self._works[self._model], []
-        members = sum(self._family[kind].members for kind in kinds)
+        # With a smaller batch, a member runs the same padded program more often.
+        repeats = sum(self._family[kind].members * self._family[kind].repeats[0] for kind in kinds)
+        members = repeats / max(self._family[self._model].repeats[0], 1)
         other_forms = model.elementwise_seconds / max(model.seconds, 1e-30) * self._spare(kinds)
         for rungs, compiles in self._ladders.items():
             bounds = {axis: self._bound(axis, kinds, rungs) for axis in self._factors}

@@ -62,6 +62,11 @@ def in_turns(
     return both, {a: max(bound_of(a[::2], bounds), bound_of(a[1::2], bounds)) for a in axes}
 
 
+def own_number(numbers: Sequence[int], kind: jax.Array) -> jax.Array:
+    """The running member's among one for each kind; a NumPy scalar if they are all equal."""
+    return Padding(kind, tuple(range(len(numbers))), {}, False, 0).own(numbers)
+
+
 def can_pack_now() -> bool:
     """JAX's checks for NaN would find some in the padding, and a loop over values needs no pack."""
     is_checked = jax.debug_nans.value or jax.debug_infs.value

@@ -14,7 +14,7 @@ from abreast.training.checkpoint._format_2 import Saved, load, named_arrays, sav
 from abreast.training.checkpoint._identity import Comparison, Record, digest, projection
 from abreast.training.data import Dataset, Stream
 from abreast.training.driver import Cohort, Driver, Named
-from abreast.training.learning import Learner, Setup
+from abreast.training.learning import Setup, Update
 from abreast.trees import PyTree, describe, kinds_of, to_host
 
 
@@ -64,8 +64,8 @@ def compare_in_format_1(saved: Record, identity: Record) -> Comparison:
     return Comparison(changes, ["`loss`"] if is_doubtful else [])
 
 
-def identity_in_format_1(setup: Setup, driver: Driver, learner: Learner) -> Record:
-    """What that format's manifest would hold for this fit. `learner` is the first kind's."""
+def identity_in_format_1(setup: Setup, driver: Driver, update: Update) -> Record:
+    """What that format's manifest would hold for this fit. `update` is the first kind's."""
     data, validation, batch_size = setup.data, setup.validation, setup.batch_sizes[0]
     wholes = driver.wholes()
     constants, shapes = [whole.constants for whole in wholes], []
@@ -91,7 +91,7 @@ def identity_in_format_1(setup: Setup, driver: Driver, learner: Learner) -> Reco
         "`validation`": validation and sketch(validation),
         "`batch_size`": batch_size,
         "`patience`": driver.goal.patience,
-        **_behaviour(setup, learner, constants[0].hyper),
+        **_behaviour(setup, update, constants[0].hyper),
     }
 
 
@@ -101,7 +101,7 @@ def _order(cohort: Cohort) -> list[str]:
     changing = [*roles.named("weight"), *roles.named("state")]
     return [
         *(f"member.{name}" for name in changing),
-        *(f"optimizer.{name}" for name in cohort.optimizer_names),
+        *(f"optimizer.{name}" for name in cohort.beginning.optimizer_names),
         "is_frozen",
         *(f"frozen.{name}" for name in roles.named("frozen")),
         "key",
@@ -115,7 +115,7 @@ def _sketch(tree: PyTree) -> list[float]:
     return [projection(to_host(leaf).reshape(-1).real)[0] for leaf in jax.tree.leaves(tree)]
 
 
-def _behaviour(setup: Setup, learner: Learner, hyper: Named) -> Record:
+def _behaviour(setup: Setup, update: Update, hyper: Named) -> Record:
     """The results of `loss` and `optimizer` for the first member, on fixed inputs."""
     batch = jax.tree.map(lambda x: x[: setup.batch_sizes[0] or 32], setup.data.sample)
     if isinstance(setup.data, Stream):
@@ -124,22 +124,22 @@ def _behaviour(setup: Setup, learner: Learner, hyper: Named) -> Record:
 
     @jax.jit
     def probe(arrays: Named, batch: PyTree) -> PyTree:
-        weights = learner.weights(arrays)
-        loss, _ = learner.objective(weights, arrays, batch, jax.random.key(0), own)
+        weights = update.objective.weights(arrays)
+        loss, _ = update.objective(weights, arrays, batch, jax.random.key(0), own)
 
         def step(state: PyTree, scale: float) -> PyTree:
             gradient = jax.tree.map(lambda w: jnp.full_like(w, scale), weights)
             extra = {"value": loss, "grad": gradient, "value_fn": lambda _: loss}
-            updates, state = learner.optimizer.update(gradient, state, weights, own, [extra])
+            updates, state = update.optimizer.update(gradient, state, weights, own, [extra])
             return state, sum((jnp.abs(u).sum() for u in jax.tree.leaves(updates)), start=0.0)
 
         def two_steps(first: float, second: float) -> list[jax.Array]:
-            state, size = step(learner.start(arrays, own), first)
+            state, size = step(update.start(arrays, own), first)
             return [size, step(state, second)[1]]
 
         return [loss], two_steps(1.0, -3.0), two_steps(0.0, 0.0)
 
-    arrays, _ = setup.roster.first_member(learner.roles)
+    arrays, _ = setup.roster.first_member(update.roles)
     with jax.default_matmul_precision("highest"):
         results = jax.tree.map(float, probe(arrays, batch))
     return dict(zip(("`loss`", "`optimizer`", "weight decay"), results, strict=True))

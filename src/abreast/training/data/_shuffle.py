@@ -7,13 +7,13 @@ import numpy as np
 _ROUNDS = 24  # two positions keep their distance with probability 2**-_ROUNDS
 
 
-def shuffled(key: jax.Array, positions: jax.Array, size: int) -> jax.Array:
+def shuffled(key: jax.Array, positions: jax.Array, size: int | jax.Array) -> jax.Array:
     """What a permutation of `range(size)` has at `positions`.
 
     It is the swap-or-not shuffle: each round pairs positions around a pivot and swaps some pairs.
     """
     seeds = jax.random.key_data(key)
-    length = np.uint32(size)
+    length = jnp.asarray(size, np.uint32)
 
     def swap(step: jax.Array, position: jax.Array) -> jax.Array:
         salt = _mix(_mix(seeds[0] + step) ^ seeds[-1])

@@ -5,11 +5,11 @@ without compiling anything.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 import jax
 
-from abreast.trees import PyTree, is_key
+from abreast.trees import PyTree, is_key, signature
 
 _LONGEST_NAME = 120  # a name is also a folder's, in a checkpoint
 
@@ -29,6 +29,12 @@ def named_leaves(tree: PyTree) -> tuple[tuple[str, ...], jax.tree_util.PyTreeDef
     """A name for each leaf, in order, and the structure."""
     pairs, structure = jax.tree.flatten_with_path(tree)
     return array_names(jax.tree_util.keystr(path) for path, _ in pairs), structure
+
+
+def trace_key(fn: Hashable, args: PyTree) -> Hashable:
+    """Equal for the calls that one trace serves."""
+    arrays, tree = jax.tree.flatten(args)
+    return fn, tree, tuple(map(signature, arrays))
 
 
 def stored(tree: PyTree) -> PyTree:

@@ -10,7 +10,7 @@ import numpy as np
 from abreast.programs.packs import resized_on_host
 from abreast.training.driver._arrays import stored_types
 from abreast.training.driver._placement import Placement
-from abreast.training.driver._state import Constants, Named, State
+from abreast.training.driver._state import Constants, State
 from abreast.trees import PyTree, to_host
 
 PADDING = -1
@@ -36,18 +36,23 @@ class Block:
     def resized(self, types: tuple[State, Constants], place: int | None = None) -> "Block":
         """On the host, cut or padded to members of those types, for that place in a pack."""
 
-        def fitted(named: Named, likes: Named) -> PyTree:
-            shapes = {name: like.shape for name, like in stored_types(likes).items()}
-            return {n: resized_on_host(to_host(x), (len(x), *shapes[n])) for n, x in named.items()}
+        def fitted(tree: PyTree, likes: PyTree) -> PyTree:
+            def fit(array: jax.Array, like: jax.ShapeDtypeStruct) -> np.ndarray:
+                return resized_on_host(to_host(array), (len(array), *like.shape))
+
+            return jax.tree.map(fit, tree, stored_types(likes)) if jax.tree.leaves(tree) else tree
 
         (state, constants), own = types, self.state
         arrays, optimizer, best = map(fitted, own[:3], state[:3])
         places: PyTree = None if place is None else np.full(len(self.members), place, np.int32)
-        frozen = fitted(self.constants.arrays, constants.arrays)
+        ragged = {
+            name: fitted(getattr(self.constants, name), getattr(constants, name))
+            for name in ("arrays", "rows", "validation_rows")
+        }
         return Block(
             self.members,
             State(arrays, optimizer, best, own.is_halted),
-            self.constants._replace(arrays=frozen, place=places),
+            self.constants._replace(**ragged, place=places),
         )
 
 

@@ -9,14 +9,21 @@ import jax
 import numpy as np
 
 from abreast.mapping import tracing_for
-from abreast.programs import stage, zero_outputs
-from abreast.programs.packs import Bounds, Sketch, in_turns, run_sketches
-from abreast.training.driver._arrays import cast_like, named_leaves, stored, stored_types, with_keys
+from abreast.programs import Staged, stage, zero_outputs
+from abreast.programs.packs import Bounds, Candidate, Sketch, in_turns, run_sketches
+from abreast.training.driver._arrays import (
+    cast_like,
+    named_leaves,
+    stored,
+    stored_types,
+    trace_key,
+    with_keys,
+)
 from abreast.training.driver._block import Block
 from abreast.training.driver._roles import Roles, type_of_a_row, whole_type
-from abreast.training.driver._roster import Roster, rows_of
+from abreast.training.driver._roster import Beginning, Roster, rows_of
 from abreast.training.driver._state import Constants, Named, Own, State
-from abreast.trees import PyTree, signature
+from abreast.trees import PyTree
 
 # The optimizer's first state, from a member's changing arrays and its hyperparameters.
 Start = Callable[[Named, Named], PyTree]
@@ -41,7 +48,7 @@ class Cohort:
     ) -> None:
         members = [roles.kind.members[place] for place in places]
         self.roles, self.members, self.keeps_best = roles, np.array(members), keeps_best
-        self._mesh, self._start = roster.placement.mesh, start
+        self.start, self._roster = start, roster
         arrays = roles.kind.select(places, members).arrays
         self.shared = roles.pick(arrays, "shared")
         changing = roles.pick(arrays, "weight", "state")
@@ -59,14 +66,19 @@ class Cohort:
         """Equal for cohorts whose arrays a block could hold together."""
         state, constants = self.types
         ragged = jax.tree.leaves((state, constants.arrays))
-        rows = tuple(map(signature, jax.tree.leaves((constants.rows, constants.validation_rows))))
         ranks = tuple((array.dtype, array.ndim, array.weak_type) for array in ragged)
-        return jax.tree.structure(self.types), tuple(self.shared), ranks, rows
+        return jax.tree.structure(self.types), tuple(self.shared), ranks
+
+    @property
+    def changed_names(self) -> list[str]:
+        """Of the arrays that may no longer be those that its members began with."""
+        frozen = self.roles.named("frozen") if self.has_new_frozen_arrays else []
+        return self.roles.named("weight", "state") + frozen
 
     @functools.cached_property
     def starts_at_zero(self) -> bool:
         """Whether all of its optimizer's first state is zeros, as most are."""
-        flags = self.staged_start.rebuild(zero_outputs(self.staged_start.program))
+        flags = self.beginning.staged.rebuild(zero_outputs(self.beginning.staged.program))
         return all(flags.optimizer.values())
 
     def at_zero(self) -> Block:
@@ -80,17 +92,15 @@ class Cohort:
     def sketch(self, fn: Callable[..., PyTree], *args: PyTree, derivatives: int = 0) -> Sketch:
         """Traces `fn` once. A `State`, `Constants` or `Own` in `args` gets this cohort's shapes."""
         types = jax.tree.map(whole_type, [self._with_true_shapes(arg) for arg in args])
-        arrays, tree = jax.tree.flatten(types)
-        key = fn, tree, tuple(map(signature, arrays))
-        if key not in self._sketches:
-            with tracing_for(self._mesh):
-                staged = stage(fn, *types)
-            self._sketches[key] = Sketch.of(staged, derivatives > 0)
-        return self._sketches[key]
+        key, sketches = trace_key(fn, types), self._roster.sketches
+        if key not in sketches:
+            sketches[key] = Sketch.of(self._staged(fn, *types), derivatives > 0)
+        return sketches[key]
 
-    def forget_sketches(self) -> None:
-        """They are large, and a run may be kept for long."""
-        self._sketches: dict[Hashable, Sketch] = {}
+    def candidate(self, work: Sequence[tuple[Sketch, int]], key: Hashable = None) -> Candidate:
+        """`work` is all that a member runs, and how often. Those in a pack have equal keys."""
+        sketches, repeats = zip(*work, strict=True)
+        return Candidate(sketches, repeats, len(self.members), int(self.members[0]), key)
 
     def widen(self, hyper: Named) -> bool:
         """Takes on the dtypes of those hyperparameters, and says whether any is new."""
@@ -112,6 +122,10 @@ class Cohort:
         if isinstance(value, Own):
             return Own(like(value.arrays, state.arrays))
         if isinstance(value, Constants):
+            if value.rows is not None:
+                value = value._replace(rows=constants.rows)
+            if value.validation_rows is not None:
+                value = value._replace(validation_rows=constants.validation_rows)
             return value._replace(arrays=like(value.arrays, constants.arrays), place=None)
         if isinstance(value, State):
             arrays, optimizer, best = map(like, value[:3], state[:3])
@@ -120,29 +134,44 @@ class Cohort:
 
     def _declare(self, arrays: Named, constants: Constants) -> None:
         """Sets `types`, which are one member's, as its functions see them."""
+        key = trace_key(self.start, (arrays, constants.hyper))
+        if key not in self._roster.beginnings:
+            self._roster.beginnings[key] = self._new_beginning(arrays, constants.hyper)
+        self.beginning = self._roster.beginnings[key]
+        self.types: tuple[State, Constants] = self.beginning.types, constants
+
+    def _new_beginning(self, arrays: Named, hyper: Named) -> Beginning:
+        found = []
 
         def start(given: Named, hyper: Named) -> PyTree:
             given = with_keys(given, arrays)
-            state = jax.tree.map(jax.numpy.asarray, self._start(given, hyper))
-            self.optimizer_names, self.optimizer_tree = named_leaves(state)
-            optimizer = dict(zip(self.optimizer_names, jax.tree.leaves(state), strict=True))
+            state = jax.tree.map(jax.numpy.asarray, self.start(given, hyper))
+            names, tree = named_leaves(state)
+            optimizer = dict(zip(names, jax.tree.leaves(state), strict=True))
             first = State(given, optimizer, given if self.keeps_best else {}, np.False_)
             first = cast_like(first, first)
             types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), first)
-            self.types: tuple[State, Constants] = types, constants
+            found.append((types, names, tree))
             return stored(first)
 
-        with tracing_for(self._mesh):
-            self.staged_start = stage(start, stored_types(arrays), constants.hyper)
-        self.forget_sketches()
+        staged = self._staged(start, stored_types(arrays), hyper)
+        return Beginning(staged, *found[0])
+
+    def _staged(self, fn: Callable[..., PyTree], *types: PyTree) -> Staged:
+        with tracing_for(self._roster.placement.mesh):
+            return stage(fn, *types)
 
 
 class Either(NamedTuple):
-    """An argument of a `Merged`: `whole`; or, if `is_cut`, its corner with the types of `part`."""
+    """An argument of a `Merged`, of which a member takes the corner with one of two types.
 
-    whole: PyTree
-    part: PyTree
-    is_cut: jax.Array
+    Attributes:
+        types: for each cohort, the two.
+    """
+
+    padded: PyTree
+    types: Sequence[tuple[PyTree, PyTree]]
+    is_second: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,14 +189,17 @@ class Merged:
         args = tuple(
             arg._replace(place=None) if isinstance(arg, Constants) else arg for arg in args
         )
-        wholes = [arg.whole if isinstance(arg, Either) else arg for arg in args]
-        sketches, bounds = self._sketches(wholes), self.bounds
-        if either := next((arg for arg in args if isinstance(arg, Either)), None):
-            others = self._sketches([either.part if arg is either else arg for arg in args])
-            sketches, bounds = in_turns(sketches, others, bounds)
-            place = 2 * place + either.is_cut
-        return run_sketches(sketches, place, bounds, self.derivatives, *wholes)
+        either = next((arg for arg in args if isinstance(arg, Either)), None)
+        sketches, bounds = self._sketches(args, 0), self.bounds
+        if either is not None:
+            sketches, bounds = in_turns(sketches, self._sketches(args, 1), bounds)
+            place = 2 * place + either.is_second
+        padded = [arg.padded if isinstance(arg, Either) else arg for arg in args]
+        return run_sketches(sketches, place, bounds, self.derivatives, *padded)
 
-    def _sketches(self, args: Sequence[PyTree]) -> list[Sketch]:
-        pairs = zip(self.cohorts, self.fns, strict=True)
-        return [cohort.sketch(fn, *args, derivatives=self.derivatives) for cohort, fn in pairs]
+    def _sketches(self, args: Sequence[PyTree], choice: int) -> list[Sketch]:
+        sketches = []
+        for place, (cohort, fn) in enumerate(zip(self.cohorts, self.fns, strict=True)):
+            own = [arg.types[place][choice] if isinstance(arg, Either) else arg for arg in args]
+            sketches.append(cohort.sketch(fn, *own, derivatives=self.derivatives))
+        return sketches

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from abreast.mapping import BlockMap, Members, OverBudget, Plan, scratch_budget, summarize
-from abreast.programs.packs import Candidate, SizeClass, Sketch, can_pack_now, sort_into_packs
+from abreast.programs.packs import Candidate, SizeClass, can_pack_now, sort_into_packs
 from abreast.support import collector_paused
 from abreast.training.driver._block import Block, joined_rows
 from abreast.training.driver._cohort import Cohort
@@ -53,7 +53,7 @@ class Course(Protocol):
     def likeness(self, number: int) -> Hashable:
         """What that cohort must have in common with the others of a pack."""
 
-    def sketches(self, cohort: Cohort, number: int) -> list[tuple[Sketch, float]]:
+    def candidate(self, cohort: Cohort, number: int) -> Candidate:
         """What a member of that cohort runs, and how often in one unit."""
 
     def parts(self, ledger: Ledger) -> AbstractContextManager[Iterable[Part]]:
@@ -96,27 +96,23 @@ class Driver:
         return Lanes(scratch_budget(self.roster.options, self.placement.backend))
 
     @collector_paused()
-    def prepare(
-        self, first: Part, repeats: int, total: int, then: Callable[[Pack], None] | None = None
-    ) -> None:
+    def prepare(self, first: Part, total: int, then: Callable[[Pack], None] | None = None) -> None:
         """Plans packs for the calls of `first`, and compiles while later ones are traced.
 
         Args:
             first: the first part.
-            repeats: how often its loops of unknown length go round.
             total: the units that the run may take.
             then: prepares a pack's other programs.
         """
         may_pack = self.roster.options.pack and can_pack_now()
         try:
-            self._prepare(self._packs(total, may_pack), first, repeats, then)
+            self._prepare(self._packs(total, may_pack), first, then)
         except OverBudget:
             if not may_pack or not any(pack.is_merged for pack in self.packs):
                 raise
-            self._prepare(self._packs(total, False), first, repeats, then)
+            self._prepare(self._packs(total, False), first, then)
             self.apart = "padded members would not fit `memory`"
-        for cohort in self.cohorts:
-            cohort.forget_sketches()
+        self.roster.sketches.clear()  # they are large, and a run may be kept for long
 
     def begin(self) -> None:
         for pack in self.packs:
@@ -258,19 +254,17 @@ class Driver:
                 yield Pack(self.roster, numbers, [cohorts[i] for i in numbers], bounds)
 
     def _candidate(self, number: int, total: int) -> Candidate:
-        cohort = self.cohorts[number]
-        sketches, counts = zip(*self.course.sketches(cohort, number), strict=True)
-        repeats = [count * total for count in counts]
-        return Candidate(sketches, repeats, len(cohort.members), int(cohort.members[0]))
+        candidate = self.course.candidate(self.cohorts[number], number)
+        return candidate._replace(repeats=[count * total for count in candidate.repeats])
 
     def _prepare(
-        self, packs: Iterable[Pack], first: Part, repeats: int, then: Callable[[Pack], None] | None
+        self, packs: Iterable[Pack], first: Part, then: Callable[[Pack], None] | None
     ) -> None:
         self.packs, blocks, to_come = [], 0, len(self.cohorts)
         for pack in packs:
             self.packs.append(pack)
             calls = first(pack, 0)
-            pack.plan(calls[0], repeats)
+            pack.plan(calls[0])
             blocks, to_come = blocks + pack.count, to_come - len(pack.cohorts)
             is_crowded = blocks + to_come >= max(2, self.lanes.count)
             pack.shares_cores = pack.layout.is_parallel and is_crowded

@@ -29,10 +29,8 @@ def gathered_members(
         own = [c for pack in holding for c in pack.cohorts if is_of_kind[c.members[0]]]
         blocks = [b for pack in holding for b in pack.blocks if b.among(is_of_kind).any()]
         rows = _Rows(is_of_kind, blocks, packs[0].placement)
-        roles, is_replaced = own[0].roles, any(cohort.has_new_frozen_arrays for cohort in own)
-        frozen = roles.named("frozen") if is_replaced else []
-        named = dict(zip(roles.names, kind.arrays, strict=True))
-        for name in roles.named("weight", "state") + frozen:
+        named = dict(zip(own[0].roles.names, kind.arrays, strict=True))
+        for name in {name for cohort in own for name in cohort.changed_names}:
             named[name] = _gathered(name, named[name], rows, is_current, is_final)
         arrays.append(list(named.values()))
     return with_arrays(initial, arrays)
@@ -52,10 +50,11 @@ def _gathered(
     (is_of_kind, blocks, placement), members = found, np.flatnonzero(found.mask)
     shape = stored_types(whole_type(like)).shape
     corner = slice(None), *map(slice, shape[1:])
-    is_changing = name in blocks[0].state.arrays
+    # One loss may change an array that another leaves frozen.
     holders: list[dict[str, Any]] = [
-        b.state.arrays if is_changing else b.constants.arrays for b in blocks
+        b.state.arrays if name in b.state.arrays else b.constants.arrays for b in blocks
     ]
+    is_changing = any(name in block.state.arrays for block in blocks)
     first = holders[0][name]
     is_whole = np.array_equal(blocks[0].members, members) and is_current[members].all()
     if is_whole and first.shape == shape and not placement.spans_hosts:
@@ -68,7 +67,7 @@ def _gathered(
             rows = np.searchsorted(members, block.members[is_real])
             whole[rows] = to_host(holder[name])[corner][is_real]
             is_past = block.among(is_of_kind & ~is_current)
-            if is_changing and is_past.any():
+            if name in block.state.arrays and is_past.any():
                 whole[rows[is_past[is_real]]] = to_host(block.state.best[name])[corner][is_past]
                 continue
             is_stretch = is_real.all() and (np.diff(rows) == 1).all()

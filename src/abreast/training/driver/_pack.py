@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,13 +13,13 @@ import numpy as np
 from abreast.mapping import BlockLayout, BlockMap, Plan, plan_blocks, tracing_for
 from abreast.programs import Staged, stage
 from abreast.programs.packs import Bounds, Sketch, padded_shape, run_sketches
-from abreast.training.driver._arrays import stored, stored_types, with_keys
+from abreast.training.driver._arrays import stored, stored_types, trace_key, with_keys
 from abreast.training.driver._block import PADDING, Block, cut, joined
 from abreast.training.driver._cohort import Cohort, Merged
 from abreast.training.driver._roles import whole_type
 from abreast.training.driver._roster import Roster
 from abreast.training.driver._state import Common, Constants, Named, State, Step, under_flags
-from abreast.trees import PyTree, member_devices, signature
+from abreast.trees import PyTree, member_devices
 
 # What is found for one member after an epoch.
 Measure = Callable[[State, Constants, Common], PyTree]
@@ -27,12 +27,18 @@ _FLAGS = jax.ShapeDtypeStruct((2,), np.bool_)
 
 
 class Call(NamedTuple):
-    """One call of a step for each block, and what its report weighs in the epoch's mean."""
+    """One call of a step for each block.
+
+    Attributes:
+        weight: that of its report in the epoch's mean.
+        repeats: how often its loops of unknown length go round.
+    """
 
     step: Step
     data: PyTree
     position: np.ndarray
     weight: int
+    repeats: int = 1
 
 
 class Pack:
@@ -77,12 +83,18 @@ class Pack:
             return fns[0]
         return Merged(tuple(fns), derivatives, self.cohorts, self._bounds)
 
-    def plan(self, call: Call, repeats: int) -> None:
-        """Chooses the block for `call`, whose loops of unknown length go round `repeats` times."""
+    def padded_shape(self, shapes: Iterable[tuple[int, ...]]) -> tuple[int, ...]:
+        """That of a value with one of these shapes in each cohort."""
+        return padded_shape(shapes, self._bounds)
+
+    def plan(self, call: Call) -> None:
+        """Chooses the block for `call`."""
         if self.placement.has_lanes:
             program = self._staged_step(call).program
             own, count = len(jax.tree.leaves(self.types)) + 1, len(self.members)
-            self.layout = plan_blocks(program, own, count, repeats, self.options, self.is_merged)
+            self.layout = plan_blocks(
+                program, own, count, call.repeats, self.options, self.is_merged
+            )
 
     def begin(self) -> None:
         """Gives each member its first state, in arrays of our own."""
@@ -208,18 +220,18 @@ class Pack:
     def _declare(self) -> None:
         """Sets `types`, which are one padded member's."""
         self._traces: dict[Hashable, Staged] = {}
-        self._staged_start = None if self.is_merged else self.cohorts[0].staged_start
+        self._staged_start = None if self.is_merged else self.cohorts[0].beginning.staged
         self.types = self.cohorts[0].types
         if self.is_merged:
 
             def padded(*types: jax.ShapeDtypeStruct) -> PyTree:
-                return types[0].update(shape=padded_shape((t.shape for t in types), self._bounds))
+                return types[0].update(shape=self.padded_shape(t.shape for t in types))
 
             state, constants = jax.tree.map(padded, *(cohort.types for cohort in self.cohorts))
             self.types = state, constants._replace(place=jax.ShapeDtypeStruct((), np.int32))
 
     def _merged_start(self, arrays: Named, hyper: Named, place: jax.Array) -> PyTree:
-        sketches = [Sketch.of(cohort.staged_start) for cohort in self.cohorts]
+        sketches = [Sketch.of(cohort.beginning.staged) for cohort in self.cohorts]
         return run_sketches(sketches, place, self._bounds, 0, arrays, hyper)
 
     def _joined(self, wholes: Sequence[Block]) -> Block:
@@ -244,8 +256,7 @@ class Pack:
         return self._staged(call.step, step, _FLAGS, self.common(call.data, call.position))
 
     def _staged(self, fn: Hashable, call: Callable[..., PyTree], *args: PyTree) -> Staged:
-        arrays, tree = jax.tree.flatten(args)
-        key = fn, tree, tuple(map(signature, arrays))
+        key = trace_key(fn, args)
         if key not in self._traces:
             given = stored_types(self.types), *jax.tree.map(whole_type, args)
             with tracing_for(self.placement.mesh):

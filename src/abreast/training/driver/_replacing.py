@@ -20,7 +20,8 @@ def replace_member(
 ) -> None:
     ledger, seat = driver.ledger, driver.seat_of("index", index)
     cohort, origin = seat.cohort, seat if source is None else driver.seat_of("source", source)
-    if origin.cohort.roles is not cohort.roles or (member is not None and source is not None):
+    is_alike = origin.cohort.roles is cohort.roles and origin.cohort.start == cohort.start
+    if not is_alike or (member is not None and source is not None):
         raise ValueError(f"Replace member {index} by `member` or by a `source` of its own kind.")
     if source is not None and ledger.failed[source]:
         raise ValueError(

@@ -1,27 +1,39 @@
 """The members of a run as it begins, with what each is given."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from abreast.mapping import Members, Options
+from abreast.programs import Staged
+from abreast.programs.packs import Sketch
 from abreast.programs.passes import fold_in_each
 from abreast.training.driver._placement import Placement
 from abreast.training.driver._roles import Roles, type_of_a_row
-from abreast.training.driver._state import Named
+from abreast.training.driver._state import Named, State
 from abreast.trees import PyTree, as_key, as_weak, from_host, is_array, is_key, take_rows, to_host
 
 # A seed, a key, or one key a member.
 Seeds = int | jax.Array | Sequence[jax.Array]
 
 
+class Beginning(NamedTuple):
+    """The program that gives a member's first state, and what that state is like."""
+
+    staged: Staged
+    types: State
+    optimizer_names: tuple[str, ...]
+    optimizer_tree: jax.tree_util.PyTreeDef
+
+
 class Roster:
     """All members of a run, with their keys and hyperparameters, and where they are placed.
 
     `keys` and `hyper` have a row for each member. It runs where the members or `data` are.
+    `beginnings` and `sketches` are traces, which cohorts that differ only in their examples share.
     """
 
     def __init__(
@@ -33,6 +45,8 @@ class Roster:
         keys = as_key("rng", rng, len(members))
         self.keys: jax.Array = keys if keys.shape else fold_in_each(keys, len(members))
         self.placement = Placement.following((members, data), options.mesh)
+        self.beginnings: dict[Hashable, Beginning] = {}
+        self.sketches: dict[Hashable, Sketch] = {}
 
     def __len__(self) -> int:
         return len(self.members)

@@ -45,7 +45,8 @@ class Seat:
     def optimizer_state(self) -> PyTree:
         rows = jax.tree.map(np.copy, self.read()[0].optimizer)
         leaves = with_keys(jax.device_put(rows), self.cohort.types[0].optimizer)
-        return self.cohort.optimizer_tree.unflatten(map(leaves.get, self.cohort.optimizer_names))
+        beginning = self.cohort.beginning
+        return beginning.optimizer_tree.unflatten(map(leaves.get, beginning.optimizer_names))
 
     def _locate(self) -> tuple[Block, int]:
         block = next(block for block in self._pack.blocks if self._members[0] in block.members)

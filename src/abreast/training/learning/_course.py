@@ -7,10 +7,11 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from abreast.programs.packs import Sketch
+from abreast.programs.packs import Candidate, Sketch
 from abreast.training.data import Dataset, HeldArrays, Stream
 from abreast.training.driver import Call, Cohort, Common, Driver, Ledger, Pack, Part
-from abreast.training.learning._learner import Learner, batch_type, learner_of
+from abreast.training.learning._learner import Batches, Learner, PaddedPass, batch_type
+from abreast.training.learning._update import PackUpdate, Update
 from abreast.training.learning._validation import Validation
 from abreast.trees import PyTree
 
@@ -19,50 +20,53 @@ _STREAMED_BATCHES = 100  # a guess at those in an epoch
 
 @dataclasses.dataclass
 class FitCourse:
-    """The calls of one epoch of `fit`. It has a learner for each cohort."""
+    """The calls of one epoch of `fit`. It has an update and batches for each cohort."""
 
-    learners: Sequence[Learner]
+    updates: Sequence[Update]
+    batches: Sequence[Batches]
     data: Dataset
     validation: Validation | None
     steps_per_epoch: int | None
+    example_axis: str | None
     unit: str = "epoch"
     every: int = 1
 
     def __post_init__(self) -> None:
         self.is_streamed = isinstance(self.data, Stream)
-        self._of_packs: dict[tuple[int, ...], Learner] = {}
+        self._may_pad_batches = not (self.is_streamed or self.steps_per_epoch or self.example_axis)
+        self._learners: dict[tuple[int, ...], Learner | PaddedPass] = {}
 
     def prepare(self, driver: Driver, total: int) -> None:
         def prepare_validation(pack: Pack) -> None:
             if self.validation is not None:
-                self.validation.prepare(driver, pack, self.learners[pack.numbers[0]].batch_size)
+                self.validation.prepare(driver, pack, self.batches[pack.numbers[0]].size)
 
-        driver.prepare(self._first_part(), 1, total, prepare_validation)
+        driver.prepare(self._first_part(), total, prepare_validation)
         driver.begin()
         if self.validation is not None:
             self.validation.check_metrics(driver)
 
     def likeness(self, number: int) -> Hashable:
-        learner = self.learners[number]
-        return learner.examples, learner.batch_size, frozenset(learner.roles.named("weight"))
+        weights = frozenset(self.updates[number].roles.named("weight"))
+        return weights, None if self._may_pad_batches else self.batches[number]
 
-    def sketches(self, cohort: Cohort, number: int) -> list[tuple[Sketch, float]]:
-        learner = self.learners[number]
-        batches = _STREAMED_BATCHES if self.is_streamed else learner.batches
-        counts = {learner.batch_size: self.steps_per_epoch or batches}
-        if learner.rest and not self._pads_short_batch(cohort, learner):
-            counts[learner.rest] = 1
+    def candidate(self, cohort: Cohort, number: int) -> Candidate:
+        batches, pads = self.batches[number], self._pads_batches(cohort, number)
+        steps = _STREAMED_BATCHES if self.is_streamed else batches.steps
+        counts = {batches.size: self.steps_per_epoch or steps}
+        if batches.rest and not pads:
+            counts[batches.rest] = 1
         found = [
-            (sketch, float(count))
+            (sketch, count)
             for size, count in counts.items()
-            for sketch in self._halves(cohort, learner, size)
+            for sketch in self._halves(cohort, number, size)
         ]
         if self.validation is not None:
             common = Common(cohort.shared, *self.validation.first_call)
             found.append(
                 (cohort.sketch(self.validation.examiners[number], *cohort.types, common), 1)
             )
-        return found
+        return cohort.candidate(found, None if pads else batches)
 
     @contextlib.contextmanager
     def parts(self, ledger: Ledger) -> Iterator[Iterable[Part]]:
@@ -90,42 +94,54 @@ class FitCourse:
             return functools.partial(self._on_batch, self.data.sample, self.data.examples, 0)
         return self._on_arrays
 
-    def _halves(self, cohort: Cohort, learner: Learner, examples: int) -> list[Sketch]:
-        return learner.sketches(cohort, batch_type(self.data.sample, examples))
+    def _halves(self, cohort: Cohort, number: int, examples: int) -> list[Sketch]:
+        return self.updates[number].sketches(cohort, batch_type(self.data.sample, examples))
 
-    def _pads_short_batch(self, cohort: Cohort, learner: Learner) -> bool:
-        """Whether, in a pack, a short batch can run the program of a full one."""
-        if not learner.rest or self.steps_per_epoch or learner.example_axis:
+    def _pads_batches(self, cohort: Cohort, number: int) -> bool:
+        """Whether, in a pack, all of the cohort's batches can run one program."""
+        if not self._may_pad_batches:
             return False
-        full, short = (self._halves(cohort, learner, n) for n in (learner.batch_size, learner.rest))
-        return [sketch.key for sketch in full] == [sketch.key for sketch in short]
+        batches = self.batches[number]
+        full, last = (self._halves(cohort, number, n) for n in (batches.size, batches.last))
+        return [sketch.key for sketch in full] == [sketch.key for sketch in last]
 
-    def _learner(self, pack: Pack) -> Learner:
-        if pack.numbers not in self._of_packs:
-            learners = [self.learners[number] for number in pack.numbers]
-            pads = pack.is_merged and self._pads_short_batch(pack.cohorts[0], learners[0])
-            self._of_packs[pack.numbers] = learner_of(pack, learners, pads)
-        return self._of_packs[pack.numbers]
+    def _learner(self, pack: Pack) -> Learner | PaddedPass:
+        if pack.numbers not in self._learners:
+            self._learners[pack.numbers] = self._new_learner(pack)
+        return self._learners[pack.numbers]
+
+    def _new_learner(self, pack: Pack) -> Learner | PaddedPass:
+        update = PackUpdate.of(pack, [self.updates[number] for number in pack.numbers])
+        batches = [self.batches[number] for number in pack.numbers]
+        differ = len(set(batches)) > 1 or batches[0].rest
+        if pack.is_merged and differ and self._pads_batches(pack.cohorts[0], pack.numbers[0]):
+            (size,) = pack.padded_shape([(each.size,) for each in batches])
+            return PaddedPass(update, batches, size)
+        return Learner(update, batches[0], self.steps_per_epoch, self.example_axis)
 
     def _on_arrays(self, pack: Pack, epoch: int) -> list[Call]:
         assert isinstance(self.data, HeldArrays)
         learner, data, position = self._learner(pack), self.data.placed, _position(epoch, 0)
+        if isinstance(learner, PaddedPass):
+            steps = {each.steps for each in learner.batches}
+            return [Call(learner, data, position, 1, max(steps) if len(steps) > 1 else 1)]
+        batches = learner.batches
         if self.steps_per_epoch is not None:
-            position = _position(*divmod(epoch * self.steps_per_epoch, learner.batches))
+            position = _position(*divmod(epoch * self.steps_per_epoch, batches.steps))
             return [Call(learner.cycled_batches, data, position, 1)]
-        if learner.batches == 1:
-            return [Call(learner.one_batch, data, position, learner.examples)]
-        if learner.pads_short_batch:
-            return [Call(learner.all_batches, data, position, learner.examples)]
-        calls = [Call(learner.full_batches, data, position, learner.examples - learner.rest)]
-        if learner.rest:  # a program of its own, which another core compiles meanwhile
-            calls.append(Call(learner.short_batch, data, position, learner.rest))
+        if batches.steps == 1:
+            return [Call(learner.one_batch, data, position, batches.examples)]
+        calls = [Call(learner.full_batches, data, position, batches.examples - batches.rest)]
+        if batches.rest:  # a program of its own, which another core compiles meanwhile
+            calls.append(Call(learner.short_batch, data, position, batches.rest))
         return calls
 
     def _on_batch(
         self, batch: PyTree, examples: int, index: int, pack: Pack, epoch: int
     ) -> list[Call]:
-        return [Call(self._learner(pack).one_batch, batch, _position(epoch, index), examples)]
+        learner = self._learner(pack)
+        assert isinstance(learner, Learner)
+        return [Call(learner.one_batch, batch, _position(epoch, index), examples)]
 
 
 def _position(number: int, batch: int) -> np.ndarray:

@@ -19,7 +19,7 @@ _ADVICE = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Loss:
     """A loss, the argument that it was given as, and the hyperparameters that it takes."""
 

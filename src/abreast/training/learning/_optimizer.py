@@ -18,7 +18,7 @@ OptimizerLike: TypeAlias = Transformation | Callable[..., Transformation]
 Offer = Mapping[str, object]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Optimizer:
     """An optax transformation, or a factory of them that takes the hyperparameters in `names`."""
 

@@ -9,7 +9,7 @@ from jax.tree_util import DictKey
 
 from abreast.support import warn
 from abreast.training.driver import Named, Roles
-from abreast.training.learning._learner import Learner, offers
+from abreast.training.learning._update import Update, offers
 from abreast.trees import PathPredicate, is_inexact, take_row
 
 
@@ -42,22 +42,22 @@ def warn_of_roles(roles: Roles, trainable: PathPredicate | None) -> None:
             return
 
 
-def warn_of_complex_ascent(learner: Learner, hyper: Named) -> None:
+def warn_of_complex_ascent(update: Update, hyper: Named) -> None:
     """JAX's gradient for a complex weight is the conjugate of the way up."""
-    roles = learner.roles
+    roles, objective = update.roles, update.objective
     stacked = roles.pick(roles.kind.arrays, "weight")
     paths = roles.pick(roles.kind.structure.paths, "weight")
     names = [name for name, array in stacked.items() if jnp.iscomplexobj(array)]
     if not names:
         return
     zeros = {name: jnp.zeros(array.shape[1:], array.dtype) for name, array in stacked.items()}
-    weights = learner.weights(zeros)
-    gradient = learner.weights({n: x + 1j if n in names else x for n, x in zeros.items()})
+    weights = objective.weights(zeros)
+    gradient = objective.weights({n: x + 1j if n in names else x for n, x in zeros.items()})
     own = {name: take_row(values, 0) for name, values in hyper.items()}
-    state, extra = learner.start(zeros, own), offers(jnp.ones(()), gradient, lambda _: jnp.ones(()))
+    state, extra = update.start(zeros, own), offers(jnp.ones(()), gradient, lambda _: jnp.ones(()))
     for _ in range(2):  # a schedule may begin at zero
-        updates, state = learner.optimizer.update(gradient, state, weights, own, extra)
-    if any(update.imag.sum() < 0 for update in jax.tree.leaves(updates)):
+        updates, state = update.optimizer.update(gradient, state, weights, own, extra)
+    if any(change.imag.sum() < 0 for change in jax.tree.leaves(updates)):
         warn(
             f"{paths[names[0]]} is complex, and `optimizer` does not conjugate its gradient, so "
             "the loss may climb. Begin its optax.chain with "

@@ -2,22 +2,23 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from abreast.mapping import Members, Options
 from abreast.support import checked_count, collector_paused
 from abreast.training.data import Dataset, GivenRows, Stream, checked_rows, opened_dataset
-from abreast.training.driver import Cohort, Driver, Goal, Ledger, Roles, Roster, Seeds, find_roles
+from abreast.training.driver import Cohort, Driver, Goal, Ledger, Roster, Seeds, find_roles
 from abreast.training.learning import _pitfalls
 from abreast.training.learning._course import FitCourse
 from abreast.training.learning._examiner import Examiner, Predict
 from abreast.training.learning._hyper import Hyper, check_hyper_size, checked_hyper
-from abreast.training.learning._learner import Learner, batch_type
+from abreast.training.learning._learner import Batches, batch_type
 from abreast.training.learning._loss import Loss, LossFunction, checked_loss
 from abreast.training.learning._optimizer import OptimizerLike, checked_optimizer
+from abreast.training.learning._update import Objective, Update
 from abreast.training.learning._validation import Metric, Validation, checked_metrics
 from abreast.trees import (
     PathPredicate,
@@ -28,16 +29,22 @@ from abreast.trees import (
     positions_of_equals,
 )
 
+T = TypeVar("T")
+U = TypeVar("U")
 _PREDICTED_AT_ONCE = 1024  # where no batch size is given
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """The arguments of `fit` that say what is trained and how, as the caller gave them."""
+    """The arguments of `fit` that say what is trained and how, as the caller gave them.
+
+    It has a loss, an optimizer and any validation loss for each member. Members that have the same
+    object there share its traces.
+    """
 
     members: Members
-    loss: LossFunction
-    optimizer: OptimizerLike
+    losses: Sequence[LossFunction]
+    optimizers: Sequence[OptimizerLike]
     data: PyTree
     epochs: int
     batch_size: int | Sequence[int] | None
@@ -47,7 +54,7 @@ class Request:
     rows: GivenRows | None
     trainable: PathPredicate | None
     validation: PyTree
-    validation_loss: LossFunction | None
+    validation_losses: Sequence[LossFunction] | None
     validation_rows: GivenRows | None
     validation_batch_size: int | None
     predict: Predict | None
@@ -64,11 +71,14 @@ class Setup:
         check_hyper_size(self.hyper, count)
         check_predicate("trainable", request.trainable)
         self.metrics = checked_metrics(request.metrics, request.predict)
-        self.loss = checked_loss("loss", request.loss, self.hyper)
-        self.validation_loss = self._checked_validation_loss()
-        taken = self.loss.names + (self.validation_loss.names if self.validation_loss else ())
+        self.losses = self._checked_losses("loss", request.losses)
+        self.validation_losses = self._checked_validation_losses()
+        losses = {*self.losses, *self.validation_losses}
+        taken = [name for loss in losses if loss is not None for name in loss.names]
         names = None if request.hyper is None else self.hyper
-        self.optimizer = checked_optimizer(request.optimizer, names, taken)
+        self.optimizers = _once_each(
+            lambda optimizer: checked_optimizer(optimizer, names, taken), request.optimizers
+        )
         self.goal = self._checked_goal()
         self.steps_per_epoch = _count_or_none("steps_per_epoch", request.steps_per_epoch)
         self.validation_batch = _count_or_none(
@@ -89,35 +99,48 @@ class Setup:
 
     @collector_paused()
     def driver(self) -> Driver:
-        cohorts, learners, examiners = [], [], []
-        for roles in self._roles():
-            for places in positions_of_equals(map(self._sizes, roles.kind.members)):
-                first = roles.kind.members[places[0]]
-                learners.append(self._learner(roles, first))
-                examiners.append(self._examiner(roles, first))
-                cohorts.append(self._cohort(learners[-1], places))
+        cohorts, updates, batches, examiners = [], [], [], []
+        update_of, examiner_of = functools.cache(Update), functools.cache(self._examiner)
+        for objective, places in self._objectives():
+            roles, members = objective.roles, objective.roles.kind.members
+            for alike in positions_of_equals(self._common(members[place]) for place in places):
+                first = members[places[alike[0]]]
+                updates.append(update_of(objective, self.optimizers[first]))
+                batches.append(self._batches(first))
+                examiners.append(examiner_of(objective, self.validation_losses[first]))
+                cohorts.append(self._cohort(updates[-1], [places[i] for i in alike]))
             _pitfalls.warn_of_roles(roles, self.request.trainable)
-            _pitfalls.warn_of_complex_ascent(learners[-1], self.hyper)
+        for update in dict.fromkeys(updates):
+            _pitfalls.warn_of_complex_ascent(update, self.hyper)
         validation = None
         if self.validation is not None:
             validation = Validation(self.validation, self.validation_rows, examiners, self.metrics)
-        course = FitCourse(learners, self.data, validation, self.steps_per_epoch)
+        course = FitCourse(
+            updates, batches, self.data, validation, self.steps_per_epoch, self.example_axis
+        )
         ledger = Ledger.empty(len(self.roster), ["loss"], validation.names if validation else [])
         return Driver(self.roster, cohorts, course, ledger, self.goal)
 
-    def _checked_validation_loss(self) -> Loss | None:
+    def _checked_losses(self, argument: str, losses: Sequence[LossFunction]) -> list[Loss]:
+        return _once_each(lambda loss: checked_loss(argument, loss, self.hyper), losses)
+
+    def _checked_validation_losses(self) -> Sequence[Loss | None]:
         request = self.request
-        if request.validation is None:
-            for name in ("validation_loss", "validation_rows", "validation_batch_size", "metrics"):
-                if getattr(request, name) is not None:
-                    raise ValueError(f"`{name}` needs `validation`: the data to judge members on.")
-            return None
-        if request.validation_loss is None and self.metrics:
-            return None
-        return checked_loss("validation_loss", request.validation_loss or request.loss, self.hyper)
+        given = {
+            "validation_loss": request.validation_losses,
+            "validation_rows": request.validation_rows,
+            "validation_batch_size": request.validation_batch_size,
+            "metrics": request.metrics,
+        }
+        for name, value in given.items():
+            if request.validation is None and value is not None:
+                raise ValueError(f"`{name}` needs `validation`: the data to judge members on.")
+        if request.validation is None or (request.validation_losses is None and self.metrics):
+            return [None] * len(request.members)
+        return self._checked_losses("validation_loss", request.validation_losses or request.losses)
 
     def _checked_goal(self) -> Goal:
-        goal, default = self.request.goal, "validation" if self.validation_loss else "loss"
+        goal, default = self.request.goal, "validation" if self.validation_losses[0] else "loss"
         names = [*dict.fromkeys(["loss", default]), *self.metrics]
         patience = _count_or_none("patience", goal.patience)
         if patience is not None and goal.monitor is None and default == "loss":
@@ -150,54 +173,64 @@ class Setup:
             return dataset, None
         return dataset, checked_rows(rows_argument, rows, len(request.members), dataset.examples)
 
-    def _examples(self, member: int) -> int:
-        return self.data.examples if self.rows is None else len(self.rows[member])
+    def _batches(self, member: int) -> Batches:
+        examples = self.data.examples if self.rows is None else len(self.rows[member])
+        return Batches(examples, min(self.batch_sizes[member] or examples, examples))
 
-    def _batch_size(self, member: int) -> int:
-        return min(self.batch_sizes[member] or self._examples(member), self._examples(member))
-
-    def _roles(self) -> list[Roles]:
+    def _objectives(self) -> list[tuple[Objective, Sequence[int]]]:
+        """One for each kind and loss, with the rows of the kind that have that loss."""
         (key, hyper), trainable = self.roster.types(), self.request.trainable
-        found = []
+        found: list[tuple[Objective, Sequence[int]]] = []
         with noting_modes() as modes:
             for kind in kinds_of(self.request.members):
-                batch = batch_type(self.data.sample, self._batch_size(kind.members[0]))
-                call = functools.partial(self.loss.arrays_and_value, kind)
-                found.append(find_roles("loss", call, kind, (batch, key, hyper), trainable))
-        if not any("weight" in roles.each for roles in found):
+                for places in positions_of_equals(self.losses[member] for member in kind.members):
+                    first = kind.members[places[0]]
+                    batch = batch_type(self.data.sample, self._batches(first).size)
+                    call = functools.partial(self.losses[first].arrays_and_value, kind)
+                    roles = find_roles("loss", call, kind, (batch, key, hyper), trainable)
+                    found.append((Objective(roles, self.losses[first]), places))
+        if not any("weight" in objective.roles.each for objective, _ in found):
             raise ValueError(
                 "Nothing would train: no floating weight that is not shared"
                 f"{' passes `trainable`' if trainable else ' was found'}. The paths are "
-                f"{', '.join(found[0].kind.structure.paths) or 'none'}."
+                f"{', '.join(found[0][0].roles.kind.structure.paths) or 'none'}."
             )
         _pitfalls.warn_of_inference_mode(modes)
         return found
 
-    def _sizes(self, member: int) -> tuple[int, int, int | None]:
-        """The numbers of examples, which the members of a cohort have in common."""
+    def _common(self, member: int) -> Hashable:
+        """What the members of a cohort have in common, besides their objective."""
         held_out = None if self.validation_rows is None else len(self.validation_rows[member])
-        return self._batch_size(member), self._examples(member), held_out
+        functions = self.optimizers[member], self.validation_losses[member]
+        return functions, self._batches(member), held_out
 
-    def _learner(self, roles: Roles, member: int) -> Learner:
-        sizes = self._examples(member), self._batch_size(member), self.steps_per_epoch
-        return Learner(roles, self.loss, self.optimizer, *sizes, self.example_axis)
+    @functools.cached_property
+    def _predicted_at_once(self) -> int | None:
+        """One number for all members, so that their batch sizes do not keep them apart."""
+        if isinstance(self.validation, Stream):
+            return None
+        sizes = [self._batches(i).size for i, size in enumerate(self.batch_sizes) if size]
+        return self.validation_batch or min(sizes, default=_PREDICTED_AT_ONCE)
 
-    def _examiner(self, roles: Roles, member: int) -> Examiner:
-        at_once: int | None = None
-        if not isinstance(self.validation, Stream):
-            trained_at_once = self.batch_sizes[member] and self._batch_size(member)
-            at_once = self.validation_batch or trained_at_once or _PREDICTED_AT_ONCE
-        functions = self.validation_loss, self.request.predict
-        return Examiner(roles, *functions, self.validation_batch, at_once, self.example_axis)
+    def _examiner(self, objective: Objective, loss: Loss | None) -> Examiner:
+        sizes = self.validation_batch, self._predicted_at_once
+        return Examiner(objective.roles, loss, self.request.predict, *sizes, self.example_axis)
 
-    def _cohort(self, learner: Learner, places: Sequence[int]) -> Cohort:
-        members = [learner.roles.kind.members[place] for place in places]
+    def _cohort(self, update: Update, places: Sequence[int]) -> Cohort:
+        members = [update.roles.kind.members[place] for place in places]
         rows = [
             None if each is None else np.stack([each[member] for member in members])
             for each in (self.rows, self.validation_rows)
         ]
         keeps_best = self.goal.patience is not None
-        return Cohort(self.roster, learner.roles, places, learner.start, keeps_best, rows)
+        return Cohort(self.roster, update.roles, places, update.start, keeps_best, rows)
+
+
+def _once_each(check: Callable[[T], U], values: Sequence[T]) -> list[U]:
+    """One result for all places that hold the same object."""
+    distinct = {id(value): value for value in values}
+    checked = {identity: check(value) for identity, value in distinct.items()}
+    return [checked[id(value)] for value in values]
 
 
 def _count_or_none(argument: str, value: int | None) -> int | None:
