@@ -21,7 +21,9 @@ from abreast.programs.packs._sketch import Sketch
 from abreast.trees import positions_of_equals
 
 _COMPILE_SECONDS, _COMPILE_SECONDS_AN_EQUATION = 0.1, 0.006
-_ACCELERATOR_SPEED = 200  # times that of a core; a guess, not a measurement
+# Beside the planner's rates. Padding adds to wide products and to fused work, which beat those.
+_CPU_SPEED = 2
+_ACCELERATOR_SPEED = 200  # a guess, not a measurement
 _MASKS = 0.1  # the share that they add to a padded program
 _MANY_KINDS = 24  # more of them bring no more classes, so that compile time stays flat
 # The rungs in each doubling of a size, and the compiles that a class costs: one with finer bounds
@@ -74,7 +76,7 @@ def sort_into_packs(
     """
     keys = ((each.key, *(sketch.key for sketch in each.sketches)) for each in candidates)
     families, packs = positions_of_equals(keys), []
-    speed = 1 if backend == "cpu" else _ACCELERATOR_SPEED
+    speed = _CPU_SPEED if backend == "cpu" else _ACCELERATOR_SPEED
     for family in families:
         classes = [SizeClass((0,), {})]
         if len(family) > 1:
@@ -143,7 +145,7 @@ class _Costs:
         self._compile = _COMPILE_SECONDS * len(family[0].outlines)
         self._compile += _COMPILE_SECONDS_AN_EQUATION * equations
         self._compile *= max(1, len(family) / _MANY_KINDS)
-        self._packed = functools.cache(self._cheapest_pack)
+        self._packs: dict[_Kinds, tuple[float, Bounds]] = {}
 
     def classes(self, kinds: _Kinds) -> Iterator[SizeClass]:
         if len(kinds) == 1:
@@ -180,6 +182,11 @@ class _Costs:
             return self._packed(kinds)[0]
         work = self._works[kinds[0]].seconds * self._family[kinds[0]].members
         return self._alone * self._compile + work / self._speed
+
+    def _packed(self, kinds: _Kinds) -> tuple[float, Bounds]:
+        if kinds not in self._packs:
+            self._packs[kinds] = self._cheapest_pack(kinds)
+        return self._packs[kinds]
 
     def _cheapest_pack(self, kinds: _Kinds) -> tuple[float, Bounds]:
         model, options = self._works[self._model], []
