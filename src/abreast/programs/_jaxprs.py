@@ -93,38 +93,46 @@ def inline_jits(jaxpr: Jaxpr, held: list[jax.Array] | None = None) -> Jaxpr:
     One that holds arrays stays, unless they are small and `held` is given: then they are added to
     that, and become the last inputs.
     """
-    eqns: list[JaxprEqn] = []
-    inputs = list(jaxpr.invars)
+    inliner = _Inliner(list(jaxpr.invars), held)
+    outvars = inliner.copy(jaxpr, jaxpr.invars, [])
+    return cast(Jaxpr, jaxpr.replace(invars=inliner.inputs, eqns=inliner.eqns, outvars=outvars))
 
-    def can_inline(callee: ClosedJaxpr) -> bool:
-        arrays = constants(callee)
-        if not arrays or held is None:
-            return not arrays
-        return not holds_large_arrays(callee) and not any(map(is_key, arrays))
 
-    def copy(body: Jaxpr, operands: Sequence[Atom], arrays: Sequence[jax.Array]) -> Sequence[Atom]:
+class _Inliner:
+    """Not a closure that calls itself, which would keep all it has made until a full collection."""
+
+    def __init__(self, inputs: list[Var], held: list[jax.Array] | None) -> None:
+        self.inputs, self._held = inputs, held
+        self.eqns: list[JaxprEqn] = []
+
+    def copy(
+        self, body: Jaxpr, operands: Sequence[Atom], arrays: Sequence[jax.Array]
+    ) -> Sequence[Atom]:
         renamed = dict(zip(body.invars, operands, strict=True))
-        if held is not None:
+        if self._held is not None:
             for var, array in zip(body.constvars, arrays, strict=True):
-                held.append(array)
-                inputs.append(Var(var.aval))
-                renamed[var] = inputs[-1]
+                self._held.append(array)
+                self.inputs.append(Var(var.aval))
+                renamed[var] = self.inputs[-1]
 
         def read(atoms: Sequence[Atom]) -> list[Atom]:
             return [atom if isinstance(atom, Literal) else renamed[atom] for atom in atoms]
 
         for eqn in body.eqns:
             callee = eqn.params["jaxpr"] if eqn.primitive is primitives.jit_p else None
-            if callee is not None and can_inline(callee) and not eqn.effects:
-                results = copy(opened(callee), read(eqn.invars), constants(callee))
+            if callee is not None and self._can_inline(callee) and not eqn.effects:
+                results = self.copy(opened(callee), read(eqn.invars), constants(callee))
             else:
                 results = fresh = [Var(var.aval) for var in eqn.outvars]
-                eqns.append(eqn.replace(invars=read(eqn.invars), outvars=fresh))
+                self.eqns.append(eqn.replace(invars=read(eqn.invars), outvars=fresh))
             renamed.update(zip(eqn.outvars, results, strict=True))
         return read(body.outvars)
 
-    outvars = copy(jaxpr, jaxpr.invars, [])
-    return cast(Jaxpr, jaxpr.replace(invars=inputs, eqns=eqns, outvars=outvars))
+    def _can_inline(self, callee: ClosedJaxpr) -> bool:
+        arrays = constants(callee)
+        if not arrays or self._held is None:
+            return not arrays
+        return not holds_large_arrays(callee) and not any(map(is_key, arrays))
 
 
 def pruned(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> Jaxpr:

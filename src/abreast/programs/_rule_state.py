@@ -61,6 +61,11 @@ class RuleState:
         self._visits = self._bytes = 0
         self.key: Hashable = (static_key(rule, self._special), *self._keys_of_parts())
 
+    @property
+    def may_be_users(self) -> bool:
+        """One that cannot be read to its end may reach a user's code."""
+        return self.is_users or self.doubt is not None
+
     def _special(self, value: object) -> Hashable:
         """Numbers each object, so that it is read once however many others hold it."""
         self._visits += 1

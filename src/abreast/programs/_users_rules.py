@@ -13,20 +13,16 @@ from abreast.trees import is_inexact_type
 
 
 def has_users_rule(eqn: JaxprEqn) -> bool:
-    """The rules of JAX and the frameworks, such as that of `relu`, are plain arithmetic.
-
-    One that cannot be read to its end may reach a user's code.
-    """
+    """The rules of JAX and the frameworks, such as that of `relu`, are plain arithmetic."""
     if eqn.primitive is not primitives.custom_jvp_call_p:
         return eqn.primitive is primitives.custom_vjp_call_p
-    states = map(read_rule, filter(is_code, eqn.params.values()))
-    return any(state.is_users or state.doubt for state in states)
+    return any(read_rule(rule).may_be_users for rule in filter(is_code, eqn.params.values()))
 
 
 def library_rule(eqn: JaxprEqn) -> Hashable:
     """Equal for one forward rule of JAX or a framework, at any shapes. None for a user's."""
     states = [read_rule(rule, any_shape=True) for rule in filter(is_code, eqn.params.values())]
-    if any(state.is_users or state.doubt for state in states):
+    if any(state.may_be_users for state in states):
         return None
     return tuple(state.key for state in states)
 

@@ -64,7 +64,10 @@ def take_rows(array: A, rows: Sequence[int] | np.ndarray, axis: int = 0) -> A:
         if len(index) == array.shape[axis]:
             return cast(A, array)
         index = slice(int(index[0]), int(index[-1]) + 1)
-    return cast(A, array[(slice(None),) * axis + (index,)])
+    at = (slice(None),) * axis + (index,)
+    if isinstance(array, jax.Array) and _is_on_host(array) and not array.weak_type:
+        return cast(A, jax.device_put(np.array(np.asarray(array)[at])))  # JAX would compile
+    return cast(A, array[at])
 
 
 def take_traced_rows(array: jax.Array, rows: jax.Array) -> jax.Array:
