@@ -51,7 +51,9 @@ def plan_blocks(
         size = min(2 ** math.floor(math.log2(wanted)), 2 ** math.ceil(math.log2(members)))
     # A loop over the members of a block takes half as long again to compile.
     is_one_step = options.strategy == "auto" and batched > 1 and size <= 2 * batched
-    reason = f"cores take blocks of {size} in turn" if size < members else None
+    reason = "small members run at once" if is_one_step else None
+    if size < members:
+        reason = f"cores take blocks of {size} in turn"
     has_convolutions = 2 * work.convolution_flops > work.flops
     return BlockLayout(size, True, reason, size if is_one_step else None, has_convolutions)
 
