@@ -14,8 +14,9 @@ from abreast.interop import haiku
 
 ROOT = Path(__file__).parent.parent
 SOURCE, REFERENCE = ROOT / "src" / "abreast", ROOT / "docs" / "api.md"
-WITH_MEMBERS = ab.Members, ab.Plan, ab.Run, ab.Epoch, ab.nn.Layer, ab.nn.Model, ab.nn.Scope
-HANDED_OUT = ab.Plan, ab.Run, ab.Epoch, ab.nn.Scope, ab.nn.LayerError
+RESULTS = ab.Plan, ab.Run, ab.Epoch, ab.Search, ab.Blend, ab.nn.Scope
+WITH_MEMBERS = *RESULTS, ab.Members, ab.nn.Layer, ab.nn.Model
+HANDED_OUT = *RESULTS, ab.nn.LayerError
 
 
 def signature(function):

@@ -5,6 +5,7 @@ from abreast._pickles import restore_released_paths
 from abreast.mapping import Members, Plan, chunked_multihead_map, explain, map, route, vmap
 from abreast.nn.core import fast_eval_shape
 from abreast.programs import clear_caches
+from abreast.searching import Blend, Search, search
 from abreast.storage import load, save
 from abreast.training import Epoch, Run, fit, isolate, iterate
 from abreast.trees import combine, partition, stack, unstack
@@ -14,10 +15,12 @@ __version__ = "0.1.0"
 restore_released_paths()
 
 __all__ = [
+    "Blend",
     "Epoch",
     "Members",
     "Plan",
     "Run",
+    "Search",
     "chunked_multihead_map",
     "clear_caches",
     "combine",
@@ -34,6 +37,7 @@ __all__ = [
     "partition",
     "route",
     "save",
+    "search",
     "stack",
     "unstack",
     "vmap",

@@ -1,7 +1,7 @@
 """`fit`: trains many members at once, each as if it were alone."""
 
+import dataclasses
 import datetime
-import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -12,14 +12,17 @@ from abreast.support import checked_count
 from abreast.training._fit_identity import describe_fit
 from abreast.training._loop import Watch, start
 from abreast.training._run import Run, finished
+from abreast.training.checkpoint import Description
 from abreast.training.data import GivenRows
 from abreast.training.driver import Epoch, Goal, Mode, Seeds
 from abreast.training.learning import (
+    FitCourse,
     Hyper,
     LossFunction,
     Metric,
     OptimizerLike,
     Predict,
+    Predictions,
     Request,
     Setup,
 )
@@ -134,6 +137,30 @@ def fit(
     setup = Setup(
         request, checked_options(chunk, memory, strategy, mesh, pack, differentiable=False)
     )
+    return train(setup, watch)[0]
+
+
+def train(
+    setup: Setup, watch: Watch, call: str = "fit", **settings: object
+) -> tuple[Run, list[Predictions]]:
+    """The run, and each member's predictions if they are kept.
+
+    A checkpoint must have been written by the same `call`, with the same `settings`.
+    """
     driver = setup.driver()
-    start(request.epochs, driver, watch, functools.partial(describe_fit, setup, driver))
-    return finished(driver, watch)
+    predictions: list[Predictions] = []
+
+    def description() -> Description:
+        plain = describe_fit(setup, driver)
+        if call == plain.call:
+            return plain
+        all_settings = {**plain.settings, **settings}
+        return dataclasses.replace(plain, call=call, settings=all_settings, in_format_1=None)
+
+    def predict() -> None:
+        assert isinstance(driver.course, FitCourse)
+        if setup.request.keeps_predictions and driver.course.validation is not None:
+            predictions.extend(driver.course.validation.predictions(driver))
+
+    start(setup.request.epochs, driver, watch, description, predict)
+    return finished(driver, watch), predictions

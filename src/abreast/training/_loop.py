@@ -21,12 +21,13 @@ from abreast.trees import describe
 
 @dataclasses.dataclass(frozen=True)
 class Watch:
-    """The arguments that say what happens between epochs."""
+    """The arguments that say what happens between epochs. `naming` names members in a warning."""
 
     callback: Callable[[Epoch], object] | None
     progress: bool
     checkpoint: FilePath | None = None
     checkpoint_every: int | datetime.timedelta | None = None
+    naming: Callable[[list[int]], str] = "Members {}".format
 
     def __post_init__(self) -> None:
         if self.callback is not None and not callable(self.callback):
@@ -44,14 +45,21 @@ class Watch:
         return epoch % (self.checkpoint_every or 1) == 0
 
 
-def start(total: int, driver: Driver, watch: Watch, description: Callable[[], Description]) -> None:
-    """Runs a new driver, from its checkpoint if there is one."""
+def start(
+    total: int,
+    driver: Driver,
+    watch: Watch,
+    description: Callable[[], Description],
+    then: Callable[[], None] = lambda: None,
+) -> None:
+    """Runs a new driver, from its checkpoint if there is one. `then` may still use its lanes."""
     with contextlib.closing(driver.lanes):
         driver.course.prepare(driver, total)
         checkpoints = None
         if watch.checkpoint is not None:
             checkpoints = Checkpoints(watch.checkpoint, description())
         run_until(total, driver, watch, checkpoints)
+        then()
 
 
 def run_until(
@@ -81,7 +89,7 @@ def run_until(
             began, was_active = time.monotonic(), ledger.is_active
             is_complete = driver.train_epoch(must_pause)
             if failed := np.flatnonzero(was_active & ledger.failed).tolist():
-                _warn_of_failures(failed, driver)
+                _warn_of_failures(watch.naming(failed), driver)
             if is_complete:
                 ledger.close_epoch(driver.course.measure(driver), driver.goal)
                 seconds = time.monotonic() - began
@@ -102,13 +110,13 @@ def run_until(
         interruption.act(f"Saved to {watch.checkpoint}; the same call resumes.")
 
 
-def _warn_of_failures(failed: list[int], driver: Driver) -> None:
+def _warn_of_failures(who: str, driver: Driver) -> None:
     ledger = driver.ledger
     when, what = f"epoch {ledger.epoch}", "weights"
     if driver.course.unit == "step":
         when, what = f"steps {ledger.done} to {ledger.done + ledger.length - 1}", "state"
     warn(
-        f"Members {failed} stopped being finite in {when}. They keep their last good {what}, and "
+        f"{who} stopped being finite in {when}. They keep their last good {what}, and "
         "the rest go on; see run.failed."
     )
 

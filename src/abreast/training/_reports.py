@@ -1,15 +1,15 @@
 """A run as a table, a figure or a DataFrame."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from abreast.mapping import Members, Plan
-from abreast.storage import FilePath, resolve
+from abreast.storage import FilePath
 from abreast.support import format_table, needs_extra
+from abreast.training._figures import finish_figure, panels
 from abreast.training.driver import Mode
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _MOST_LABELS = 12
-_PANELS_IN_A_ROW = 3
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -55,7 +54,6 @@ def table(run: Results, chosen: Sequence[int]) -> str:
 def plot(run: Results, path: FilePath | None) -> "Figure":
     with needs_extra("plot", "run.plot"):
         from matplotlib import colormaps
-        from matplotlib.figure import Figure
 
     if not run.history:
         raise ValueError("There is nothing to plot, since `step` reports no numbers.")
@@ -64,12 +62,9 @@ def plot(run: Results, path: FilePath | None) -> "Figure":
         for i in range(len(run.scores))
     ]
     shades = dict(zip(dict.fromkeys(labels), np.linspace(0, 0.9, len(set(labels))), strict=True))
-    columns = min(len(run.history), _PANELS_IN_A_ROW)
-    rows = math.ceil(len(run.history) / columns)
-    figure = Figure(figsize=(7 * columns, 4.5 * rows), layout="constrained")
+    figure, all_axes = panels("run.plot", len(run.history), (7, 4.5))
     unit, ends = _axis(run)
-    for number, (name, curves) in enumerate(run.history.items(), 1):
-        axes = figure.add_subplot(rows, columns, number)
+    for axes, (name, curves) in zip(all_axes, run.history.items(), strict=True):
         lines = axes.plot(ends, curves, linewidth=0.8)
         for line, label in zip(lines, labels, strict=True):
             line.set_color(colormaps["viridis"](shades[label]))
@@ -78,10 +73,7 @@ def plot(run: Results, path: FilePath | None) -> "Figure":
     if run.hyper and len(shades) <= _MOST_LABELS:
         named = dict(zip(labels, lines, strict=True))
         axes.legend(named.values(), named, fontsize="small")
-    if path is not None:
-        resolve(path).parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(resolve(path), dpi=120)
-    return figure
+    return finish_figure(figure, path)
 
 
 def frame(run: Results) -> "DataFrame":

@@ -1,5 +1,11 @@
 """What `fit` trains on: arrays, streams, each member's rows, and their order."""
 
-from abreast.training.data._datasets import Dataset, HeldArrays, Stream, opened_dataset
-from abreast.training.data._examples import GivenRows, as_numeric, checked_rows, take_examples
+from abreast.training.data._datasets import Dataset, HeldArrays, Stream, is_stream, opened_dataset
+from abreast.training.data._examples import (
+    GivenRows,
+    as_numeric,
+    checked_rows,
+    count_examples,
+    take_examples,
+)
 from abreast.training.data._shuffle import shuffled

@@ -94,7 +94,7 @@ def opened_dataset(
     argument: str, data: PyTree, is_read_again: bool, is_cut: bool, placement: Placement
 ) -> Dataset:
     """`is_cut` says whether the caller asked for batches or rows of it."""
-    if not _is_stream(argument, data, is_cut):
+    if not is_stream(argument, data, is_cut):
         return HeldArrays(argument, data, placement)
     if isinstance(data, Iterator) and is_read_again:
         raise ValueError(
@@ -104,7 +104,7 @@ def opened_dataset(
     return Stream(argument, data, placement)
 
 
-def _is_stream(argument: str, data: PyTree, is_cut: bool) -> bool:
+def is_stream(argument: str, data: PyTree, is_cut: bool) -> bool:
     if type(data) is not list:
         is_leaf = not jax.tree_util.is_tree_node(type(data)) and not hasattr(data, "__array__")
         return is_leaf and isinstance(data, Iterable) and not isinstance(data, str | bytes)

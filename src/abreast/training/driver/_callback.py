@@ -45,6 +45,11 @@ class Epoch:
         return {name: rows[: self.number + 1].copy() for name, rows in history.items()}
 
     @property
+    def failed(self) -> list[int]:
+        """The members that have stopped being finite so far."""
+        return [int(member) for member in np.flatnonzero(self._driver.ledger.failed)]
+
+    @property
     def hyper(self) -> dict[str, np.ndarray]:
         """Each member's current hyperparameters.
 

@@ -91,6 +91,11 @@ class Driver:
     def placement(self) -> Placement:
         return self.roster.placement
 
+    @property
+    def is_past_best(self) -> np.ndarray:
+        """For each member, whether it will end with other arrays than those that it has now."""
+        return np.asarray(~self.ledger.is_best & (self.goal.patience is not None))
+
     @functools.cached_property
     def lanes(self) -> Lanes:
         return Lanes(scratch_budget(self.roster.options, self.placement.backend))
@@ -143,16 +148,24 @@ class Driver:
         return is_complete
 
     def start_measures(
-        self, measures: Sequence[Measure], data: PyTree, batch: int, is_chosen: np.ndarray
+        self,
+        measures: Sequence[Measure],
+        data: PyTree,
+        batch: int,
+        is_chosen: np.ndarray,
+        at_best: np.ndarray | None = None,
     ) -> list[Started]:
-        """Starts each cohort's measure on the chosen members."""
+        """Starts each cohort's measure on the chosen members, of which some may be `at_best`."""
         started = []
         for pack, done, mask in self._groups(is_chosen):
             common = pack.common(data, np.array([done, batch], np.uint32))
             program = pack.measure_map(measures, common)
-            for block in pack.blocks:
-                if (rows := block.among(mask)).any():
-                    work = functools.partial(program, block.state, block.constants, common)
+            masks = [mask] if at_best is None else [mask & ~at_best, mask & at_best]
+            for block, (is_past, chosen) in itertools.product(pack.blocks, enumerate(masks)):
+                if (rows := block.among(chosen)).any():
+                    arrays = block.state.best if is_past else block.state.arrays
+                    state = block.state._replace(arrays=arrays)
+                    work = functools.partial(program, state, block.constants, common)
                     started.append(self._start(work, [program], block, rows))
         return started
 
@@ -168,8 +181,7 @@ class Driver:
 
     def members(self, is_final: bool = False) -> Members:
         """As they are now; or at the end, each at its best if that is kept."""
-        keeps_best = is_final and self.goal.patience is not None
-        is_current = self.ledger.is_best if keeps_best else np.ones(len(self.roster), bool)
+        is_current = ~(self.is_past_best & is_final)
         return gathered_members(self.roster.members, self.packs, is_current, is_final)
 
     def hyper(self) -> dict[str, np.ndarray]:

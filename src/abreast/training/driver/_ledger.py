@@ -16,6 +16,11 @@ class Goal(NamedTuple):
     mode: Mode = "min"
     patience: int | None = None
 
+    @property
+    def sign(self) -> int:
+        """That which makes lower scores better."""
+        return -1 if self.mode == "max" else 1
+
     def check(self, names: list[str]) -> None:
         """`names` are those that the history will hold."""
         if self.mode not in ("min", "max"):
@@ -118,7 +123,7 @@ class Ledger:
             self.scored[self.is_active] = self.epoch
             self.scored[self.failed] = -1
         else:
-            self._judge(goal.monitor, -1 if goal.mode == "max" else 1, goal.patience)
+            self._judge(goal.monitor, goal.sign, goal.patience)
         self.lag[self.paused] += self.length
         self.totals[:], self.weights[:] = 0, 0
         self.epoch, self.batch = self.epoch + 1, 0

@@ -10,8 +10,13 @@ from abreast.training.learning._hyper import (
     explaining_traces,
 )
 from abreast.training.learning._loss import LossFunction
-from abreast.training.learning._optimizer import OptimizerLike, checked_optimizer, for_optax
+from abreast.training.learning._metrics import Metric, Predictions, score
+from abreast.training.learning._optimizer import (
+    OptimizerLike,
+    checked_optimizer,
+    for_optax,
+    is_transformation,
+)
 from abreast.training.learning._returned import arrays_after
 from abreast.training.learning._setup import Request, Setup
 from abreast.training.learning._update import Update, offers
-from abreast.training.learning._validation import Metric

@@ -1,12 +1,14 @@
 """How one member is scored on held-out data. It is written for one, and mapped by the engine."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from abreast.training.data import take_examples
 from abreast.training.driver import Common, Constants, Named, Roles, Rows, State, as_reported
 from abreast.training.learning._learner import batch_of
 from abreast.training.learning._loss import Loss
@@ -33,23 +35,13 @@ class Examiner:
 
     def __call__(self, state: State, constants: Constants, common: Common) -> PyTree:
         """The mean loss and the outputs, or None for either; and the shapes of those unpadded."""
-        (epoch, first), rows = common.position, constants.validation_rows
         arrays = self.roles.ordered(common.shared, constants.arrays, state.arrays)
-        key = jax.random.fold_in(constants.key, ~epoch)  # apart from every epoch's key
-
-        def losses(batch: PyTree, index: jax.Array) -> jax.Array:
-            batch_key = jax.random.fold_in(key, first + index)
-            value = self.score(arrays, batch, batch_key, constants.hyper)
-            return jnp.full(_count(batch), as_reported(value))
-
-        mean = outputs = None
-        if self.loss is not None:
-            each = self._in_batches(losses, common.data, rows, self.loss_batch)
-            mean = each[0] if self.loss_batch is None else each.mean()
-        if self.predict is not None:
-            outputs = self._in_batches(
-                lambda batch, _: self.outputs(arrays, batch), common.data, rows, self.predict_batch
-            )
+        mean = None if self.loss is None else self._mean_loss(arrays, constants, common)
+        outputs = (
+            None
+            if self.predict is None
+            else self._all_outputs(arrays, common.data, constants.validation_rows)
+        )
         return mean, outputs, [list(map(np.int32, x.shape)) for x in jax.tree.leaves(outputs)]
 
     def score(self, arrays: PyTree, batch: PyTree, key: jax.Array, hyper: Named) -> jax.Array:
@@ -68,25 +60,44 @@ class Examiner:
                 )
         return outputs
 
-    def _in_batches(
-        self, fn: Callable[..., PyTree], data: PyTree, rows: Rows, size: int | None
-    ) -> PyTree:
-        """Joins `fn(batch, index)`, which has a row for each example, over batches of `size`."""
+    def _mean_loss(self, arrays: PyTree, constants: Constants, common: Common) -> jax.Array:
+        (epoch, first), rows, size = common.position, constants.validation_rows, self.loss_batch
+        key = jax.random.fold_in(constants.key, ~epoch)  # apart from every epoch's key
 
-        def call(rows: Rows, index: jax.Array | np.uint32) -> PyTree:
-            return fn(batch_of(data, rows, self.example_axis), index)
+        def loss(rows: Rows, index: jax.Array | np.uint32) -> jax.Array:
+            batch = batch_of(common.data, rows, self.example_axis)
+            batch_key = jax.random.fold_in(key, first + index)
+            return as_reported(self.score(arrays, batch, batch_key, constants.hyper))
 
-        examples = _count(data if rows is None else rows)
+        examples = _count(common.data if rows is None else rows)
         if size is None or size >= examples:
-            return call(rows, np.uint32(0))
+            return loss(rows, np.uint32(0))
         order = jnp.arange(examples) if rows is None else rows
         steps, rest = divmod(examples, size)
         batches = order[: steps * size].reshape(steps, size), np.arange(steps, dtype=np.uint32)
-        full = jax.lax.map(lambda batch: call(*batch), batches)
-        parts = [jax.tree.map(lambda x: x.reshape(steps * size, *x.shape[2:]), full)]
-        if rest:
-            parts.append(call(order[steps * size :], np.uint32(steps)))
-        return jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
+        mean: jax.Array = (jax.lax.map(lambda each: loss(*each), batches) * (size / examples)).sum()
+        if not rest:
+            return mean
+        return mean + loss(order[steps * size :], np.uint32(steps)) * (rest / examples)
+
+    def _all_outputs(self, arrays: PyTree, data: PyTree, rows: Rows) -> PyTree:
+        """The first examples fill up the last batch, so one trace serves all folds and batches."""
+
+        def outputs(rows: Rows) -> PyTree:
+            return self.outputs(arrays, batch_of(data, rows, self.example_axis))
+
+        examples, size = _count(data if rows is None else rows), self.predict_batch
+        if size is None or size >= examples:
+            return outputs(rows)
+        steps = math.ceil(examples / size)
+        order = jax.lax.rem(jnp.arange(steps * size, dtype=np.int32), np.int32(examples))
+        order = order if rows is None else take_examples(rows, order)
+
+        def joined(batches: jax.Array) -> jax.Array:
+            flat = batches.reshape(steps * size, *batches.shape[2:])
+            return jax.lax.slice_in_dim(flat, 0, examples)  # `[:n]` may trace to no operation
+
+        return jax.tree.map(joined, jax.lax.map(outputs, order.reshape(steps, size)))
 
 
 def _count(batch: PyTree) -> int:

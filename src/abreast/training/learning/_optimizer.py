@@ -62,9 +62,9 @@ class Optimizer:
 
     def _made(self, hyper: Named) -> optax.GradientTransformationExtraArgs:
         made = self.given
-        if not _is_transformation(made):
+        if not is_transformation(made):
             made = made(**{name: hyper[name] for name in self.names})
-        if not _is_transformation(made):
+        if not is_transformation(made):
             raise TypeError(f"`optimizer` must return an optax optimizer, not {describe(made)}.")
         return optax.with_extra_args_support(made)
 
@@ -77,8 +77,8 @@ def checked_optimizer(
     optimizer: OptimizerLike, names: Iterable[str] | None, taken: Sequence[str] = ()
 ) -> Optimizer:
     """`names` are those of `hyper`, if it is given, and the losses take those in `taken`."""
-    is_factory = callable(optimizer) and not _is_transformation(optimizer)
-    if not _is_transformation(optimizer) and (names is None or not is_factory):
+    is_factory = callable(optimizer) and not is_transformation(optimizer)
+    if not is_transformation(optimizer) and (names is None or not is_factory):
         raise TypeError(
             f"`optimizer` must be an optax optimizer such as optax.adam(1e-3), but is "
             f"{describe(optimizer)}. A factory such as optax.adam needs `hyper`."
@@ -105,7 +105,7 @@ def _is_opened(node: object) -> bool:
     return isinstance(node, Opened)
 
 
-def _is_transformation(value: object) -> bool:
+def is_transformation(value: object) -> bool:
     return hasattr(value, "init") and hasattr(value, "update")
 
 

@@ -17,9 +17,10 @@ from abreast.training.learning._examiner import Examiner, Predict
 from abreast.training.learning._hyper import Hyper, check_hyper_size, checked_hyper
 from abreast.training.learning._learner import Batches, batch_type
 from abreast.training.learning._loss import Loss, LossFunction, checked_loss
+from abreast.training.learning._metrics import Metric, checked_metrics
 from abreast.training.learning._optimizer import OptimizerLike, checked_optimizer
 from abreast.training.learning._update import Objective, Update
-from abreast.training.learning._validation import Metric, Validation, checked_metrics
+from abreast.training.learning._validation import Validation
 from abreast.trees import (
     PathPredicate,
     PyTree,
@@ -47,7 +48,7 @@ class Request:
     optimizers: Sequence[OptimizerLike]
     data: PyTree
     epochs: int
-    batch_size: int | Sequence[int] | None
+    batch_size: int | Sequence[int | None] | None
     steps_per_epoch: int | None
     rng: Seeds
     hyper: Hyper | None
@@ -60,6 +61,7 @@ class Request:
     predict: Predict | None
     metrics: Mapping[str, Metric] | None
     goal: Goal
+    keeps_predictions: bool = False
 
 
 class Setup:
@@ -70,7 +72,7 @@ class Setup:
         self.hyper = checked_hyper(request.hyper)
         check_hyper_size(self.hyper, count)
         check_predicate("trainable", request.trainable)
-        self.metrics = checked_metrics(request.metrics, request.predict)
+        self.metrics = checked_metrics(request.metrics, request.predict, request.keeps_predictions)
         self.losses = self._checked_losses("loss", request.losses)
         self.validation_losses = self._checked_validation_losses()
         losses = {*self.losses, *self.validation_losses}

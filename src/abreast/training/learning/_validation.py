@@ -1,8 +1,8 @@
-"""Scoring members after an epoch: the validation loss, predictions, and metrics of those."""
+"""Scoring members after an epoch: the validation loss, and the predictions that metrics take."""
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -11,11 +11,10 @@ from abreast.mapping import BlockMap, OverBudget
 from abreast.support import warn
 from abreast.training.data import Dataset, HeldArrays
 from abreast.training.driver import Driver, Pack, Started
-from abreast.training.learning._examiner import Examiner, Predict
-from abreast.trees import PyTree, describe, is_array, is_number, to_host
+from abreast.training.learning._examiner import Examiner
+from abreast.training.learning._metrics import Metric, Predictions, score
+from abreast.trees import PyTree, to_host
 
-Score = float | np.number | np.ndarray | jax.Array
-Metric = Callable[[PyTree, PyTree], Score]
 _BATCHES_IN_FLIGHT = 2
 
 
@@ -61,7 +60,24 @@ class Validation:
             self.first_scores = {name: scores[name][firsts].tolist() for name in self.metrics}
 
     def measure(self, driver: Driver, is_chosen: np.ndarray) -> dict[str, np.ndarray]:
-        scores = {name: np.zeros(len(is_chosen)) for name in self.names}
+        losses, predictions = self._examine(driver, is_chosen, None, bool(self.metrics))
+        scores = {name: np.zeros(len(is_chosen)) for name in self.metrics}
+        for member, given in predictions:
+            for name, metric in self.metrics.items():
+                scores[name][member] = score(name, metric, given, f"member {member}")
+        return scores | ({"validation": losses} if self.examiners[0].loss else {})
+
+    def predictions(self, driver: Driver) -> list[Predictions]:
+        """Those of each member as the run ends: at its best, if that is kept."""
+        everyone = np.ones(len(driver.roster), bool)
+        found = dict(self._examine(driver, everyone, driver.is_past_best, True)[1])
+        return [found[member] for member in range(len(everyone))]
+
+    def _examine(
+        self, driver: Driver, is_chosen: np.ndarray, at_best: np.ndarray | None, predicts: bool
+    ) -> tuple[np.ndarray, Iterator[tuple[int, Predictions]]]:
+        """The mean loss of each member; and, if it `predicts`, the predictions of the chosen."""
+        totals = np.zeros(len(is_chosen))
         outputs: dict[int, list[PyTree]] = collections.defaultdict(list)
         flying: collections.deque[tuple[int, list[Started]]] = collections.deque()
         seen, batches = 0, []
@@ -71,16 +87,16 @@ class Validation:
             for started in calls:
                 losses, predicted, shapes = started.result()
                 if losses is not None:
-                    scores["validation"][started.members] += examples * losses.astype(float)
-                for row, member in enumerate(started.members if self.metrics else ()):
+                    totals[started.members] += examples * losses.astype(float)
+                for row, member in enumerate(started.members if predicts else ()):
                     outputs[member].append(_own_outputs(predicted, shapes, row))
 
         with self.dataset.one_pass() as parts:
             for number, (examples, batch) in enumerate(parts):
-                calls = driver.start_measures(self.examiners, batch, number, is_chosen)
+                calls = driver.start_measures(self.examiners, batch, number, is_chosen, at_best)
                 flying.append((examples, calls))
                 seen += examples
-                if self.metrics:
+                if predicts:
                     batches.append(
                         self.dataset.sample if isinstance(self.dataset, HeldArrays) else batch
                     )
@@ -88,15 +104,13 @@ class Validation:
                     settle()
         while flying:
             settle()
-        scores = {name: totals / seen for name, totals in scores.items()}
-
         data = _joined("validation", batches) if outputs else None
-        for member, predicted in outputs.items():
+
+        def predictions(member: int) -> Predictions:
             own = data if self.rows is None else _taken(data, self.rows[member])
-            given = jax.tree.map(_read_only, (_joined("predict", predicted), own))
-            for name, metric in self.metrics.items():
-                scores[name][member] = _checked_score(name, member, metric(*given))
-        return scores
+            return Predictions(_joined("predict", outputs[member]), own)
+
+        return totals / seen, ((member, predictions(member)) for member in outputs)
 
     def _map(self, driver: Driver, pack: Pack, batch_size: int) -> BlockMap:
         """That of a pack of one cohort, with its examiner's batches made small enough to fit."""
@@ -125,36 +139,6 @@ class Validation:
         return program
 
 
-def checked_metrics(
-    metrics: Mapping[str, Metric] | None, predict: Predict | None
-) -> dict[str, Metric]:
-    are_functions = isinstance(metrics, Mapping) and all(map(callable, metrics.values()))
-    if metrics is not None and not are_functions:
-        raise TypeError(
-            "`metrics` must be a dict of functions of (outputs, data), such as "
-            f"{{'accuracy': accuracy}}, not {describe(metrics)}."
-        )
-    if bool(metrics) != callable(predict):
-        raise ValueError(
-            "`predict` and `metrics` go together: predict(member, batch) gives the outputs, and "
-            "each metric scores them."
-        )
-    for name in metrics or ():
-        if name in ("loss", "validation") or not isinstance(name, str):
-            raise ValueError(f"`metrics` cannot have an entry {name!r}. Give it another name.")
-    return dict(metrics or {})
-
-
-def _checked_score(name: str, member: int, value: Score) -> float:
-    is_scalar = is_number(value) or (hasattr(value, "__array__") and np.ndim(value) == 0)
-    if not is_scalar or not is_array(np.asarray(value)) or np.iscomplexobj(value):
-        raise TypeError(
-            f"metrics[{name!r}] must return one real number, but for member {member} it gives "
-            f"{describe(value)}. Take the mean, or give each part a name of its own."
-        )
-    return float(value)
-
-
 def _own_outputs(outputs: PyTree, shapes: Sequence[Sequence[np.ndarray]], row: int) -> PyTree:
     """That row of a block's, without the padding of a pack."""
     arrays, tree = jax.tree.flatten(outputs)
@@ -177,10 +161,3 @@ def _joined(argument: str, parts: Sequence[PyTree]) -> PyTree:
         return on_host[0] if len(on_host) == 1 else np.concatenate(on_host)
 
     return jax.tree.map(join, *parts)
-
-
-def _read_only(array: np.ndarray) -> np.ndarray:
-    """So that one metric cannot change what the next one sees."""
-    view = array.view()
-    view.flags.writeable = False
-    return view

@@ -1,0 +1,71 @@
+"""Configs as users give them, as dicts of plain Python values, and as text."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import jax
+import numpy as np
+
+from abreast.trees import describe
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Config = dict[str, Any]
+GivenConfigs: TypeAlias = "Iterable[Mapping[str, object]] | DataFrame"
+_EXAMPLE = "[{'width': 32}, {'width': 64}]"
+
+
+def checked_configs(configs: GivenConfigs) -> list[Config]:
+    if isinstance(configs, Mapping | str) or not isinstance(configs, Iterable):
+        raise TypeError(
+            f"`configs` must be a list of dicts, such as {_EXAMPLE}, or a DataFrame; not "
+            f"{describe(configs)}. For a grid, use scikit-learn's ParameterGrid."
+        )
+    listed = _records(configs) if hasattr(configs, "columns") else list(configs)
+    if not listed:
+        raise ValueError(f"`configs` is empty. Give at least one dict, as in {_EXAMPLE}.")
+    for index, config in enumerate(listed):
+        if not isinstance(config, Mapping) or not all(isinstance(name, str) for name in config):
+            raise TypeError(f"Config {index} must be a dict with names as keys, not {config!r}.")
+    return [{str(name): _plain(value) for name, value in config.items()} for config in listed]
+
+
+def entry_names(configs: Sequence[Config]) -> list[str]:
+    """Of all that any config has, in order."""
+    return list(dict.fromkeys(name for config in configs for name in config))
+
+
+def label(value: object) -> str:
+    """Short, and the same in every process."""
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(label, value))})"
+    if isinstance(name := getattr(value, "__name__", None), str):
+        return name
+    text = " ".join(str(value).split())
+    return type(value).__name__ if " at 0x" in text else text
+
+
+def _records(frame: "DataFrame") -> list[Mapping[str, object]]:
+    """An empty cell is an entry that its config lacks."""
+    if frame.columns.has_duplicates:
+        name = frame.columns[frame.columns.duplicated()][0]
+        raise ValueError(f"`configs` has two columns named {name!r}. Drop one.")
+    records: list[dict[str, object]] = [{} for _ in range(len(frame))]
+    for name, column in frame.items():
+        # Empty cells have turned a column of whole numbers into floats.
+        cells = column.convert_dtypes() if column.hasnans else column
+        for record, cell, is_empty in zip(records, cells, cells.isna(), strict=True):
+            if not is_empty:
+                record[name] = cell
+    return list(records)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.generic | np.ndarray | jax.Array) and not value.ndim:
+        return value.item()
+    if isinstance(value, list | tuple) and type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value

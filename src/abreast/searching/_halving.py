@@ -1,0 +1,79 @@
+"""Which configs go on, and how they rank.
+
+All of it follows from the history, so a search that resumes from a checkpoint decides the same.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from abreast.training import Epoch
+from abreast.training.driver import Goal
+
+
+class Standings(NamedTuple):
+    """`ranking` lists the configs from the best. The masks have an entry for each config."""
+
+    ranking: list[int]
+    is_failed: np.ndarray
+    is_halved: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Referee:
+    """Compares configs, each of which has equally many members in a row."""
+
+    configs: int
+    goal: Goal
+    epochs: int
+    halving: int | None
+
+    @property
+    def rungs(self) -> list[int]:
+        """The numbers of epochs after which configs are cut."""
+        if self.halving is None:
+            return []
+        rungs = {math.ceil(self.epochs / self.halving**power) for power in (2, 1)}
+        return sorted(rungs - {self.epochs})
+
+    def stop_losers(self, epoch: Epoch) -> None:
+        """Stops the configs that are cut, and the other members of one that has failed."""
+        if epoch.failed or epoch.number + 1 in self.rungs:
+            history = epoch.history
+            _, is_failed, is_halved = self.standings(history, epoch.failed)
+            epoch.stop(np.repeat(is_failed | is_halved, history["loss"].shape[1] // self.configs))
+
+    def standings(self, history: Mapping[str, np.ndarray], failed: Sequence[int]) -> Standings:
+        """After all epochs of `history`. `failed` lists members."""
+        has_run = ~np.isnan(history["loss"])
+        has_failed = ~has_run & np.isin(np.arange(has_run.shape[1]), failed)
+        is_failed = has_failed.reshape(len(has_run), self.configs, -1).any(2)
+        cuts, going = np.zeros(self.configs, int), np.arange(self.configs)
+        for rung in self.rungs:
+            if not has_run[rung - 1 : rung].any():
+                break
+            assert self.halving is not None
+            badness = self._badness(history, rung, is_failed[rung - 1])
+            order = np.argsort(badness[going], stable=True)
+            going = np.sort(going[order[: math.ceil(len(going) / self.halving)]])
+            cuts[np.setdiff1d(np.arange(self.configs), going)] += 1
+        badness = self._badness(history, len(has_run), is_failed[-1])
+        ranking = np.lexsort([badness, cuts, np.isnan(badness)]).tolist()
+        return Standings(ranking, is_failed[-1], cuts > 0)
+
+    def _badness(
+        self, history: Mapping[str, np.ndarray], epochs: int, is_failed: np.ndarray
+    ) -> np.ndarray:
+        """Each config's score after that many epochs, with the sign that makes lower better."""
+        assert self.goal.monitor is not None
+        values = history[self.goal.monitor][:epochs] * self.goal.sign
+        if self.goal.patience is not None:
+            scores = np.fmin.reduce(values)
+        else:
+            last = (~np.isnan(history["loss"][:epochs])).cumsum(0).argmax(0)
+            scores = values[last, np.arange(len(last))]
+        means = scores.reshape(self.configs, -1).mean(1)
+        return np.where(is_failed | ~np.isfinite(means), np.nan, means)

@@ -1,0 +1,21 @@
+"""Creating the members of many configs."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from abreast.mapping import Members
+from abreast.support import collector_paused
+from abreast.trees import PyTree, from_kinds, kinds_of, positions_of_equals
+
+
+@collector_paused()
+def create_members(makers: Sequence[Callable[[jax.Array], PyTree]], keys: jax.Array) -> Members:
+    """For each maker in turn, a member for each key. One that repeats is called only once."""
+    kinds, rows = [], np.arange(len(keys))
+    for alike in positions_of_equals(makers):
+        (kind,) = kinds_of(Members.create(makers[alike[0]], keys))
+        members = np.add.outer(np.array(alike) * len(keys), rows).ravel()
+        kinds.append(kind.select(np.tile(rows, len(alike)).tolist(), members.tolist()))
+    return from_kinds(Members, kinds)

@@ -1,0 +1,145 @@
+"""A search as a table, as HTML, as a DataFrame or as a figure."""
+
+import dataclasses
+import html
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from abreast.searching._configs import Config, entry_names, label
+from abreast.searching._folds import Fold
+from abreast.storage import FilePath
+from abreast.support import format_table, needs_extra
+from abreast.training import Run, finish_figure, panels
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+_LOG_SCALE_RATIO = 10
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Results:
+    """The fields of a `Search`, which documents them."""
+
+    configs: list[Config]
+    scores: np.ndarray
+    spreads: np.ndarray
+    ranking: list[int]
+    failed: list[int]
+    halved: list[int]
+    folds: list[Fold] | None
+    run: Run
+
+
+def table(found: Results, shown: int) -> str:
+    more = _more(found, shown)
+    return format_table(_rows(found, shown)) + (more and f"\n{more}")
+
+
+def as_html(found: Results, shown: int) -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    heading, *rows = _rows(found, shown)
+    body, more = "".join(line("td", row) for row in rows), _more(found, shown)
+    text = f"<table><thead>{line('th', heading)}</thead><tbody>{body}</tbody></table>"
+    return text + (more and f"<p>{more}</p>")
+
+
+def frame(found: Results) -> "DataFrame":
+    with needs_extra("pandas", "Search.to_frame"):
+        import pandas as pd
+
+    scores = {"score": found.scores, "spread": found.spreads, "place": np.argsort(found.ranking)}
+    measures = [(str(found.run.monitor), found.scores), *_metrics(found).items()]
+    endings = {"epochs": _epochs(found), "status": _statuses(found)}
+    columns = pd.DataFrame(found.configs, index=pd.RangeIndex(len(found.configs), name="config"))
+    for name, values in *scores.items(), *endings.items(), *measures:
+        columns[f"search.{name}" if name in columns else name] = values
+    return columns
+
+
+def plot(found: Results, path: FilePath | None) -> "Figure":
+    configs = found.configs
+    names = [n for n in entry_names(configs) if len({repr(c.get(n)) for c in configs}) > 1]
+    if not names:
+        raise ValueError("There is nothing to plot, since no entry differs between the configs.")
+    figure, all_axes = panels("Search.plot", len(names), (4.5, 3.2))
+    best, *others = found.ranking
+    groups = {
+        "halved": ([i for i in others if i in found.halved], "silver"),
+        "trained": ([i for i in others if i not in found.halved], "tab:blue"),
+        "best": ([best], "tab:red"),
+    }
+    for axes, name in zip(all_axes, names, strict=True):
+        places = _places(axes, [config.get(name) for config in configs])
+        for title, (chosen, color) in groups.items():
+            if chosen:
+                points = places[chosen], found.scores[chosen], found.spreads[chosen]
+                axes.errorbar(*points, fmt="o", color=color, elinewidth=0.6, label=title)
+        is_log = found.run.mode == "min" and _spans_decades(found.scores)
+        axes.set(xlabel=name, ylabel=found.run.monitor, yscale="log" if is_log else "linear")
+    all_axes[0].legend(fontsize="small")
+    return finish_figure(figure, path)
+
+
+def _places(axes: "Axes", values: Sequence[object]) -> np.ndarray:
+    """Where the values are along the axis, which it sets up for numbers or for names."""
+    if all(type(value) in (int, float) for value in values if value is not None):
+        numbers = np.array(values, float)
+        axes.set_xscale("log" if _spans_decades(numbers) else "linear")
+        return numbers
+    names, places = np.unique(list(map(label, values)), return_inverse=True)
+    axes.set_xticks(range(len(names)), names)
+    axes.set_xlim(-0.5, len(names) - 0.5)
+    return places
+
+
+def _spans_decades(values: np.ndarray) -> bool:
+    finite = values[np.isfinite(values)]
+    return bool(finite.size and finite.min() > 0 and finite.max() > _LOG_SCALE_RATIO * finite.min())
+
+
+def _rows(found: Results, shown: int) -> list[list[str]]:
+    """A heading, and the best configs."""
+    names = entry_names(found.configs)
+    columns = [(str(found.run.monitor), found.scores)]
+    if len(found.run.scores) > len(found.configs):
+        columns.append(("spread", found.spreads))
+    columns += [*_metrics(found).items(), ("epochs", _epochs(found)), ("status", _statuses(found))]
+    rows = [["config", *names, *(name for name, _ in columns)]]
+    for index in found.ranking[:shown]:
+        config = found.configs[index]
+        entries = [label(config[name]) if name in config else "" for name in names]
+        rows.append([str(index), *entries, *(label(values[index]) for _, values in columns)])
+    return rows
+
+
+def _more(found: Results, shown: int) -> str:
+    return f"... and {len(found.configs) - shown} more" if shown < len(found.configs) else ""
+
+
+def _by_config(found: Results, values: np.ndarray) -> np.ndarray:
+    return values.reshape(len(found.configs), -1)
+
+
+def _metrics(found: Results) -> dict[str, np.ndarray]:
+    is_scored = ~np.isnan(found.scores)
+    return {
+        name: np.where(is_scored, _by_config(found, values).mean(1), np.nan)
+        for name, values in found.run.metrics.items()
+    }
+
+
+def _epochs(found: Results) -> np.ndarray:
+    """Those of each config's longest-trained member."""
+    return np.asarray(_by_config(found, (~np.isnan(found.run.history["loss"])).sum(0)).max(1))
+
+
+def _statuses(found: Results) -> np.ndarray:
+    statuses = dict.fromkeys(found.halved, "halved") | dict.fromkeys(found.failed, "failed")
+    return np.array([statuses.get(index, "") for index in range(len(found.configs))])

@@ -1,0 +1,241 @@
+"""`search`: one fit of every config, on every fold, from every seed."""
+
+import dataclasses
+import datetime
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from abreast.mapping import Strategy, checked_options
+from abreast.programs.passes import fold_in_each
+from abreast.searching._configs import Config, GivenConfigs, checked_configs, label
+from abreast.searching._folds import Fold, GivenFolds, checked_folds
+from abreast.searching._halving import Referee
+from abreast.searching._held_out import HeldOut
+from abreast.searching._making import create_members
+from abreast.searching._result import Blending, Search
+from abreast.searching._takers import BATCH_SIZE, Functions
+from abreast.storage import FilePath
+from abreast.support import checked_count
+from abreast.training import Epoch, Run, Watch, train
+from abreast.training.data import as_numeric, count_examples, is_stream
+from abreast.training.driver import Goal, Mode
+from abreast.training.learning import (
+    LossFunction,
+    Metric,
+    OptimizerLike,
+    Predict,
+    Request,
+    Setup,
+)
+from abreast.trees import PathPredicate, PyTree, as_key
+
+T = TypeVar("T")
+
+
+def search(
+    make: Callable[..., PyTree],
+    loss: LossFunction,
+    optimizer: OptimizerLike,
+    data: PyTree,
+    configs: GivenConfigs,
+    *,
+    epochs: int,
+    folds: GivenFolds | None = None,
+    seeds: int = 1,
+    halving: int | None = None,
+    batch_size: int | None = None,
+    steps_per_epoch: int | None = None,
+    rng: int | jax.Array = 0,
+    trainable: PathPredicate | None = None,
+    validation: PyTree = None,
+    validation_loss: LossFunction | None = None,
+    validation_batch_size: int | None = None,
+    predict: Predict | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+    monitor: str | None = None,
+    mode: Mode = "min",
+    patience: int | None = None,
+    checkpoint: FilePath | None = None,
+    checkpoint_every: int | datetime.timedelta | None = None,
+    callback: Callable[[Epoch], object] | None = None,
+    progress: bool = True,
+    chunk: int | None = None,
+    memory: int | float | str | None = None,
+    strategy: Strategy = "auto",
+    mesh: jax.sharding.Mesh | None = None,
+    pack: bool = True,
+) -> Search:
+    """Trains and scores every config. Each ends where a fit of it alone would end.
+
+    An entry of a config goes, as a plain Python value, to each of `make`, `loss`, `validation_loss`
+    and `optimizer` that has a parameter of its name. The entry "batch_size" goes to the fit.
+
+    Args:
+        make: `make(key, **entries)` builds one member, as for `Members.create`.
+        loss: `loss(member, batch, key, **entries)`, as for `fit`.
+        optimizer: `optimizer(**entries)` gives an optax optimizer, as `optax.adam` does; or one
+            optimizer for all.
+        data: as for `fit`. With `folds`, it must be arrays.
+        configs: an iterable of dicts, or a DataFrame with a row for each.
+        epochs: the most passes over the data.
+        folds: how many to cut the shuffled examples into; or pairs of training and held-out
+            indices, as from scikit-learn's splitters. Otherwise give `validation`.
+        seeds: the members of a config on each fold.
+        halving: keeps the best `1 / halving` of the configs after `epochs / halving ** 2`, and
+            again after `epochs / halving`.
+        batch_size: for the configs that have none. None takes all examples.
+        steps_per_epoch: as for `fit`.
+        rng: a seed or a key. It decides the folds; and member `i` of every config is made and
+            trained with `fold_in(key, i)`, so that no config's result depends on the others.
+        trainable: as for `fit`.
+        validation: as for `fit`, in place of `folds`.
+        validation_loss: as for `fit`. By default `loss`, or none if `monitor` names a metric.
+        validation_batch_size: as for `fit`.
+        predict: `predict(member, batch)` gives one output an example, for `metrics`, for
+            `out_of_fold` and for a blend.
+        metrics: as for `fit`.
+        monitor: what ranks configs and stops members: a metric, or by default "validation".
+        mode: whether the "min" or the "max" of `monitor` is best.
+        patience: as for `fit`, for each member.
+        checkpoint: a folder to save to. The same call resumes from it.
+        checkpoint_every: as for `fit`.
+        callback: as for `fit`. It sees members, by config, then by fold, then by seed.
+        progress: whether to show a progress bar.
+        chunk: as for `fit`.
+        memory: as for `fit`.
+        strategy: as for `map`.
+        mesh: as for `fit`.
+        pack: as for `map`.
+
+    Returns:
+        A `Search`, with the score of each config and the `Run` of all members.
+
+    >>> import optax
+    >>> found = search(lambda key, *, start: {"w": np.float32(start)},
+    ...                lambda member, x, key: ((member["w"] - x) ** 2).mean(), optax.sgd(0.25),
+    ...                np.ones(6), [{"start": 5}, {"start": 3}], epochs=1, folds=3, progress=False)
+    >>> found.scores.tolist(), found.ranking
+    ([4.0, 1.0], [1, 0])
+    """
+    configs, key = checked_configs(configs), as_key("rng", rng)
+    epochs, seeds = checked_count("epochs", epochs), checked_count("seeds", seeds)
+    halving = None if halving is None else checked_count("halving", halving, least=2)
+    options = checked_options(chunk, memory, strategy, mesh, pack, differentiable=False)
+    watch = Watch(callback, progress, checkpoint, checkpoint_every)
+    batch_sizes = _batch_sizes(configs, batch_size)
+    data, splits, examples = _split(data, folds, validation, key)
+    functions = Functions(configs, make, loss, validation_loss, optimizer)
+    if validation_loss is None and monitor in (None, "validation"):
+        functions.validation_losses = functions.losses  # never rank by the training loss unasked
+    count = (len(splits) if splits else 1) * seeds
+    keys = fold_in_each(key, count)
+
+    def for_members(values: Sequence[T]) -> list[T]:
+        return [value for value in values for _ in range(count)]
+
+    each_fold = [fold for fold in splits or () for _ in range(seeds)] * len(configs)
+    request = Request(
+        members=create_members(functions.makers, keys),
+        losses=for_members(functions.losses),
+        optimizers=for_members(functions.optimizers),
+        data=data,
+        epochs=epochs,
+        batch_size=for_members(batch_sizes) if any(batch_sizes) else None,
+        steps_per_epoch=steps_per_epoch,
+        rng=keys[np.tile(np.arange(count), len(configs))],
+        hyper=None,
+        rows=[fold.training for fold in each_fold] or None,
+        trainable=trainable,
+        validation=data if splits else validation,
+        validation_losses=for_members(functions.validation_losses) or None,
+        validation_rows=[fold.held_out for fold in each_fold] or None,
+        validation_batch_size=validation_batch_size,
+        predict=predict,
+        metrics=metrics,
+        goal=Goal(monitor, mode, patience),
+        keeps_predictions=predict is not None,
+    )
+    setup = Setup(request, options)
+    referee = Referee(len(configs), setup.goal, epochs, halving)
+    settings = {
+        "configs": json.dumps([{n: label(v) for n, v in sorted(c.items())} for c in configs]),
+        "halving": halving and [halving, *referee.rungs, *setup.goal[:2]],
+    }
+    run, predictions = train(setup, _refereed(watch, referee, count), "search", **settings)
+    blending = None
+    if predict is not None:
+        held_out = HeldOut.of(predictions, splits, seeds, examples)
+        blending = Blending(held_out, predict, setup.metrics, functions.made_from)
+    return _by_config(run, configs, splits, referee, blending)
+
+
+def _batch_sizes(configs: Sequence[Config], default: int | None) -> list[int | None]:
+    default = None if default is None else checked_count(BATCH_SIZE, default)
+    sizes = [config.get(BATCH_SIZE, default) for config in configs]
+    return [
+        None if size is None else checked_count(f"configs[{index}][{BATCH_SIZE!r}]", size)
+        for index, size in enumerate(sizes)
+    ]
+
+
+def _split(
+    data: PyTree, folds: GivenFolds | None, validation: PyTree, key: jax.Array
+) -> tuple[PyTree, list[Fold] | None, int]:
+    """The data, and any folds with the number of examples that they cut."""
+    if (folds is None) == (validation is None):
+        raise ValueError(
+            "Give either `folds` or `validation`, to say which examples score the configs"
+            + (": `folds=5`, for example." if folds is None else ", and not both.")
+        )
+    if folds is None:
+        return data, None, 0
+    if is_stream("data", data, is_cut=True):
+        raise ValueError(
+            "`data` is in batches, which cannot be cut into `folds`. Give arrays, in a tuple or a "
+            "dict; or give `validation`."
+        )
+    data = as_numeric("data", data)
+    examples = count_examples("data", data)
+    return data, checked_folds(folds, examples, key), examples
+
+
+def _refereed(watch: Watch, referee: Referee, members_a_config: int) -> Watch:
+    def callback(epoch: Epoch) -> None:
+        referee.stop_losers(epoch)
+        if watch.callback is not None:
+            watch.callback(epoch)
+
+    def naming(members: list[int]) -> str:
+        configs = sorted({member // members_a_config for member in members})
+        return f"Members {members}, of configs {configs},"
+
+    return dataclasses.replace(watch, callback=callback, naming=naming)
+
+
+def _by_config(
+    run: Run,
+    configs: list[Config],
+    folds: list[Fold] | None,
+    referee: Referee,
+    blending: Blending | None,
+) -> Search:
+    standings = referee.standings(run.history, run.failed)
+    members = run.scores.reshape(len(configs), len(folds) if folds else 1, -1)
+    is_failed = standings.is_failed | ~np.isfinite(members).all((1, 2))
+    members = np.where(is_failed[:, None, None], np.nan, members)
+    parts = members.mean(2) if members.shape[1] > 1 else members[:, 0]
+    return Search(
+        configs=configs,
+        scores=parts.mean(1),
+        spreads=parts.std(1),
+        ranking=standings.ranking,
+        failed=np.flatnonzero(is_failed).tolist(),
+        halved=np.flatnonzero(standings.is_halved & ~is_failed).tolist(),
+        folds=folds,
+        run=run,
+        _blending=blending,
+    )

@@ -1,0 +1,154 @@
+"""Handing each entry of a config to the functions that have a parameter of its name."""
+
+import contextlib
+import difflib
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from abreast.searching._configs import Config, entry_names
+from abreast.training.learning import LossFunction, OptimizerLike, is_transformation
+from abreast.trees import PyTree, describe, positions_of_equals, static_key
+
+BATCH_SIZE = "batch_size"
+_LOSS_ARGUMENTS = "member", "batch", "key"
+
+
+class Taker(NamedTuple):
+    """One of the user's functions.
+
+    Attributes:
+        argument: what it was given as.
+        named: its parameters that an entry can fill.
+        required: those of them that have no default.
+        takes_any: whether it has `**kwargs`.
+    """
+
+    argument: str
+    fn: Callable[..., PyTree]
+    named: tuple[str, ...]
+    required: tuple[str, ...]
+    takes_any: bool
+
+    @classmethod
+    def of(cls, argument: str, fn: Callable[..., PyTree], fixed: Sequence[str]) -> "Taker":
+        """`fixed` names its first arguments, which do not come from a config."""
+        form = f"a function of ({', '.join([*fixed, '**entries'])})"
+        if not callable(fn):
+            raise TypeError(f"`{argument}` must be {form}, not {describe(fn)}.")
+        signature = inspect.signature(fn)
+        try:
+            filled = signature.bind_partial(*fixed).arguments
+        except TypeError:
+            raise TypeError(f"`{argument}` must be {form}, but takes {signature}.") from None
+        rest = [p for name, p in signature.parameters.items() if name not in filled]
+        named = [p for p in rest if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        required = tuple(p.name for p in named if p.default is p.empty)
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in rest)
+        return cls(argument, fn, tuple(p.name for p in named), required, takes_any)
+
+
+class Handout:
+    """Who gets which entry. A `**kwargs` gets those that no function has by name."""
+
+    def __init__(self, configs: Sequence[Config], takers: Sequence[Taker]) -> None:
+        self._configs, self._takers = configs, takers
+        self._named = {BATCH_SIZE, *(name for taker in takers for name in taker.named)}
+        for index, config in enumerate(configs):
+            self._check_all_taken(index, config)
+            self._check_none_lacking(index, config)
+
+    def names_for(self, taker: Taker) -> list[str]:
+        return [
+            name
+            for name in entry_names(self._configs)
+            if name in taker.named or (taker.takes_any and name not in self._named)
+        ]
+
+    def bound(self, taker: Taker) -> list[Callable[..., PyTree]]:
+        return bound_to(taker.fn, self._configs, self.names_for(taker))
+
+    def _check_all_taken(self, index: int, config: Config) -> None:
+        if any(taker.takes_any for taker in self._takers):
+            return
+        for name in (name for name in config if name not in self._named):
+            functions = ", ".join(f"`{taker.argument}`" for taker in self._takers)
+            nearest = _nearest(name, self._named - config.keys() or self._named)
+            raise TypeError(
+                f"Nothing takes the entry {name!r} of config {index}. The nearest name that is "
+                f"taken is {nearest!r}. Rename it, or add that parameter to one of {functions}."
+            )
+
+    def _check_none_lacking(self, index: int, config: Config) -> None:
+        for taker in self._takers:
+            for name in (name for name in taker.required if name not in config):
+                nearest = f" Its nearest entry is {_nearest(name, config)!r}." if config else ""
+                raise TypeError(
+                    f"`{taker.argument}` needs {name!r}, which config {index} lacks.{nearest} Add "
+                    "it to the config, or give the parameter a default."
+                )
+
+
+class Functions:
+    """The user's functions with the entries of each config. Lists are by config, or empty."""
+
+    def __init__(
+        self,
+        configs: Sequence[Config],
+        make: Callable[..., PyTree],
+        loss: LossFunction,
+        validation_loss: LossFunction | None,
+        optimizer: OptimizerLike,
+    ) -> None:
+        takers = [Taker.of("make", make, ["key"]), Taker.of("loss", loss, _LOSS_ARGUMENTS)]
+        if validation_loss is not None:
+            takers.append(Taker.of("validation_loss", validation_loss, _LOSS_ARGUMENTS))
+        if not is_transformation(optimizer):
+            takers.append(Taker.of("optimizer", optimizer, []))
+        handout = Handout(configs, takers)
+        bound = {taker.argument: handout.bound(taker) for taker in takers}
+        self.makers, self.made_from = bound["make"], handout.names_for(takers[0])
+        self.losses, self.validation_losses = bound["loss"], bound.get("validation_loss", [])
+        self.optimizers = [optimizer] * len(configs)
+        if "optimizer" in bound:
+            made = functools.cache(lambda factory: factory())
+            self.optimizers = list(map(made, bound["optimizer"]))
+        for index, each in enumerate(self.optimizers):
+            if not is_transformation(each):
+                raise TypeError(
+                    f"`optimizer` must return an optax optimizer, but for config {index} it gives "
+                    f"{describe(each)}."
+                )
+
+
+def bound_to(
+    fn: Callable[..., PyTree], configs: Sequence[Config], names: Collection[str]
+) -> list[Callable[..., PyTree]]:
+    """For each config, `fn` with its entries of those names. Equal entries give one object."""
+
+    def bind(index: int) -> Callable[..., PyTree]:
+        def call(*args: PyTree) -> PyTree:
+            with _noting(index, configs[index]):
+                return fn(*args, **entries[index])
+
+        return call
+
+    entries = [{name: config[name] for name in names if name in config} for config in configs]
+    found: dict[int, Callable[..., PyTree]] = {}
+    for alike in positions_of_equals(map(static_key, entries)):
+        found |= dict.fromkeys(alike, bind(alike[0]))
+    return [found[index] for index in range(len(configs))]
+
+
+@contextlib.contextmanager
+def _noting(index: int, config: Config) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"This was raised for config {index}: {config}")
+        raise
+
+
+def _nearest(name: str, names: Collection[str]) -> str:
+    return difflib.get_close_matches(name, sorted(names), n=1, cutoff=0)[0]
