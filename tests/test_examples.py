@@ -7,9 +7,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
+from examples import housing
 from examples.deep_ensembles import read_table
+from tests.helpers import assert_close
 
 ROOT = Path(__file__).parent.parent
 
@@ -25,7 +28,8 @@ def run(*arguments, cwd=ROOT):
 @pytest.mark.extended
 def test_demo(tmp_path):
     output = run("-m", "abreast.demo", cwd=tmp_path)
-    assert float(re.search(r"ensemble +([\d.]+)%", output)[1]) >= 97
+    assert float(re.search(r"ensemble +([\d.]+)%", output)[1]) >= 98
+    assert re.search(r"as \d programs in [\d.]+ s", output)
     assert (tmp_path / "learning_curves.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -88,6 +92,49 @@ def test_a_long_row_is_named(tmp_path):
     (tmp_path / "t").write_text("1 2\n" * 10 + "1 2 3")
     with pytest.raises(ValueError, match="line 11"):
         read_table(tmp_path / "t")
+
+
+def made_up_housing(rows):
+    """Values follow the income alone, and have a deviation of 0.6."""
+    numbers = np.random.default_rng(0).uniform(1, 5, (rows, 9)).round(3)
+    table = pd.DataFrame(numbers, columns=housing.COLUMNS).assign(ocean_proximity="NEAR BAY")
+    table.loc[::7, "total_bedrooms"] = np.nan
+    return table.assign(median_house_value=(50_000 * table.median_income).round())
+
+
+@pytest.mark.extended
+def test_housing_learns_from_made_up_rows(tmp_path):
+    made_up_housing(1500).to_csv(tmp_path / "housing.csv", index=False)
+    flags = "--seed", "1", "--configs", "2", "--epochs", "30"
+    assert float(run("examples/housing.py", tmp_path / "housing.csv", *flags).split()[-1]) < 0.3
+
+
+def test_housing_splits_as_the_published_figures_do():
+    expected = np.split(np.random.default_rng(2).permutation(20640), [13209, 16512])
+    assert list(map(list, housing.split(20640, 2))) == list(map(list, expected))
+
+
+def test_housing_is_read_as_people_save_it_or_the_cause_is_named(tmp_path):
+    table, path = made_up_housing(50), tmp_path / "housing.csv"
+    renamed = table[table.columns[::-1]].rename(columns=lambda name: f"{name.title()} ")
+    renamed.to_csv(path, sep=";", decimal=",", encoding="utf-8-sig")
+    assert_close(housing.read_table(path, ";", ",").values, table[housing.COLUMNS].values, 1e-9)
+    with pytest.raises(ValueError, match=r"longitude in row 2 is '3,548'.*--decimal"):
+        housing.read_table(path, ";")
+    table.assign(households=0).to_csv(path, sep="\t")
+    with pytest.raises(ValueError, match=r"no column longitude.*--separator"):
+        housing.read_table(path)
+    with pytest.raises(ValueError, match="households in row 2 is '0'"):
+        housing.read_table(path, "\t")
+
+
+@pytest.mark.extended
+def test_optunas_later_rounds_compile_nothing_and_log_each_trial(tmp_path):
+    output = run("examples/optuna_rounds.py", "--rounds=2", "--epochs=3", "--logdir", tmp_path)
+    first, second = map(int, re.findall(r"(\d+) compiles", output))
+    assert first > second == 0
+    (events,) = tmp_path.iterdir()
+    assert events.read_bytes().count(b"validation/trial_23") == 3
 
 
 @pytest.mark.extended

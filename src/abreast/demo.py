@@ -1,4 +1,4 @@
-"""Trains 64 networks at once on handwritten digits: `python -m abreast.demo`."""
+"""Searches 32 unlike networks on handwritten digits, and blends them: `python -m abreast.demo`."""
 
 import argparse
 import time
@@ -11,24 +11,45 @@ import optax
 import abreast as ab
 from abreast import nn
 
-RATES = np.geomspace(3e-4, 4e-2, 8)
-SEEDS = 8
-EPOCHS = 40
-NETWORK = nn.Serial(nn.Dense(64), nn.Relu(), nn.Dense(10))
+CONFIGS, FOLDS, EPOCHS = 32, 3, 36
+Batch = tuple[jax.Array, jax.Array]
 
 
-def loss(model: nn.Model, batch: tuple[jax.Array, jax.Array], key: jax.Array) -> jax.Array:
-    images, labels = batch
-    losses: jax.Array = optax.softmax_cross_entropy_with_integer_labels(model(images), labels)
+def draw_configs() -> list[dict[str, float]]:
+    generator = np.random.default_rng(0)
+    return [
+        {
+            "width": int(generator.integers(32, 129)),
+            "depth": int(generator.integers(1, 3)),
+            "dropout": round(generator.uniform(0.05, 0.4), 2),
+            "learning_rate": 10 ** generator.uniform(-3, -1.5),
+        }
+        for _ in range(CONFIGS)
+    ]
+
+
+def make(key: jax.Array, *, width: int, depth: int, dropout: float) -> nn.Model:
+    hidden = [[nn.Dense(width), nn.Relu(), nn.Dropout(dropout)] for _ in range(depth)]
+    return nn.Serial(hidden, nn.Dense(10)).init(np.zeros((1, 64), np.float32), key)
+
+
+def loss(model: nn.Model, batch: Batch, key: jax.Array) -> jax.Array:
+    logits, _ = model.apply(batch[0], key, training=True)
+    targets = optax.smooth_labels(jax.nn.one_hot(batch[1], 10), 0.1)
+    losses: jax.Array = optax.softmax_cross_entropy(logits, targets)
     return losses.mean()
 
 
-def accuracy(logits: np.ndarray, data: tuple[np.ndarray, np.ndarray]) -> float:
-    return float((logits.argmax(-1) == data[1]).mean())
+def predict(model: nn.Model, batch: Batch) -> jax.Array:
+    return jax.nn.softmax(model(batch[0]))
+
+
+def accuracy(chances: np.ndarray, data: tuple[np.ndarray, np.ndarray]) -> float:
+    return float((chances.argmax(-1) == data[1]).mean())
 
 
 def load_digits() -> list[np.ndarray]:
-    """Training images, held-out images, training labels and held-out labels."""
+    """Images to search on, unseen images, and the labels of each."""
     from sklearn import datasets, model_selection
 
     images, labels = datasets.load_digits(return_X_y=True)
@@ -43,38 +64,38 @@ def main() -> None:
     try:
         import matplotlib  # noqa: F401  (so that its absence shows before the training, not after)
 
-        train_x, test_x, train_y, test_y = load_digits()
+        x, unseen_x, y, unseen_y = load_digits()
     except ModuleNotFoundError as error:
         message = f'The demo needs {error.name}: install the "abreast[demo]" extra.'
         raise SystemExit(message) from None
 
+    print(f"Searching {CONFIGS} configs on {FOLDS} folds. Compiling comes first.", flush=True)
     started = time.perf_counter()
-    keys = jax.random.split(jax.random.key(0), len(RATES) * SEEDS)
-    members = ab.Members.create(lambda key: NETWORK.init(train_x[:1], key), keys)
-    run = ab.fit(
-        members,
+    found = ab.search(
+        make,
         loss,
         optax.adam,
-        (train_x, train_y),
+        (x, y),
+        draw_configs(),
         epochs=EPOCHS,
+        folds=FOLDS,
+        halving=2,
         batch_size=64,
-        hyper={"learning_rate": np.repeat(RATES, SEEDS)},
-        validation=(test_x, test_y),
-        predict=lambda model, batch: model(batch[0]),
+        predict=predict,
         metrics={"accuracy": accuracy},
         monitor="accuracy",
         mode="max",
     )
-    chances = np.asarray(jax.nn.softmax(run.members(test_x)))
+    blend, plan = found.ensemble(), found.run.plan
+    score = accuracy(np.asarray(blend.predict((unseen_x, None))), (unseen_x, unseen_y))
     seconds = time.perf_counter() - started
 
-    print(f"\nlearning rate  held-out accuracy (mean and spread of {SEEDS} seeds)")
-    for rate, row in zip(RATES, run.scores.reshape(len(RATES), SEEDS), strict=True):
-        print(f"{rate:13.2g}  {row.mean():.1%} +- {row.std():.1%}")
-    print(f"{'ensemble':>13}  {(chances.mean(0).argmax(-1) == test_y).mean():.1%}\n")
-    print(run.plan)
-    run.plot(picture)
-    print(f"\nTrained {len(members)} networks in {seconds:.1f} s, compilation included.")
+    assert plan is not None
+    print(f"\n{found.table(5)}\n")
+    print(f"On {len(unseen_y)} images that the search never saw:")
+    print(f"  ensemble {score:.1%}, a blend of {len(blend.members)} networks")
+    print(f"Trained {plan.members} networks as {plan.programs} programs in {seconds:.1f} s in all.")
+    found.run.plot(picture)
     print(f"Learning curves: {picture}")
 
 
