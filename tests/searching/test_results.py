@@ -132,6 +132,8 @@ def test_a_blend_predicts_as_a_loop_and_exports_for_any_batch_size():
     mean = np.average(each, 0, blend.weights)
     spread = np.average((each - mean) ** 2, 0, blend.weights) ** 0.5
     assert_close((blend.predict((X, None)), blend.spread((X, None))), (mean, spread))
+    with pytest.raises(ValueError, match=r"such as \(x, None\)"):
+        blend.predict(X)
 
     shares = np.bincount([CONFIGS.index(config) for config in blend.configs], blend.weights, 3)
     held_out = shares @ [found().out_of_fold(config) for config in range(3)]

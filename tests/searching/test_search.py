@@ -5,6 +5,7 @@ import functools
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
@@ -159,14 +160,16 @@ def test_standings_are_those_of_sorted_lists(configs, epochs, halving, keeps_bes
     values = np.random.default_rng(seed).random((epochs, configs, 2))
     rungs = sorted({math.ceil(epochs / halving**power) for power in (1, 2)} - {epochs})
     going, ranking, history = list(range(configs)), [], values.copy()
+    finals = np.zeros(configs)
     for rung in [*rungs, epochs]:
         scores = (values[:rung].max(0) if keeps_best else values[rung - 1]).mean(1)
         order = sorted(going, key=lambda config: -scores[config])
         kept = math.ceil(len(order) / halving) if rung < epochs else 0
         going, ranking = order[:kept], order[kept:] + ranking
-        history[rung:, order[kept:]] = np.nan
+        history[rung:, order[kept:]], finals[order] = np.nan, scores[order]
     referee = Referee(configs, Goal("loss", "max", 99 if keeps_best else None), epochs, halving)
-    assert referee.standings({"loss": history.reshape(epochs, -1)}, []).ranking == ranking
+    _, cuts = referee.standings({"loss": history.reshape(epochs, -1)}, [])
+    assert referee.ranking(finals, cuts) == ranking
 
 
 @slow
@@ -259,11 +262,83 @@ def test_a_later_round_compiles_no_program():
     assert one_round([10, 14, 11], 0) and not one_round([13, 9, 15, 10], 1)
 
 
+@slow
+def test_a_metric_that_training_raises_warns_unless_the_mode_is_given(recwarn):
+    options = {"predict": lambda member, batch: member["w"] + batch, "monitor": "gain"}
+    options |= {"metrics": {"gain": lambda outputs, data: -outputs.mean()}, "epochs": 2}
+    line([1, 2], mode="min", **options)
+    assert not recwarn
+    with pytest.warns(RuntimeWarning, match="Training raised 'gain'"):
+        line([1, 2], **options)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"configs": [CONFIGS[0], {"width": 2, "learning_rate": "1e-3"}]}, "raised for config 1"),
+        ({"predict": predict, "metrics": {"mse": mean_squared_error}}, r"metrics\['mse'\]\(out"),
+    ],
+)
+def test_an_error_in_the_users_code_says_whose_it_is(changes, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        search(epochs=1, folds=2, **changes)
+
+
+@slow
+def test_entries_may_be_arrays_and_a_function_may_ask_for_the_batch_size():
+    def scaled(member, batch, key, batch_size=1):
+        return jnp.sum(member["w"] ** 2) * batch_size
+
+    configs = [
+        {"start": np.zeros(2)},
+        {"start": np.ones(2), "batch_size": 3},
+        {"start": np.ones(2)},
+    ]
+    functions = lambda key, start: {"w": start}, scaled, optax.sgd(0.0)
+    result = search(configs, *functions, epochs=1, validation=DATA, batch_size=5)
+    assert result.scores.tolist() == [0, 6, 10]
+    assert result.members_of({"start": np.ones(2), "batch_size": 5})[0]["w"].tolist() == [1, 1]
+
+
+@slow
+def test_the_ranking_follows_the_scores_after_a_callback_replaces_a_member():
+    def callback(epoch):
+        if epoch.number == 0:
+            epoch.replace(0, {"w": np.float32(64)})
+
+    assert line([1, 2], epochs=2, patience=9, callback=callback).ranking == [1, 0]
+
+
+@slow
+def test_under_strict_promotion():
+    def results():
+        result = search(
+            optimizer=lambda learning_rate: optax.sgd(0.01), epochs=1, folds=2, **BY_ERROR
+        )
+        return result.scores, result.ensemble().spread(DATA)
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        strict = results()
+    assert_close(strict, results())
+
+
+def test_a_validation_stream_that_cannot_be_read_again_is_refused_before_training():
+    with pytest.raises(ValueError, match="one-shot iterator"):
+        search(epochs=1, validation=iter([DATA]), predict=predict)
+
+
+def test_validation_with_columns_in_another_order_is_refused():
+    frame = pd.DataFrame(X, columns=list("abc"))
+    with pytest.raises(ValueError, match=r"validation\[0\] has the columns \['c', 'b', 'a'\]"):
+        search(data=(frame, Y), validation=(frame[list("cba")], Y), epochs=1)
+
+
 def test_entries_are_plain_python_values():
-    frame = pd.DataFrame([{"depth": 2, "rate": 1.0, "name": "a"}, {"rate": 0.0, "flag": True}])
+    expected = [{"depth": 2, "rate": 1.0, "name": "a"}, {"rate": 0.0, "flag": True, "slope": 2.0}]
+    frame = pd.DataFrame(expected)
     sampled = ParameterSampler({"n": np.arange(3, 4), "sizes": [(np.int8(1), 2)]}, 1)
-    configs = checked_configs(frame) + checked_configs(sampled)
-    expected = [{"depth": 2, "rate": 1.0, "name": "a"}, {"rate": 0.0, "flag": True}]
+    configs = checked_configs(frame, {"slope": 0.5}) + checked_configs(sampled, {})
     assert repr(configs) == repr([*expected, {"sizes": (1, 2), "n": 3}])
 
 
@@ -292,8 +367,9 @@ GOOD, ROWS = {"width": 2, "learning_rate": 0.1}, np.arange(23)
         ({"configs": [GOOD, {"learning_rate": 1}]}, "`make` needs 'width', which config 1 lacks"),
         ({"configs": [{"width": 1}]}, "`optimizer` needs 'learning_rate', which config 0"),
         ({"configs": [GOOD | {"batch_size": 2.5}]}, r"configs\[0\]\['batch_size'\]"),
-        ({"optimizer": optax.adam(0.1)}, "Nothing takes the entry 'learning_rate'"),
+        ({"optimizer": optax.adam(0.1)}, "entry 'learning_rate'.*pass optax.adam, not"),
         ({"optimizer": lambda learning_rate: None}, "for config 0 it gives"),
+        ({"predict": lambda member, batch, width=1: 0}, "`predict` has a parameter 'width'"),
         ({"make": None}, "`make` must be a function"),
         ({"loss": lambda member, batch: 0}, r"`loss` must be a function of \(member, batch, key"),
         ({"folds": None}, "either `folds` or `validation`"),

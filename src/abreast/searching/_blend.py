@@ -86,7 +86,15 @@ class Blend(Contents):
 
     def _outputs(self, batch: PyTree) -> PyTree:
         arrays = jax.device_put(as_numeric("batch", batch))  # as `predict` had them in the search
-        return map_members(lambda member: self._predict(member, arrays), self.members)
+        outputs = map_members(lambda member: self._predict(member, arrays), self.members)
+        lengths = [array.shape[:1] for array in jax.tree.leaves(arrays)]
+        for output in jax.tree.leaves(outputs):
+            if output.shape[1:2] not in lengths:
+                raise ValueError(
+                    f"`predict` gives shape {output.shape[1:]}, not one output for each example "
+                    "of `batch`. Give it in the form of the search's data, such as (x, None)."
+                )
+        return outputs
 
     def _mean(self, outputs: jax.Array) -> jax.Array:
         dtype = wide_dtype(outputs.dtype)

@@ -16,13 +16,14 @@ GivenConfigs: TypeAlias = "Iterable[Mapping[str, object]] | DataFrame"
 _EXAMPLE = "[{'width': 32}, {'width': 64}]"
 
 
-def checked_configs(configs: GivenConfigs) -> list[Config]:
+def checked_configs(configs: GivenConfigs, defaults: Mapping[str, object]) -> list[Config]:
+    """`defaults` are those of the parameters that entries may go to."""
     if isinstance(configs, Mapping | str) or not isinstance(configs, Iterable):
         raise TypeError(
             f"`configs` must be a list of dicts, such as {_EXAMPLE}, or a DataFrame; not "
             f"{describe(configs)}. For a grid, use scikit-learn's ParameterGrid."
         )
-    listed = _records(configs) if hasattr(configs, "columns") else list(configs)
+    listed = _records(configs, defaults) if hasattr(configs, "columns") else list(configs)
     if not listed:
         raise ValueError(f"`configs` is empty. Give at least one dict, as in {_EXAMPLE}.")
     for index, config in enumerate(listed):
@@ -48,7 +49,7 @@ def label(value: object) -> str:
     return type(value).__name__ if " at 0x" in text else text
 
 
-def _records(frame: "DataFrame") -> list[Mapping[str, object]]:
+def _records(frame: "DataFrame", defaults: Mapping[str, object]) -> list[Mapping[str, object]]:
     """An empty cell is an entry that its config lacks."""
     if frame.columns.has_duplicates:
         name = frame.columns[frame.columns.duplicated()][0]
@@ -56,7 +57,8 @@ def _records(frame: "DataFrame") -> list[Mapping[str, object]]:
     records: list[dict[str, object]] = [{} for _ in range(len(frame))]
     for name, column in frame.items():
         # Empty cells have turned a column of whole numbers into floats.
-        cells = column.convert_dtypes() if column.hasnans else column
+        may_be_whole = column.hasnans and not isinstance(defaults.get(name), float)
+        cells = column.convert_dtypes() if may_be_whole else column
         for record, cell, is_empty in zip(records, cells, cells.isna(), strict=True):
             if not is_empty:
                 record[name] = cell

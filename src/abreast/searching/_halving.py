@@ -15,11 +15,10 @@ from abreast.training.driver import Goal
 
 
 class Standings(NamedTuple):
-    """`ranking` lists the configs from the best. The masks have an entry for each config."""
+    """For each config, whether a member of it has failed, and the cuts that it has not passed."""
 
-    ranking: list[int]
-    is_failed: np.ndarray
-    is_halved: np.ndarray
+    has_failed: np.ndarray
+    cuts: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +42,9 @@ class Referee:
         """Stops the configs that are cut, and the other members of one that has failed."""
         if epoch.failed or epoch.number + 1 in self.rungs:
             history = epoch.history
-            _, is_failed, is_halved = self.standings(history, epoch.failed)
-            epoch.stop(np.repeat(is_failed | is_halved, history["loss"].shape[1] // self.configs))
+            has_failed, cuts = self.standings(history, epoch.failed)
+            members = history["loss"].shape[1] // self.configs
+            epoch.stop(np.repeat(has_failed | (cuts > 0), members))
 
     def standings(self, history: Mapping[str, np.ndarray], failed: Sequence[int]) -> Standings:
         """After all epochs of `history`. `failed` lists members."""
@@ -60,9 +60,11 @@ class Referee:
             order = np.argsort(badness[going], stable=True)
             going = np.sort(going[order[: math.ceil(len(going) / self.halving)]])
             cuts[np.setdiff1d(np.arange(self.configs), going)] += 1
-        badness = self._badness(history, len(has_run), is_failed[-1])
-        ranking = np.lexsort([badness, cuts, np.isnan(badness)]).tolist()
-        return Standings(ranking, is_failed[-1], cuts > 0)
+        return Standings(is_failed[-1], cuts)
+
+    def ranking(self, scores: np.ndarray, cuts: np.ndarray) -> list[int]:
+        """The configs, from the best. Those with no score come last."""
+        return list(map(int, np.lexsort([self.goal.sign * scores, cuts, np.isnan(scores)])))
 
     def _badness(
         self, history: Mapping[str, np.ndarray], epochs: int, is_failed: np.ndarray

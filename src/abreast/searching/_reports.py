@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _LOG_SCALE_RATIO = 10
+_MOST_TICKS = 5
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -84,6 +85,8 @@ def plot(found: Results, path: FilePath | None) -> "Figure":
         is_log = found.run.mode == "min" and _spans_decades(found.scores)
         axes.set(xlabel=name, ylabel=found.run.monitor, yscale="log" if is_log else "linear")
     all_axes[0].legend(fontsize="small")
+    if found.failed:
+        figure.suptitle(f"{len(found.failed)} of {len(configs)} configs failed, and are not shown")
     return finish_figure(figure, path)
 
 
@@ -92,6 +95,9 @@ def _places(axes: "Axes", values: Sequence[object]) -> np.ndarray:
     if all(type(value) in (int, float) for value in values if value is not None):
         numbers = np.array(values, float)
         axes.set_xscale("log" if _spans_decades(numbers) else "linear")
+        if len(ticks := np.unique(numbers[np.isfinite(numbers)])) <= _MOST_TICKS:
+            axes.set_xticks(ticks, list(map(label, ticks)))
+            axes.minorticks_off()
         return numbers
     names, places = np.unique(list(map(label, values)), return_inverse=True)
     axes.set_xticks(range(len(names)), names)

@@ -17,7 +17,7 @@ from abreast.storage import FilePath
 from abreast.support import checked_count
 from abreast.training.driver import Goal, Mode
 from abreast.training.learning import Metric, Predict, Predictions, score
-from abreast.trees import PyTree, describe
+from abreast.trees import PyTree, describe, is_array, static_key
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -154,9 +154,10 @@ class Search(Results):
 
     def _index(self, config: int | Mapping[str, object]) -> int:
         if isinstance(config, Mapping):
-            if dict(config) not in self.configs:
-                raise ValueError(f"`config` {config} is not among those of this search.")
-            return self.configs.index(dict(config))
+            for index, own in enumerate(self.configs):
+                if own.keys() == config.keys() and all(_equal(own[n], config[n]) for n in own):
+                    return index
+            raise ValueError(f"`config` {config} is not among those of this search.")
         if isinstance(config, bool) or not hasattr(config, "__index__"):
             raise TypeError(f"`config` must be an index or a dict, not {describe(config)}.")
         if operator.index(config) not in range(-len(self.configs), len(self.configs)):
@@ -190,3 +191,9 @@ class Search(Results):
         goal = Goal(name, mode or self.run.mode)
         goal.check(list(metrics))
         return name, goal.sign
+
+
+def _equal(one: object, other: object) -> bool:
+    if one is other or is_array(one) or is_array(other):
+        return static_key(one) == static_key(other)
+    return one == other

@@ -17,9 +17,9 @@ from abreast.searching._halving import Referee
 from abreast.searching._held_out import HeldOut
 from abreast.searching._making import create_members
 from abreast.searching._result import Blending, Search
-from abreast.searching._takers import BATCH_SIZE, Functions
+from abreast.searching._takers import BATCH_SIZE, Functions, check_takes_no_entries, defaults_of
 from abreast.storage import FilePath
-from abreast.support import checked_count
+from abreast.support import checked_count, warn
 from abreast.training import Epoch, Run, Watch, train
 from abreast.training.data import as_numeric, count_examples, is_stream
 from abreast.training.driver import Goal, Mode
@@ -34,6 +34,7 @@ from abreast.training.learning import (
 from abreast.trees import PathPredicate, PyTree, as_key
 
 T = TypeVar("T")
+_RISES_TO_A_FALL = 9
 
 
 def search(
@@ -57,7 +58,7 @@ def search(
     predict: Predict | None = None,
     metrics: Mapping[str, Metric] | None = None,
     monitor: str | None = None,
-    mode: Mode = "min",
+    mode: Mode | None = None,
     patience: int | None = None,
     checkpoint: FilePath | None = None,
     checkpoint_every: int | datetime.timedelta | None = None,
@@ -99,7 +100,8 @@ def search(
             `out_of_fold` and for a blend.
         metrics: as for `fit`.
         monitor: what ranks configs and stops members: a metric, or by default "validation".
-        mode: whether the "min" or the "max" of `monitor` is best.
+        mode: whether the "min" or the "max" of `monitor` is best. By default "min", with a warning
+            if training raises the metric.
         patience: as for `fit`, for each member.
         checkpoint: a folder to save to. The same call resumes from it.
         checkpoint_every: as for `fit`.
@@ -121,14 +123,18 @@ def search(
     >>> found.scores.tolist(), found.ranking
     ([4.0, 1.0], [1, 0])
     """
-    configs, key = checked_configs(configs), as_key("rng", rng)
+    defaults = defaults_of(make, loss, validation_loss, optimizer)
+    configs, key = checked_configs(configs, defaults), as_key("rng", rng)
     epochs, seeds = checked_count("epochs", epochs), checked_count("seeds", seeds)
     halving = None if halving is None else checked_count("halving", halving, least=2)
     options = checked_options(chunk, memory, strategy, mesh, pack, differentiable=False)
     watch = Watch(callback, progress, checkpoint, checkpoint_every)
     batch_sizes = _batch_sizes(configs, batch_size)
+    if BATCH_SIZE in defaults and batch_size is not None:
+        configs = [c | {BATCH_SIZE: size} for c, size in zip(configs, batch_sizes, strict=True)]
     data, splits, examples = _split(data, folds, validation, key)
     functions = Functions(configs, make, loss, validation_loss, optimizer)
+    check_takes_no_entries(predict, configs)
     if validation_loss is None and monitor in (None, "validation"):
         functions.validation_losses = functions.losses  # never rank by the training loss unasked
     count = (len(splits) if splits else 1) * seeds
@@ -156,7 +162,7 @@ def search(
         validation_batch_size=validation_batch_size,
         predict=predict,
         metrics=metrics,
-        goal=Goal(monitor, mode, patience),
+        goal=Goal(monitor, mode or "min", patience),
         keeps_predictions=predict is not None,
     )
     setup = Setup(request, options)
@@ -166,6 +172,8 @@ def search(
         "halving": halving and [halving, *referee.rungs, *setup.goal[:2]],
     }
     run, predictions = train(setup, _refereed(watch, referee, count), "search", **settings)
+    if mode is None and monitor in setup.metrics:
+        _warn_if_rising(monitor, run.history[monitor])
     blending = None
     if predict is not None:
         held_out = HeldOut.of(predictions, splits, seeds, examples)
@@ -216,6 +224,16 @@ def _refereed(watch: Watch, referee: Referee, members_a_config: int) -> Watch:
     return dataclasses.replace(watch, callback=callback, naming=naming)
 
 
+def _warn_if_rising(name: str, history: np.ndarray) -> None:
+    """An accuracy that is taken for an error would rank the worst config first."""
+    rises, falls = ((sign * (history - history[0]) > 0).sum() for sign in (1, -1))
+    if rises > _RISES_TO_A_FALL * falls:
+        warn(
+            f"Training raised {name!r}, but the lowest ranks first. If the highest is best, give "
+            'mode="max"; if not, give mode="min".'
+        )
+
+
 def _by_config(
     run: Run,
     configs: list[Config],
@@ -223,18 +241,18 @@ def _by_config(
     referee: Referee,
     blending: Blending | None,
 ) -> Search:
-    standings = referee.standings(run.history, run.failed)
+    has_failed, cuts = referee.standings(run.history, run.failed)
     members = run.scores.reshape(len(configs), len(folds) if folds else 1, -1)
-    is_failed = standings.is_failed | ~np.isfinite(members).all((1, 2))
+    is_failed = has_failed | ~np.isfinite(members).all((1, 2))
     members = np.where(is_failed[:, None, None], np.nan, members)
     parts = members.mean(2) if members.shape[1] > 1 else members[:, 0]
     return Search(
         configs=configs,
         scores=parts.mean(1),
         spreads=parts.std(1),
-        ranking=standings.ranking,
+        ranking=referee.ranking(parts.mean(1), cuts),
         failed=np.flatnonzero(is_failed).tolist(),
-        halved=np.flatnonzero(standings.is_halved & ~is_failed).tolist(),
+        halved=np.flatnonzero((cuts > 0) & ~is_failed).tolist(),
         folds=folds,
         run=run,
         _blending=blending,

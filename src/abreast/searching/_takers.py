@@ -2,13 +2,14 @@
 
 import contextlib
 import difflib
-import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
+import optax
+
 from abreast.searching._configs import Config, entry_names
-from abreast.training.learning import LossFunction, OptimizerLike, is_transformation
+from abreast.training.learning import LossFunction, OptimizerLike, Predict, is_transformation
 from abreast.trees import PyTree, describe, positions_of_equals, static_key
 
 BATCH_SIZE = "batch_size"
@@ -34,7 +35,7 @@ class Taker(NamedTuple):
     @classmethod
     def of(cls, argument: str, fn: Callable[..., PyTree], fixed: Sequence[str]) -> "Taker":
         """`fixed` names its first arguments, which do not come from a config."""
-        form = f"a function of ({', '.join([*fixed, '**entries'])})"
+        form = f"a function of ({', '.join(fixed) or 'entries'})"
         if not callable(fn):
             raise TypeError(f"`{argument}` must be {form}, not {describe(fn)}.")
         signature = inspect.signature(fn)
@@ -73,11 +74,13 @@ class Handout:
         if any(taker.takes_any for taker in self._takers):
             return
         for name in (name for name in config if name not in self._named):
-            functions = ", ".join(f"`{taker.argument}`" for taker in self._takers)
+            arguments = [taker.argument for taker in self._takers]
             nearest = _nearest(name, self._named - config.keys() or self._named)
+            ready = " `optimizer` is made already: pass optax.adam, not optax.adam(1e-3)."
             raise TypeError(
-                f"Nothing takes the entry {name!r} of config {index}. The nearest name that is "
-                f"taken is {nearest!r}. Rename it, or add that parameter to one of {functions}."
+                f"Nothing takes the entry {name!r} of config {index}. The nearest name is "
+                f"{nearest!r}, among {sorted(self._named)}. Rename it, or add that parameter to "
+                f"one of {arguments}.{'' if 'optimizer' in arguments else ready}"
             )
 
     def _check_none_lacking(self, index: int, config: Config) -> None:
@@ -111,15 +114,38 @@ class Functions:
         self.makers, self.made_from = bound["make"], handout.names_for(takers[0])
         self.losses, self.validation_losses = bound["loss"], bound.get("validation_loss", [])
         self.optimizers = [optimizer] * len(configs)
-        if "optimizer" in bound:
-            made = functools.cache(lambda factory: factory())
-            self.optimizers = list(map(made, bound["optimizer"]))
-        for index, each in enumerate(self.optimizers):
-            if not is_transformation(each):
-                raise TypeError(
-                    f"`optimizer` must return an optax optimizer, but for config {index} it gives "
-                    f"{describe(each)}."
-                )
+        for alike in positions_of_equals(bound.get("optimizer", [])):
+            made = _checked_optimizer(bound["optimizer"][alike[0]](), alike[0], configs[alike[0]])
+            for index in alike:
+                self.optimizers[index] = made
+
+
+def defaults_of(*functions: object) -> dict[str, object]:
+    """The default of each parameter of those that are functions, or `Parameter.empty`."""
+    signatures = (inspect.signature(fn) for fn in functions if callable(fn))
+    return {name: p.default for each in signatures for name, p in each.parameters.items()}
+
+
+def check_takes_no_entries(predict: Predict | None, configs: Sequence[Config]) -> None:
+    """It would quietly run with its default."""
+    if predict is not None:
+        named = Taker.of("predict", predict, ["member", "batch"]).named
+        for name in (name for name in entry_names(configs) if name in named):
+            raise TypeError(
+                f"`predict` has a parameter {name!r}, but it gets no entries, since a blend calls "
+                "it on any member. Have `make` put what it needs into the member."
+            )
+
+
+def _checked_optimizer(made: object, index: int, config: Config) -> OptimizerLike:
+    if not is_transformation(made):
+        raise TypeError(
+            f"`optimizer` must return an optax optimizer, but for config {index} it gives "
+            f"{describe(made)}."
+        )
+    # Optax first looks at a value, such as a rate, when it is used.
+    parts = optax.with_extra_args_support(made)
+    return optax.GradientTransformationExtraArgs(*map(_noting(index, config), parts))
 
 
 def bound_to(

@@ -4,6 +4,7 @@ from abreast.training.data._datasets import Dataset, HeldArrays, Stream, is_stre
 from abreast.training.data._examples import (
     GivenRows,
     as_numeric,
+    check_same_columns,
     checked_rows,
     count_examples,
     take_examples,

@@ -193,7 +193,7 @@ class Merged:
         sketches, bounds = self._sketches(args, 0), self.bounds
         if either is not None:
             sketches, bounds = in_turns(sketches, self._sketches(args, 1), bounds)
-            place = 2 * place + either.is_second
+            place = 2 * place + either.is_second.astype(place.dtype)
         padded = [arg.padded if isinstance(arg, Either) else arg for arg in args]
         return run_sketches(sketches, place, bounds, self.derivatives, *padded)
 

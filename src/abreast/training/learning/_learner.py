@@ -168,7 +168,7 @@ class PaddedPass:
             rows = jax.lax.dynamic_slice_in_dim(order, start, self.padded_size)
             given = take_examples(common.data, rows)
             lesson = Lesson(common.shared, given, jax.random.fold_in(key, batch))
-            is_last = batch == steps - 1
+            is_last = batch == (steps - 1).astype(np.uint32)
             state, value = self.update(state, constants, self._cut(lesson, is_last))
             share = as_reported(jnp.where(is_last, last, size)) / as_reported(examples)
             return state, value * share * as_reported(steps)

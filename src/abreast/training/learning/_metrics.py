@@ -43,10 +43,12 @@ def score(name: str, metric: Metric, predictions: Predictions, whose: str) -> fl
     """NaN if the metric refuses outputs that have overflowed, so that other members go on."""
     try:
         value = metric(*jax.tree.map(_read_only, predictions))
-    except ValueError:
-        if all(np.isfinite(array).all() for array in jax.tree.leaves(predictions.outputs)):
-            raise
-        return np.nan
+    except Exception as error:
+        outputs = jax.tree.leaves(predictions.outputs)
+        if isinstance(error, ValueError) and not all(np.isfinite(x).all() for x in outputs):
+            return np.nan
+        error.add_note(f"This was raised for {whose} by metrics[{name!r}](outputs, data).")
+        raise
     is_scalar = is_number(value) or (hasattr(value, "__array__") and np.ndim(value) == 0)
     if not is_scalar or not is_array(np.asarray(value)) or np.iscomplexobj(value):
         raise TypeError(

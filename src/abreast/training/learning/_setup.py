@@ -9,7 +9,14 @@ import numpy as np
 
 from abreast.mapping import Members, Options
 from abreast.support import checked_count, collector_paused
-from abreast.training.data import Dataset, GivenRows, Stream, checked_rows, opened_dataset
+from abreast.training.data import (
+    Dataset,
+    GivenRows,
+    Stream,
+    check_same_columns,
+    checked_rows,
+    opened_dataset,
+)
 from abreast.training.driver import Cohort, Driver, Goal, Ledger, Roster, Seeds, find_roles
 from abreast.training.learning import _pitfalls
 from abreast.training.learning._course import FitCourse
@@ -95,6 +102,7 @@ class Setup:
         self.validation: Dataset | None = None
         self.validation_rows: list[np.ndarray] | None = None
         if request.validation is not None:
+            check_same_columns(request.data, request.validation)
             self.validation, self.validation_rows = self._opened(
                 "validation", request.validation, "validation_rows", request.validation_rows
             )
@@ -160,7 +168,8 @@ class Setup:
         request, is_training = self.request, argument == "data"
         size_argument = "batch_size" if is_training else "validation_batch_size"
         is_cut = getattr(request, size_argument) is not None or rows is not None
-        passes = request.epochs + (not is_training and bool(self.metrics))
+        more = 0 if is_training else bool(self.metrics) + request.keeps_predictions
+        passes = request.epochs + more
         is_read_again = passes > 1 and not (is_training and self.steps_per_epoch)
         prefers_arrays = is_cut or request.batch_size is not None
         dataset = opened_dataset(
