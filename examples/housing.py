@@ -41,34 +41,23 @@ SPACE = {
 
 def read_table(path, separator=",", decimal=".", skip=0, encoding="utf-8"):
     """The numeric columns. Only `total_bedrooms` may have empty cells."""
-    text = pd.read_csv(
-        path,
-        sep=separator,
-        skiprows=skip,
-        encoding=encoding,
-        dtype=str,
-        index_col=False,
-        skipinitialspace=True,
-    )
-    text = text.rename(columns=lambda name: name.strip().lower()).dropna(how="all")
-    if missing := [name for name in COLUMNS if name not in text]:
-        raise ValueError(
-            f"it has no column {missing[0]}, but {list(text)}. Rename one, or give --separator or "
-            "--skip"
-        )
-    table = pd.DataFrame()
-    for name, cells in text[COLUMNS].items():
-        marks = str.maketrans({".": "?", decimal: "."})
+    # With a header, pandas would take a first row that is too long for one with an index.
+    options = {"header": None, "dtype": str, "skip_blank_lines": False, "skipinitialspace": True}
+    text = pd.read_csv(path, sep=separator, skiprows=skip, encoding=encoding, **options)
+    names = [str(name).strip().lower() for name in text.iloc[0]]
+    table, text = pd.DataFrame(), text.iloc[1:].dropna(how="all")
+    for name in COLUMNS:
+        if names.count(name) != 1:
+            raise ValueError(f"it needs one column {name}, but has {names}")
+        cells, marks = text[names.index(name)], str.maketrans({".": "?", decimal: "."})
         table[name] = pd.to_numeric(cells.fillna("").str.translate(marks), errors="coerce")
         is_good = np.isfinite(table[name]) | (cells.isna() & (name == "total_bedrooms"))
         if name == "households":
             is_good &= table[name] > 0
         if not is_good.all():
             row = is_good.idxmin()
-            found = "empty" if pd.isna(cells[row]) else f"'{cells[row]}'"
-            raise ValueError(
-                f"{name} in row {skip + row + 2} is {found}. Mend it, or give --decimal"
-            )
+            found = "missing" if pd.isna(cells[row]) else f"'{cells[row]}'"
+            raise ValueError(f"{name} in line {skip + row + 1} is {found}")
     if len(table) < 50:
         raise ValueError(f"it has {len(table)} rows, and needs at least 50")
     return table
@@ -192,8 +181,13 @@ def main():
         table = read_table(given.path, given.separator, given.decimal, given.skip, given.encoding)
     except UnicodeError as error:
         parser.error(f"{given.path} is not {given.encoding} ({error}); give --encoding")
-    except (OSError, LookupError, ValueError) as error:
-        parser.error(f"cannot use {given.path}: {error}")
+    except (OSError, LookupError) as error:
+        parser.error(f"cannot read {given.path}: {error}")
+    except ValueError as error:
+        parser.error(
+            f"cannot use {given.path}: {str(error).strip()}. It needs a line of names and then "
+            "plain numbers, with no thousands marks; see --separator, --decimal and --skip"
+        )
     started = time.perf_counter()
     error = search_and_test(table, given.seed, given.configs, given.epochs)
     print(f"Took {time.perf_counter() - started:.0f} s. Test RMSE {error:.4f}")

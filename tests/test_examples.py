@@ -119,13 +119,22 @@ def test_housing_is_read_as_people_save_it_or_the_cause_is_named(tmp_path):
     renamed = table[table.columns[::-1]].rename(columns=lambda name: f"{name.title()} ")
     renamed.to_csv(path, sep=";", decimal=",", encoding="utf-8-sig")
     assert_close(housing.read_table(path, ";", ",").values, table[housing.COLUMNS].values, 1e-9)
-    with pytest.raises(ValueError, match=r"longitude in row 2 is '3,548'.*--decimal"):
+    with pytest.raises(ValueError, match="longitude in line 2 is '3,548'"):
         housing.read_table(path, ";")
     table.assign(households=0).to_csv(path, sep="\t")
-    with pytest.raises(ValueError, match=r"no column longitude.*--separator"):
+    with pytest.raises(ValueError, match="needs one column longitude"):
         housing.read_table(path)
-    with pytest.raises(ValueError, match="households in row 2 is '0'"):
+    with pytest.raises(ValueError, match="households in line 2 is '0'"):
         housing.read_table(path, "\t")
+    names, first, *rest = table.to_csv(index=False).splitlines()
+    for lines, message in [
+        ([names, f"2,{first}", *rest], "fields in line 2"),
+        ([names, "", first, f"?{first}", *rest], "longitude in line 4"),
+        ([names.replace("ocean_proximity", "Latitude"), *rest], "needs one column latitude"),
+    ]:
+        path.write_text("\n".join(lines))
+        with pytest.raises(ValueError, match=message):
+            housing.read_table(path)
 
 
 @pytest.mark.extended
