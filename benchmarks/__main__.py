@@ -22,6 +22,8 @@ SUITES = [
     "whole_job",
     "sweep",
     "sweep_unpacked",
+    "search",
+    "housing",
 ]
 
 

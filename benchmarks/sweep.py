@@ -33,24 +33,28 @@ def write_digits(path):
     np.savez(path, x=images[train], y=labels[train], held_out=images[test], answers=labels[test])
 
 
-def run(path, who, epochs, seed=0, configs=CONFIGS, cache=None):
-    """The seconds until its last process ends, and the programs that the first compiled."""
+def in_processes(module, who, arguments, settings=None):
+    """The seconds until a contender's last process ends, and what each one printed."""
     python, names = sys.executable, [who]
     if who == "pytorch":
         python, names = TORCH_PYTHON, ["pytorch_0", "pytorch_1"]
-    settings = {
-        "JAX_COMPILATION_CACHE_DIR": cache,
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    env, started = os.environ | (settings if cache else {}), time.perf_counter()
-    command = [python, "-m", "benchmarks.sweep_contenders"]
-    arguments = [path, str(configs), str(seed), str(epochs)]
+    command = [python, "-m", f"benchmarks.{module}"]
+    env, started = os.environ | (settings or {}), time.perf_counter()
     processes = [
-        subprocess.Popen([*command, name, *arguments], stdout=subprocess.PIPE, env=env)
+        subprocess.Popen([*command, name, *map(str, arguments)], stdout=subprocess.PIPE, env=env)
         for name in names
     ]
     results = [json.loads(process.communicate()[0]) for process in processes]
-    taken = time.perf_counter() - started
+    return time.perf_counter() - started, results
+
+
+def run(path, who, epochs, seed=0, configs=CONFIGS, cache=None):
+    """The seconds that it takes, and the programs that it compiled."""
+    settings = cache and {
+        "JAX_COMPILATION_CACHE_DIR": cache,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    taken, results = in_processes("sweep_contenders", who, [path, configs, seed, epochs], settings)
     if (loss := min(result["loss"] for result in results)) > HIGHEST_LOSS:
         raise RuntimeError(f"{who} reached only a loss of {loss:.3f}, so its time means nothing")
     return taken, results[0].get("programs")
