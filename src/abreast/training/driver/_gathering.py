@@ -30,7 +30,8 @@ def gathered_members(
         blocks = [b for pack in holding for b in pack.blocks if b.among(is_of_kind).any()]
         rows = _Rows(is_of_kind, blocks, packs[0].placement)
         named = dict(zip(own[0].roles.names, kind.arrays, strict=True))
-        for name in {name for cohort in own for name in cohort.changed_names}:
+        # In one order, and so not as a set, since hosts gather each array together.
+        for name in dict.fromkeys(name for cohort in own for name in cohort.changed_names):
             named[name] = _gathered(name, named[name], rows, is_current, is_final)
         arrays.append(list(named.values()))
     return with_arrays(initial, arrays)
