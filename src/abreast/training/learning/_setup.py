@@ -69,6 +69,7 @@ class Request:
     metrics: Mapping[str, Metric] | None
     goal: Goal
     keeps_predictions: bool = False
+    share_of_epochs: float = 1  # that a member can expect to run, which size classes follow
 
 
 class Setup:
@@ -126,7 +127,13 @@ class Setup:
         if self.validation is not None:
             validation = Validation(self.validation, self.validation_rows, examiners, self.metrics)
         course = FitCourse(
-            updates, batches, self.data, validation, self.steps_per_epoch, self.example_axis
+            updates,
+            batches,
+            self.data,
+            validation,
+            self.steps_per_epoch,
+            self.example_axis,
+            self.request.share_of_epochs,
         )
         ledger = Ledger.empty(len(self.roster), ["loss"], validation.names if validation else [])
         return Driver(self.roster, cohorts, course, ledger, self.goal)
