@@ -17,7 +17,7 @@ from sklearn.model_selection import KFold, ParameterSampler, TimeSeriesSplit
 
 import abreast as ab
 from abreast.searching._configs import checked_configs
-from abreast.searching._halving import Referee, share_of_epochs
+from abreast.searching._halving import Referee
 from abreast.training.driver import Goal
 from tests.helpers import assert_close, compilations, devices
 from tests.searching.problem import (
@@ -124,7 +124,6 @@ def assert_halved(result):
     epochs = [9, 3, 3, 1, 1, 1, 1, 1, 1]
     ends = np.array(STARTS) * (1 - np.array(RATES)) ** epochs
     assert result.to_frame().epochs.tolist() == epochs
-    assert_close(share_of_epochs(9, 3), np.mean(epochs) / 9)
     assert_close(result.scores, ends**2 / 2)
     assert_close(np.array([member["w"] for member in result.run.members])[::2], ends)
     assert (result.ranking, result.halved) == ([0, 1, 2, 3, 8, 4, 5, 6, 7], list(range(1, 9)))

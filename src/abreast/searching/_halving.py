@@ -14,19 +14,6 @@ from abreast.training import Epoch
 from abreast.training.driver import Goal
 
 
-def rungs_of(epochs: int, halving: int | None) -> list[int]:
-    """The numbers of epochs after which configs are cut."""
-    if halving is None:
-        return []
-    return sorted({math.ceil(epochs / halving**power) for power in (2, 1)} - {epochs})
-
-
-def share_of_epochs(epochs: int, halving: int | None) -> float:
-    """That which a config can expect to run."""
-    stretches = np.diff([0, *rungs_of(epochs, halving), epochs]).tolist()
-    return float(sum(n / (halving or 1) ** cuts for cuts, n in enumerate(stretches)) / epochs)
-
-
 class Standings(NamedTuple):
     """For each config, whether a member of it has failed, and the cuts that it has not passed."""
 
@@ -45,7 +32,11 @@ class Referee:
 
     @property
     def rungs(self) -> list[int]:
-        return rungs_of(self.epochs, self.halving)
+        """The numbers of epochs after which configs are cut."""
+        if self.halving is None:
+            return []
+        rungs = {math.ceil(self.epochs / self.halving**power) for power in (2, 1)}
+        return sorted(rungs - {self.epochs})
 
     def stop_losers(self, epoch: Epoch) -> None:
         """Stops the configs that are cut, and the other members of one that has failed."""

@@ -13,7 +13,7 @@ from abreast.mapping import Strategy, checked_options
 from abreast.programs.passes import fold_in_each
 from abreast.searching._configs import Config, GivenConfigs, checked_configs, label
 from abreast.searching._folds import Fold, GivenFolds, checked_folds
-from abreast.searching._halving import Referee, share_of_epochs
+from abreast.searching._halving import Referee
 from abreast.searching._held_out import HeldOut
 from abreast.searching._making import create_members
 from abreast.searching._result import Blending, Search
@@ -164,7 +164,6 @@ def search(
         metrics=metrics,
         goal=Goal(monitor, mode or "min", patience),
         keeps_predictions=predict is not None,
-        share_of_epochs=share_of_epochs(epochs, halving),
     )
     setup = Setup(request, options)
     referee = Referee(len(configs), setup.goal, epochs, halving)

@@ -106,7 +106,7 @@ class Driver:
 
         Args:
             first: the first part.
-            total: the units that a member is expected to run.
+            total: the units that the run may take.
             then: prepares a pack's other programs.
         """
         may_pack = self.roster.options.pack and can_pack_now()

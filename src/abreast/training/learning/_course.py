@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -29,7 +28,6 @@ class FitCourse:
     validation: Validation | None
     steps_per_epoch: int | None
     example_axis: str | None
-    share_of_epochs: float
     unit: str = "epoch"
     every: int = 1
 
@@ -43,8 +41,7 @@ class FitCourse:
             if self.validation is not None:
                 self.validation.prepare(driver, pack, self.batches[pack.numbers[0]].size)
 
-        expected = math.ceil(total * self.share_of_epochs)
-        driver.prepare(self._first_part(), expected, prepare_validation)
+        driver.prepare(self._first_part(), total, prepare_validation)
         driver.begin()
         if self.validation is not None:
             self.validation.check_metrics(driver)

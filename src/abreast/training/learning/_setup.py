@@ -69,7 +69,6 @@ class Request:
     metrics: Mapping[str, Metric] | None
     goal: Goal
     keeps_predictions: bool = False
-    share_of_epochs: float = 1  # that a member can expect to run, which size classes follow
 
 
 class Setup:
@@ -127,13 +126,7 @@ class Setup:
         if self.validation is not None:
             validation = Validation(self.validation, self.validation_rows, examiners, self.metrics)
         course = FitCourse(
-            updates,
-            batches,
-            self.data,
-            validation,
-            self.steps_per_epoch,
-            self.example_axis,
-            self.request.share_of_epochs,
+            updates, batches, self.data, validation, self.steps_per_epoch, self.example_axis
         )
         ledger = Ledger.empty(len(self.roster), ["loss"], validation.names if validation else [])
         return Driver(self.roster, cohorts, course, ledger, self.goal)
