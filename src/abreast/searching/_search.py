@@ -246,11 +246,12 @@ def _by_config(
     is_failed = has_failed | ~np.isfinite(members).all((1, 2))
     members = np.where(is_failed[:, None, None], np.nan, members)
     parts = members.mean(2) if members.shape[1] > 1 else members[:, 0]
+    scores = parts.mean(1)
     return Search(
         configs=configs,
-        scores=parts.mean(1),
+        scores=scores,
         spreads=parts.std(1),
-        ranking=referee.ranking(parts.mean(1), cuts),
+        ranking=referee.ranking(scores, cuts),
         failed=np.flatnonzero(is_failed).tolist(),
         halved=np.flatnonzero((cuts > 0) & ~is_failed).tolist(),
         folds=folds,

@@ -36,12 +36,11 @@ class Examiner:
     def __call__(self, state: State, constants: Constants, common: Common) -> PyTree:
         """The mean loss and the outputs, or None for either; and the shapes of those unpadded."""
         arrays = self.roles.ordered(common.shared, constants.arrays, state.arrays)
-        mean = None if self.loss is None else self._mean_loss(arrays, constants, common)
-        outputs = (
-            None
-            if self.predict is None
-            else self._all_outputs(arrays, common.data, constants.validation_rows)
-        )
+        mean = outputs = None
+        if self.loss is not None:
+            mean = self._mean_loss(arrays, constants, common)
+        if self.predict is not None:
+            outputs = self._all_outputs(arrays, common.data, constants.validation_rows)
         return mean, outputs, [list(map(np.int32, x.shape)) for x in jax.tree.leaves(outputs)]
 
     def score(self, arrays: PyTree, batch: PyTree, key: jax.Array, hyper: Named) -> jax.Array:

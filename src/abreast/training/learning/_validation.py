@@ -70,7 +70,12 @@ class Validation:
     def predictions(self, driver: Driver) -> list[Predictions]:
         """Those of each member as the run ends: at its best, if that is kept."""
         everyone = np.ones(len(driver.roster), bool)
-        found = dict(self._examine(driver, everyone, driver.is_past_best, True)[1])
+        found: dict[int, Predictions] = {}
+        by_rows: dict[bytes, PyTree] = {}  # so that the members of a fold share one copy of it
+        _, predictions = self._examine(driver, everyone, driver.is_past_best, True)
+        for member, (outputs, data) in predictions:
+            rows = b"" if self.rows is None else self.rows[member].tobytes()
+            found[member] = Predictions(outputs, by_rows.setdefault(rows, data))
         return [found[member] for member in range(len(everyone))]
 
     def _examine(
