@@ -5,6 +5,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.hardware import pretending
+
 gc.set_threshold(50_000)  # tracing makes many objects, and few of them in cycles
 # Test processes share one accelerator, so none may take most of its memory at the start.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -32,6 +34,14 @@ def _keep_old_objects_out_of_collections():
     """JAX's leak checker collects garbage after every trace, which would walk all its caches."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _plans_that_are_the_same_on_every_cpu(tmp_path_factory):
+    os.environ["ABREAST_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    two_cores = {"cores": 2, "near_cache": 1 << 20, "far_cache": 32 << 20}
+    with pretending(**two_cores if jax.default_backend() == "cpu" else {}):
+        yield
 
 
 def pytest_collection_modifyitems(items):

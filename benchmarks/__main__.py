@@ -13,6 +13,7 @@ SUITES = [
     "training",
     "epochs",
     "memory",
+    "routing",
     "layers",
     "many_members",
     "attention",

@@ -1,39 +1,135 @@
-"""Maps on a GPU or TPU: the planner beside `jax.vmap` and `lax.map`, value and gradient.
+"""One report on this device: results beside a loop's, and times beside hand-written forms.
 
-The contenders compile side by side, since an accelerator's compiler spends seconds on each.
+It downloads nothing, and takes under 9 minutes. On a CPU its workloads are small.
 """
 
-import functools
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
+import importlib.util
+import io
+import platform
+import sys
+import time
+import traceback
+from pathlib import Path
 
 import jax
+import numpy as np
 
-from benchmarks import maps, networks
-from benchmarks.timing import check, race, show
+import abreast as ab
+from abreast.programs import hardware_of
+from benchmarks import accelerator_checks, epochs, maps, routing
+from benchmarks.networks import convnet, lstm, mlp, random_arrays, transformer
+from benchmarks.timing import compile_all, race, show, tuning_afresh
 
-WORKLOADS = {
-    **maps.WORKLOADS,
-    "8 MLPs 1024-4096-4096-10, batch 4096": (8, networks.mlp((1024, 4096, 4096, 10), 4096)),
-    "16 convnets, 64 channels, 128 images of 32x32": (16, networks.convnet(64, 128, 32)),
-    "4 convnets, 256 channels, 128 images of 16x16": (4, networks.convnet(256, 128, 16)),
-}
+REPORT = Path("abreast-report.txt")
+LAST_START = 7.5 * 60  # seconds, after which no further part begins
+
+
+def checked(name):
+    check, tolerance = accelerator_checks.CHECKS[name]
+    if not (error := accelerator_checks.largest_error(check)) <= tolerance:
+        raise AssertionError(f"WRONG: it differs from the loop by {error:.1e}")
+    print(f"within {error:.1e} of the loop")
+
+
+def map_race(members, network):
+    forms = maps.contenders(members, network, strategies=["auto", "tune"])
+    del forms["loop"]
+    print(f"auto: {ab.explain(*forms['auto'])[0].reason}\n{ab.explain(*forms['tune'])}")
+    show("value and gradient", race(compile_all(forms), rounds=6, patience=0.3))
+
+
+def beside_pytorch(members, widths, batch):
+    import torch
+
+    device = "cpu" if jax.default_backend() == "cpu" else "cuda"
+    torch.set_float32_matmul_precision("high")  # as JAX has it
+    fn, *args = maps.contenders(members, mlp(widths, batch))["auto"]
+    weights, x = jax.tree.map(lambda a: torch.tensor(np.asarray(a), device=device), args)
+
+    def theirs():
+        y, leaves = x, [w.requires_grad_() for w in jax.tree.leaves(weights)]
+        for i, (w, b) in enumerate(weights):
+            y = (y.relu() if i else y) @ w + b[:, None]
+        return torch.autograd.grad(y.square().mean((1, 2)).sum(), leaves)[0].flatten()[0].item()
+
+    show("gradient", race({**compile_all({"auto": (fn, *args)}), "PyTorch": theirs}, rounds=6))
+
+
+def pack_race(kinds, batch):
+    made = [mlp((64, 32 + 4 * kind, 32 + 4 * kind, 10), batch) for kind in range(kinds)]
+    nets, loss = [random_arrays(shapes) for shapes, _, _ in made], made[0][2]
+    x = random_arrays((batch, 64))
+    forms = {
+        "packed": lambda nets: ab.map(lambda net: loss(net, x), nets).sum(),
+        "loop": lambda nets: sum(loss(net, x) for net in nets),
+    }
+    print(ab.explain(forms["packed"], nets))
+    runs, compiling = {}, {}
+    for name, fn in forms.items():
+        start = time.perf_counter()
+        runs |= compile_all({name: (jax.grad(fn), nets)})
+        compiling[name] = time.perf_counter() - start
+    show("gradient", race(runs, rounds=6, patience=0.3))
+    show("to compile", compiling, "s")
+
+
+def timed_parts(is_small):
+    """The most telling come first."""
+
+    def size(small, large):
+        return small if is_small else large
+
+    def fit_race(*row):
+        show("an epoch", epochs.epoch_race(*row, patience=size(0.1, 2)))
+
+    def route_race(*sizes):
+        show("value and gradient", routing.routing_race(*sizes, patience=0.3))
+
+    width, many = size(16, 2048), size(4, 256)
+    yield "small MLPs", map_race, many, mlp((64, 32, 32, 10), 32)
+    yield "small convnets", map_race, size(2, 64), convnet(size(4, 16), size(2, 16), 8)
+    yield "a fit of MLPs", fit_race, many, mlp([64, 128, 10], 64, dropout=0.1), size(2, 21)
+    yield "routing", route_race, size(4, 32), size(8, 512), size(64, 32768)
+    yield "a pack", pack_race, size(3, 16), size(8, 256)
+    if importlib.util.find_spec("torch"):
+        yield "MLPs beside PyTorch", beside_pytorch, many, (64, 128, 128, 10), size(8, 128)
+    if not is_small:
+        yield "large convnets", map_race, 16, convnet(64, 128, 32)
+        yield "large MLPs", map_race, 8, mlp((1024, width, width, 10), 2048)
+        yield "LSTMs", map_race, 32, lstm(64, 32, 40)
+        yield "transformer blocks", map_race, 16, transformer(256, 32, 128)
+        yield "a fit of transformer blocks", fit_race, 16, transformer(64, 32, 16), 6
+
+
+def attempt(part, *args):
+    """What it printed, and whether it came to its end."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        try:
+            part(*args)
+        except Exception:  # the report is most needed when something breaks
+            return printed.getvalue() + traceback.format_exc(limit=-4), False
+    return printed.getvalue(), True
 
 
 def main():
-    if jax.default_backend() == "cpu":
-        return
-    with ThreadPoolExecutor() as pool:
-        compiling = {}
-        for title, (members, network) in WORKLOADS.items():
-            forms = maps.contenders(members, network)
-            del forms["loop"]
-            compiling[title] = {
-                name: (pool.submit(jax.jit(fn).lower(*args).compile), args)
-                for name, (fn, *args) in forms.items()
-            }
-    for title, forms in compiling.items():
-        runs = {name: functools.partial(job.result(), *args) for name, (job, args) in forms.items()}
-        times = race(runs, rounds=6, patience=0.3)
-        show(title, times)
-        fastest = min(times["vmap"], times["lax.map"])
-        check("auto / the faster of vmap and lax.map", times["auto"] / fastest, at_most=1.1)
+    start, hardware, failed = time.perf_counter(), hardware_of(), []
+    parts = [(f"check of {name}", checked, name) for name in accelerator_checks.CHECKS]
+    with REPORT.open("w") as report, tuning_afresh():
+
+        def write(text):
+            for stream in (sys.stdout, report):
+                print(text, file=stream, flush=True)
+
+        versions = ab.__version__, jax.__version__, platform.python_version()
+        write("abreast {}, JAX {}, Python {}".format(*versions))
+        write(f"{jax.device_count()} x {hardware}\n{jax.devices()[0].client.platform_version}")
+        for title, *part in [*parts, *timed_parts(hardware.is_cpu)]:
+            elapsed = time.perf_counter() - start
+            text, is_whole = attempt(*part) if elapsed < LAST_START else ("no time was left", True)
+            write(f"\n== {title}, at {elapsed:.0f} s\n{text.rstrip()}")
+            failed += [] if is_whole else [title]
+        write(f"\nFAILED: {', '.join(failed)}" if failed else "\nNothing failed.")
+    print(f"Please send us {REPORT.resolve()}")
+    if failed:
+        sys.exit(1)

@@ -40,7 +40,7 @@ def by_hand(train, states, *shared, calls=1):
     return advance
 
 
-def epoch_race(count, network, batches):
+def epoch_race(count, network, batches, patience=8):
     shapes, (batch_size, *example), loss = network
     x = 10 * random_arrays((batches * batch_size, *example))
     weights = random_arrays(shapes, count)
@@ -64,7 +64,7 @@ def epoch_race(count, network, batches):
     run = ab.fit(members, loss, OPTIMIZER, x, epochs=1, batch_size=batch_size, progress=False)
     states = weights, jax.vmap(OPTIMIZER.init)(weights), jax.random.split(jax.random.key(0), count)
     contenders = {"fit": resuming(run, EPOCHS), "by hand": by_hand(epoch, states, x, calls=EPOCHS)}
-    return {name: time / EPOCHS for name, time in race(contenders, patience=8).items()}
+    return {name: time / EPOCHS for name, time in race(contenders, patience=patience).items()}
 
 
 def epochs():

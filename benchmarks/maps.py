@@ -9,7 +9,8 @@ import jax
 from jax import lax
 
 import abreast as ab
-from benchmarks import chart, networks
+from abreast import nn
+from benchmarks import networks
 from benchmarks.timing import check, compile_race, race, show
 
 WORKLOADS = {
@@ -23,12 +24,16 @@ WORKLOADS = {
 }
 
 
-def contenders(members, network, transform=jax.value_and_grad):
+def contenders(members, network, transform=jax.value_and_grad, strategies=("auto",)):
     """The loop gets a list of separate members, so that it pays for no slicing or stacking."""
     shapes, input_shape, loss = network
     stacked, x = networks.random_arrays(shapes, members), networks.random_arrays(input_shape)
+
+    def ours(strategy):
+        return lambda p, x: ab.vmap(loss, (0, None), strategy=strategy)(p, x).sum()
+
     forms = {
-        "auto": (lambda p, x: ab.vmap(loss, (0, None))(p, x).sum(), stacked),
+        **{strategy: (ours(strategy), stacked) for strategy in strategies},
         "vmap": (lambda p, x: jax.vmap(loss, (0, None))(p, x).sum(), stacked),
         "lax.map": (lambda p, x: lax.map(lambda q: loss(q, x), p).sum(), stacked),
         "loop": (lambda p, x: sum(loss(q, x) for q in p), ab.unstack(stacked)),
@@ -36,7 +41,19 @@ def contenders(members, network, transform=jax.value_and_grad):
     return {name: (transform(fn), weights, x) for name, (fn, weights) in forms.items()}
 
 
+def eager_call():
+    x, net = networks.random_arrays((4, 8)), nn.Serial(nn.Dense(16), nn.Relu(), nn.Dense(2))
+    members = ab.Members.create(
+        lambda key: net.init(x, key), jax.random.split(jax.random.key(0), 8)
+    )
+    jitted = jax.jit(lambda members, x: members(x))
+    times = race({"eager": lambda: members(x), "jitted": lambda: jitted(members, x)})
+    show("members(x) for 8 tiny models", times)
+    check("eager / jitted", times["eager"] / times["jitted"], at_most=10)
+
+
 def main():
+    eager_call()
     small = networks.mlp((64, 32, 32, 10), 32)
     _, times = compile_race({n: contenders(n, small)["auto"] for n in (16, 256)}, rounds=5)
     show("Trace and compile, by number of MLPs", times, "s")
@@ -62,4 +79,6 @@ def main():
                 "compile, auto / loop", compile_times["auto"] / compile_times["loop"], at_most=1 / 3
             )
     if path := os.environ.get("ABREAST_CHART"):
+        from benchmarks import chart  # it needs matplotlib
+
         chart.draw(panels, path)

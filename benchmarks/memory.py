@@ -1,12 +1,10 @@
-"""Attention under a budget, and routing: value and gradient."""
+"""Attention under a budget: value and gradient."""
 
-import functools
 import resource
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import abreast as ab
 from benchmarks.networks import random_arrays
@@ -92,33 +90,7 @@ def planning():
     check("planning / one compile", min(first) / min(again) - 1, at_most=2)
 
 
-def routing():
-    def expert(weights, x):
-        return jax.nn.relu(x @ weights[0] + weights[1]) @ weights[2] + weights[3]
-
-    stacked = random_arrays([(128, 512), (512,), (512, 128), (128,)], 32)
-    experts, x = ab.Members(ab.unstack(stacked)), random_arrays((4096, 128))
-    generator = np.random.default_rng(0)
-    even = generator.integers(0, 32, len(x))
-    skewed = np.where(generator.random(len(x)) < 0.9, 0, even)
-    one = jax.jit(jax.value_and_grad(lambda w, x: (expert(w, x) ** 2).sum()))
-    routed = jax.jit(jax.value_and_grad(lambda e, i, x: (ab.route(e, i, x, fn=expert) ** 2).sum()))
-    times = race(
-        {
-            "one expert": functools.partial(one, experts[0], x),
-            "even": functools.partial(routed, experts, jnp.asarray(even), x),
-            "90% skewed": functools.partial(routed, experts, jnp.asarray(skewed), x),
-        },
-        rounds=25,
-        patience=8,
-    )
-    show("Routing 4,096 examples to 32 experts 128-512-128", times)
-    for name in ("even", "90% skewed"):
-        check(f"{name} / one expert", times[name] / times["one expert"], at_most=2)
-
-
 def main():
     attention()
     resident_memory()
     planning()
-    routing()

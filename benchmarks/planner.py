@@ -1,4 +1,4 @@
-"""The planner on random workloads. Set ABREAST_SEED to draw another set."""
+"""The planner on random workloads. ABREAST_SEEDS, such as "1 2", draws other sets."""
 
 import collections
 import os
@@ -6,29 +6,47 @@ import statistics
 
 import jax
 
+import abreast as ab
 from benchmarks.maps import contenders
-from benchmarks.timing import check, compile_race, race, show
+from benchmarks.timing import check, compile_all, race, show, tuning_afresh
 from benchmarks.workloads import draw
 
-SEED, COUNT = 10, 32
+SEEDS, COUNT = "1 2 3", 32
 MOST_UNROLLED = 16  # more members than this take too long to compile as a loop
+TARGETS = {"auto": 1.25, "tune": 1.1}
+
+
+def timed(work):
+    transform = jax.grad if work.has_gradient else lambda f: f
+    forms = contenders(work.members, work.network, transform, strategies=TARGETS)
+    if work.members > MOST_UNROLLED:
+        del forms["loop"]
+    plans = {name: ab.explain(*forms[name])[0] for name in TARGETS}
+    return race(compile_all(forms), rounds=25, patience=0.5), plans
+
+
+def one_set(seed):
+    ratios, speedups = collections.defaultdict(list), collections.defaultdict(list)
+    for work in draw(seed, COUNT):
+        times, plans = timed(work)
+        best = min(time for name, time in times.items() if name not in TARGETS)
+        show(f"{work.family}: {work.title}", times)
+        for name, plan in plans.items():
+            ratios[name].append(times[name] / best)
+            print(f"  {name} {ratios[name][-1]:.2f}, {plan.reason}", flush=True)
+        speedups[work.family].append(times["vmap"] / times["auto"])
+    print(f"Seed {seed}, beside the best of vmap, lax.map and the loop")
+    for name, target in TARGETS.items():
+        above, mean = sum(r > target for r in ratios[name]), statistics.geometric_mean(ratios[name])
+        print(f"  {name}: geometric mean {mean:.2f}; {above} of {COUNT} are above {target}")
+        check(f"{name}, worst", max(ratios[name]), at_most=target)
+    for family, values in speedups.items():
+        print(f"  {family}, vmap / auto, geometric mean: {statistics.geometric_mean(values):.2f}")
+    overall = statistics.geometric_mean(x for values in speedups.values() for x in values)
+    check("vmap / auto, geometric mean", overall, at_least=1.5)
 
 
 def main():
-    speedups, worst = collections.defaultdict(list), 0
-    for work in draw(int(os.environ.get("ABREAST_SEED", SEED)), COUNT):
-        forms = contenders(
-            work.members, work.network, jax.grad if work.has_gradient else lambda f: f
-        )
-        if work.members > MOST_UNROLLED:
-            del forms["loop"]
-        times = race(compile_race(forms, rounds=1)[0], rounds=25, patience=0.7)
-        ratio = times["auto"] / min(times["vmap"], times["lax.map"])
-        show(f"{ratio:.2f} {work.family}: {work.title}", times)
-        speedups[work.family].append(times["vmap"] / times["auto"])
-        worst = max(worst, ratio)
-    for family, values in speedups.items():
-        print(f"  {family}, vmap / auto, geometric mean: {statistics.geometric_mean(values):.2f}")
-    check("worst, auto / the faster of vmap and lax.map", worst, at_most=1.25)
-    overall = statistics.geometric_mean(x for values in speedups.values() for x in values)
-    check("vmap / auto, geometric mean", overall, at_least=1.5)
+    with tuning_afresh():
+        for seed in os.environ.get("ABREAST_SEEDS", SEEDS).split():
+            one_set(int(seed))

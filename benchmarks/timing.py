@@ -1,5 +1,6 @@
 """Timing on a noisy machine: contenders take turns, and each keeps its best time."""
 
+import contextlib
 import functools
 import json
 import os
@@ -7,8 +8,11 @@ import random
 import re
 import subprocess
 import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import jax
 
@@ -69,6 +73,26 @@ def compile_race(contenders, rounds=3):
             runs[name], taken = compiled(fn, *args)
             best[name] = min(taken, best.get(name, taken))
     return runs, best
+
+
+def compile_all(contenders):
+    """As `compile_race`, side by side and with no times."""
+    with ThreadPoolExecutor() as pool:
+        started = {
+            name: (pool.submit(jax.jit(fn).lower(*args).compile), args)
+            for name, (fn, *args) in contenders.items()
+        }
+    return {name: functools.partial(job.result(), *args) for name, (job, args) in started.items()}
+
+
+@contextlib.contextmanager
+def tuning_afresh():
+    """Hides the times that earlier runs have left on disk."""
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        mock.patch.dict(os.environ, ABREAST_CACHE_DIR=empty),
+    ):
+        yield
 
 
 def scratch(fn, *args):

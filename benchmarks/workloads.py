@@ -99,6 +99,7 @@ def draw(seed, count):
         family, flops, has_gradient = families[number % 4], np.inf, bool(number // 4 % 2)
         while not 2e7 < flops < MOST_FLOPS:
             members, batch = 2 ** pick(range(1, 11)), 2 ** pick(range(10))
+            members += pick([0, 0, 0, 1, 2, members // 4])  # some counts have awkward divisors
             title, network, flops = family(pick, batch)
             flops *= members
             if family is convnet and has_gradient and flops * members > 8 * MOST_FLOPS:

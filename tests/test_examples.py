@@ -159,3 +159,17 @@ def test_optunas_later_rounds_compile_nothing_and_log_each_trial(tmp_path):
 def test_examples_learn(command, label, low, high):
     output = run(*f"examples/{command}".split())
     assert low <= float(re.search(label + r" ([\d.]+)", output)[1]) <= high
+
+
+@pytest.mark.extended
+def test_the_report_on_a_device_needs_no_extra(tmp_path):
+    extras = ["equinox", "flax", "haiku", "huggingface_hub", "matplotlib", "orbax"]
+    extras += ["pandas", "sklearn"]
+    code = (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({extras})); "
+        f"sys.path.insert(0, {str(ROOT)!r}); runpy.run_module('benchmarks', run_name='__main__')"
+    )
+    run("-c", code, "accelerator", cwd=tmp_path)
+    report = (tmp_path / "abreast-report.txt").read_text()
+    assert report.count("of the loop") == 12 and report.endswith("Nothing failed.\n")
+    assert all(part in report for part in ("lax.map", "by hand", "Zipf", "packed", "measured"))

@@ -1,6 +1,5 @@
 """One seed gives a program, a way to map it and a transform. The oracle is a Python loop."""
 
-import contextlib
 import dataclasses
 import functools
 from random import Random
@@ -11,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import abreast as ab
-from abreast.mapping.plan import _hazards, _planner
+from abreast.mapping.plan import _candidates, _hazards
 from abreast.mapping.run import _runner
 from abreast.programs._jax_versions import SCAN_DROPS_RULES
 from tests.fuzz import vocabulary
 from tests.fuzz.programs import as_function, write_member
+from tests.hardware import FOND_OF_STEPS, FOND_OF_UNROLLING, pretending
 
+MACHINES = {"real": {}, "steps": FOND_OF_STEPS, "side by side": FOND_OF_UNROLLING}
 TOLERANCE = 2e-4
 HAZARD_CHECKS = [check.__name__ for check in _hazards.CHECKS]
 HAZARD_CHECKS += ["_hazards_of_rules", "can_fuse_gradient", "copies_leave_a_trace"]
@@ -80,7 +81,7 @@ class Trial:
     out_axes: int | str
     options: dict
     devices: int
-    cache_bytes: int | None  # a small cache gives these programs the plans of large ones
+    machine: str  # the others give these programs the plans of large ones
 
     @classmethod
     def of(cls, seed):
@@ -107,7 +108,7 @@ class Trial:
             *(seed, source, [random.randrange(kinds) for _ in range(random.randint(1, 7))]),
             *(transform, random.random() < 0.6, vmap),
             random.choice([0, 0, -1, "sum", "mean"]),
-            *(options, devices, random.choice([None, 256, 256, 1024])),
+            *(options, devices, random.choice(["real", "steps", "steps", "side by side"])),
         )
 
     def __str__(self):
@@ -224,9 +225,8 @@ def check(trial):
     """Raises if ours differs. Returns "same", "unstable", or "over budget" if that was refused."""
     ab.clear_caches()
     ours, oracle = trial.runners()
-    sizes = dict.fromkeys(["_CACHE_BYTES", "_ONE_STEP_BYTES"], trial.cache_bytes)
     outcome = "same"
-    with mock.patch.multiple(_planner, **sizes) if trial.cache_bytes else contextlib.nullcontext():
+    with pretending(**MACHINES[trial.machine]):
         for special in ([], [0.0], [np.inf, -np.inf]):
             floats, others = trial.inputs(special)
             expected, expected_effects = oracle(floats, others)
@@ -247,7 +247,7 @@ def check(trial):
 def without(name):
     """A context in which one of `HAZARD_CHECKS` finds nothing."""
     if name == "can_fuse_gradient":
-        return mock.patch.object(_planner, name, lambda program: True)
+        return mock.patch.object(_candidates, name, lambda program: True)
     if name == "copies_leave_a_trace":
         return mock.patch.object(_runner, name, lambda program: False)
     if name == "_hazards_of_rules":

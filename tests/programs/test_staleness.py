@@ -6,6 +6,7 @@ import gc
 import threading
 import types
 import weakref
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,8 @@ import numpy as np
 import pytest
 
 import abreast as ab
-from tests.helpers import compilations
+from abreast import nn
+from tests.helpers import assert_close, compilations, loop, normal
 
 XS = jnp.ones(3)
 
@@ -173,3 +175,26 @@ def test_the_cache_lets_go_of_large_arrays(holder):
     gc.collect()
     gc.collect()  # the first frees the function, whose finalizer empties our entry
     assert alive() is None
+
+
+def test_our_own_models_are_traced_once_when_called_outside_jit():
+    x, net = normal(0, 2, 3), nn.Serial(nn.Dense(4), nn.Gelu(), nn.Fn("Abs", jax.lax.abs))
+    members = ab.Members([net.init(x, seed) for seed in range(3)])
+    assert_close(members(x), loop(lambda model: model(x), members))
+    doubled = jax.tree.map(lambda w: 2 * w, members)
+    with mock.patch.object(nn.Dense, "forward", side_effect=AssertionError("traced again")):
+        actual = doubled(-x)
+    assert_close(actual, loop(lambda model: model(-x), doubled))
+
+
+def test_but_one_with_any_code_of_the_users_sees_its_globals():
+    class Scaled(nn.Layer):
+        def forward(self, scope, x):
+            return x * scales[-1]
+
+    x, scales = jnp.ones(1), [1]
+    for layer in (Scaled(), nn.Serial(nn.Fn("Scaled", lambda x: x * scales[-1]))):
+        members = ab.Members([nn.Serial(layer).init(x)] * 2)
+        for scale in (2, 3):
+            scales.append(scale)
+            assert members(x).tolist() == [[scale]] * 2

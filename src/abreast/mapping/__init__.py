@@ -14,7 +14,6 @@ from abreast.mapping.plan import (
     OverBudget,
     Plan,
     Plans,
-    current_backend,
     plan_blocks,
     scratch_budget,
     summarize,

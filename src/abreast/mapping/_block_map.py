@@ -9,11 +9,11 @@ from typing import cast
 import jax
 from jax.core import ShapedArray
 
-from abreast.mapping._engine import Compilation, prepare
 from abreast.mapping._options import Options
+from abreast.mapping._prepared import Compilation, prepare
 from abreast.mapping.describe import Input, Work, build_job
 from abreast.mapping.plan import BlockLayout, scratch_budget
-from abreast.programs import HAS_PRODUCT_LIBRARY, Staged, type_of
+from abreast.programs import HAS_PRODUCT_LIBRARY, Hardware, Staged, type_of
 from abreast.trees import PyTree, member_sharding
 
 
@@ -26,7 +26,7 @@ class BlockMap:
         blocks: how its members are cut.
         own: how many of the first arrays have a row for each member.
         donated: how many of the first arrays a call uses up.
-        backend: where the arrays are.
+        hardware: where the arrays are, less the memory that they take.
         shares_cores: whether other blocks keep the other cores busy meanwhile.
     """
 
@@ -38,7 +38,7 @@ class BlockMap:
         blocks: BlockLayout,
         own: int,
         donated: int,
-        backend: str,
+        hardware: Hardware,
         shares_cores: bool,
     ) -> None:
         program, size = staged.program, blocks.size
@@ -52,12 +52,13 @@ class BlockMap:
         # To find the source of a NaN, JAX runs a call again on the same arrays.
         is_debugged = jax.debug_nans.value or jax.debug_infs.value
         sharding = None if options.mesh is None else member_sharding(options.mesh, size)
-        flags = _cpu_options(blocks, shares_cores) if backend == "cpu" else ()
-        compilation = Compilation(backend, 0 if is_debugged else donated, sharding, flags)
+        flags = _cpu_options(blocks, shares_cores) if hardware.is_cpu else ()
+        compilation = Compilation(0 if is_debugged else donated, sharding, flags)
         chunked = dataclasses.replace(options, chunk=blocks.chunk or options.chunk)
-        self.plan, self._run = prepare(job, chunked, compilation)
-        if self.plan.bytes > scratch_budget(options, backend):  # the planner takes smaller steps
-            self.plan, self._run = prepare(job, options, compilation)
+        hardware = hardware.for_one_lane() if blocks.is_parallel else hardware
+        self.plan, self._run = prepare(job, chunked, hardware, compilation).planned()
+        if self.plan.bytes > scratch_budget(options, hardware):  # the planner takes smaller steps
+            self.plan, self._run = prepare(job, options, hardware, compilation).planned()
         self.has_effects = bool(program.effects)
         self.compile_seconds: float | None = None
         self._compiling = threading.Lock()

@@ -1,49 +1,20 @@
 """The mapping engine: every map describes itself as a `Job`, and is planned and run here."""
 
-import contextlib
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
 
 import jax
 
-from abreast.mapping._explain import is_explaining, record
+from abreast.mapping._explain import is_explaining, new_record
 from abreast.mapping._job import Job
 from abreast.mapping._options import Options
-from abreast.mapping.describe import Call, RefColumn, describe_map, pack_job
-from abreast.mapping.plan import (
-    OverBudget,
-    Plan,
-    Schedule,
-    current_backend,
-    hold_to_budget,
-    plan_job,
-    summarize,
-)
-from abreast.mapping.run import run_job, tracing_for
-from abreast.programs import Fingerprint, cached_for
-from abreast.programs.packs import can_pack_now
+from abreast.mapping._prepared import prepare
+from abreast.mapping.describe import Call, RefColumn, describe_map
+from abreast.mapping.plan import Plan
+from abreast.mapping.run import tracing_for
+from abreast.programs import Fingerprint, hardware_of
 from abreast.support import is_symbolic
-from abreast.trees import NAMES_LAYERS_IN_TURN, BaseMembers, PyTree, load_adapters, member_devices
-
-# A plan, and the jitted function from a job's sources to its results.
-Prepared = tuple[Plan, jax.stages.Wrapped]
-
-
-class Compilation(NamedTuple):
-    """What only a map that runs outside every `jit` can ask of the compiler.
-
-    Attributes:
-        backend: where its arrays are, if not on the default backend.
-        donated: how many of the first sources give their memory to the results.
-        sharding: of all results.
-        options: the compiler's own, as pairs of name and value.
-    """
-
-    backend: str | None = None
-    donated: int = 0
-    sharding: jax.sharding.Sharding | None = None
-    options: tuple[tuple[str, str | int], ...] = ()
+from abreast.trees import NAMES_LAYERS_IN_TURN, BaseMembers, PyTree, load_adapters
 
 
 def run_map(
@@ -113,10 +84,11 @@ def _check_unshared(refs: Sequence[RefColumn], sources: Sequence[object]) -> Non
 
 
 def execute(job: Job, sources: Sequence[jax.Array], options: Options) -> list[jax.Array]:
-    plan, run = prepare(job, options)
-    if is_explaining():
-        record(_with_doubt(plan, job))
-    return list(run(*sources))
+    prepared = prepare(job, options, hardware_of(sources, options.mesh))
+    if not is_explaining():
+        return list(prepared(*sources))
+    record = new_record()
+    return list(prepared.explained(lambda plan: record(_with_doubt(plan, job)))(*sources))
 
 
 def _with_doubt(plan: Plan, job: Job) -> Plan:
@@ -124,46 +96,3 @@ def _with_doubt(plan: Plan, job: Job) -> Plan:
     if doubt is None:
         return plan
     return dataclasses.replace(plan, reason=f"{plan.reason}; not merged or cached, since {doubt}")
-
-
-def prepare(job: Job, options: Options, compilation: Compilation = Compilation()) -> Prepared:
-    if options.pack and not can_pack_now():
-        options = dataclasses.replace(options, pack=False)
-    settings = options, compilation.backend or current_backend(), compilation
-    key = job.outline, *settings
-    return cached_for(job.programs, key, lambda same: _prepare(job.with_programs(same), *settings))
-
-
-def _prepare(job: Job, options: Options, backend: str, compilation: Compilation) -> Prepared:
-    is_spread = member_devices(options.mesh) > 1 and all(task.members != 0 for task in job.tasks)
-    kinds, job = len(job.tasks), job._replace(mesh=options.mesh if is_spread else None)
-    job, schedules, apart = _planned(job, options, backend)
-
-    def abreast_map(*sources: jax.Array) -> list[jax.Array]:
-        return run_job(job, schedules, backend, *sources)
-
-    members = sum(task.members for task in job.tasks)
-    plan = dataclasses.replace(summarize(schedules), members=members, kinds=kinds, apart=apart)
-    settings: dict[str, Any] = {"compiler_options": dict(compilation.options) or None}
-    if compilation.sharding is not None:
-        settings["out_shardings"] = compilation.sharding
-    return plan, jax.jit(abreast_map, donate_argnums=tuple(range(compilation.donated)), **settings)
-
-
-def _planned(job: Job, options: Options, backend: str) -> tuple[Job, tuple[Schedule, ...], str]:
-    """The job as it will run, its schedules, and what keeps its tasks apart."""
-
-    def schedules(job: Job) -> tuple[Schedule, ...]:
-        return hold_to_budget(job, plan_job(job, options, backend), options, backend, run_job)
-
-    if len(job.tasks) == 1 or job.axis_name is not None:
-        return job, schedules(job), ""
-    if not options.pack:
-        return job, schedules(job), "packing is off"
-    with tracing_for(job.mesh):
-        packed, apart = pack_job(job, options.differentiable, backend)
-    if len(packed.tasks) == len(job.tasks):
-        return job, schedules(job), apart
-    with contextlib.suppress(OverBudget):
-        return packed, schedules(packed), apart
-    return job, schedules(job), "padded copies would not fit `memory`"

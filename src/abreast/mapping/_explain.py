@@ -18,6 +18,9 @@ _explanations = itertools.count(1)
 def explain(fn: Callable[..., object], *args: PyTree, **kwargs: PyTree) -> Plans:
     """Traces `fn(*args, **kwargs)` without running it, and returns the `Plan` of each map in it.
 
+    To see the plan for a gradient, explain the function that takes it. A map with
+    `strategy="tune"` is timed, unless its times are on disk already.
+
     Args:
         fn: any function that JAX can trace.
         *args: its arguments. Arrays may be given as `jax.ShapeDtypeStruct`; all that is not an
@@ -52,6 +55,13 @@ def is_explaining() -> bool:
     return _recording.get() is not None
 
 
-def record(plan: Plan) -> None:
-    if (plans := _recording.get()) is not None:
-        plans.append(plan)
+def new_record() -> Callable[[Plan], None]:
+    """A function that adds one map's plan to the explanation, or at a later call replaces it."""
+    plans = _recording.get()
+    assert plans is not None
+    position = len(plans)
+
+    def record(plan: Plan) -> None:
+        plans[position : position + 1] = [plan]
+
+    return record

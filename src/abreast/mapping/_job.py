@@ -29,6 +29,10 @@ class Feed(NamedTuple):
     axes: tuple[int | None, ...]
     rows: tuple[int, ...] | None = None
 
+    @property
+    def sources(self) -> tuple[int, ...]:
+        return (self.source,)
+
 
 class Joined(NamedTuple):
     """An input of a pack: for each kind a feed with that many rows, all padded to `shape`."""
@@ -38,12 +42,17 @@ class Joined(NamedTuple):
     shape: tuple[int, ...]
     axes: tuple[int] = (0,)
 
+    @property
+    def sources(self) -> tuple[int, ...]:
+        return tuple(part.source for part in self.parts)
+
 
 class Table(NamedTuple):
     """An input of a pack that tells its kinds apart."""
 
     values: np.ndarray
     axes: tuple[int | None]
+    sources: tuple[int, ...] = ()
 
 
 AnyFeed = Feed | Joined | Table

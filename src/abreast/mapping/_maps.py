@@ -40,7 +40,8 @@ def map(
         chunk: the most members that run at once, in the backward pass too.
         memory: a budget for the scratch of this call and of its first reverse derivative: bytes,
             or text such as `"512MiB"`.
-        strategy: `"vmap"`, `"scan"`, `"loop"`, or `"auto"` to let the planner choose.
+        strategy: `"auto"` lets the planner predict the fastest way, and `"tune"` has it time the
+            few best. `"vmap"`, `"scan"` and `"loop"` choose one.
         mesh: its first axis spreads the members over devices; `chunk` and `memory` hold on each.
         pack: whether members that differ in sizes, numbers or activations may share one program.
 

@@ -1,13 +1,14 @@
 """`Members`: many pytrees or modules as one pytree, which can be called."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import jax
 
 from abreast.mapping._engine import run_map
 from abreast.mapping._options import Options
 from abreast.mapping.describe import Call, sequence_argument, unmapped_argument
-from abreast.trees import BaseMembers, PyTree, _Layout
+from abreast.programs import cached, hardware_of
+from abreast.trees import BaseMembers, PyTree, _Layout, is_array, package_of, rules_for
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -47,9 +48,36 @@ class Members(BaseMembers):
         >>> Members([jax.nn.relu, abs])(jax.numpy.array([-1, 2])).tolist()
         [[0, 2], [1, 2]]
         """
-        shared = unmapped_argument("args", args), unmapped_argument("kwargs", kwargs)
-        arguments = [sequence_argument("members", self), *shared]
-        return run_map(Call(_call_member, arguments, 0), len(self), Options(), Members)
+        arrays = jax.tree.leaves((args, kwargs))
+        if type(self) is Members and all(map(_is_concrete, [*self._leaves, *arrays])):
+            device = hardware_of([*self._leaves, *arrays]).device
+            if jitted := cached(_jitted_if_closed, self._layout, device):
+                return jitted(self, args, kwargs)
+        return _call_all(self, args, kwargs)
+
+
+def _is_concrete(value: object) -> bool:
+    return is_array(value) and not isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct)
+
+
+def _jitted_if_closed(layout: _Layout, device: jax.Device | None) -> Callable[..., PyTree] | None:
+    """Members that can read no global of the user's need not be traced at every call."""
+    for kind in layout.kinds:
+        cls, static = kind.structure.treedef.node_data() or (object, None)
+        if package_of(cls) != "abreast" or not rules_for(cls).is_closed(static):
+            return None
+
+    def abreast_members(members: Members, args: PyTree, kwargs: PyTree) -> PyTree:
+        with jax.default_device(device):  # traced arrays do not say where they are
+            return _call_all(members, args, kwargs)
+
+    return jax.jit(abreast_members)
+
+
+def _call_all(members: Members, args: PyTree, kwargs: PyTree) -> PyTree:
+    shared = unmapped_argument("args", args), unmapped_argument("kwargs", kwargs)
+    arguments = [sequence_argument("members", members), *shared]
+    return run_map(Call(_call_member, arguments, 0), len(members), Options(), Members)
 
 
 def _call_member(values: list[PyTree]) -> PyTree:

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from abreast.support import checked_count, parse_bytes
 from abreast.trees import checked_mesh
 
-Strategy = Literal["auto", "vmap", "scan", "loop"]
+Strategy = Literal["auto", "tune", "vmap", "scan", "loop"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,11 @@ class Options:
     mesh: Mesh | None = None
     differentiable: bool = True
     pack: bool = True
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the strategy is left to the planner."""
+        return self.strategy in ("auto", "tune")
 
 
 def checked_options(

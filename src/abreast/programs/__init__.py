@@ -1,10 +1,11 @@
 """Traced programs: tracing, editing, comparing and caching them."""
 
 from abreast.programs._cache import cached, cached_for, call_compiled, clear_caches
-from abreast.programs._costs import BYTES_A_SECOND, FLOPS_A_SECOND, Profile, profile, size_in_bytes
+from abreast.programs._costs import Product, Profile, Window, profile, size_in_bytes
 from abreast.programs._dependence import members_part_ways, only_calls, own_outputs, own_results
 from abreast.programs._fingerprint import Fingerprint
 from abreast.programs._gradients import FlatFunction, of_some, pull_back
+from abreast.programs._hardware import Hardware, count_cores, hardware_of
 from abreast.programs._jax_versions import (
     HAS_PRODUCT_LIBRARY,
     THREAD_SETTINGS,
@@ -13,6 +14,7 @@ from abreast.programs._jax_versions import (
     types_with_vmap_rule,
 )
 from abreast.programs._jaxprs import (
+    LOWERED_AS,
     contains,
     equations_under,
     inline_jits,
@@ -30,4 +32,4 @@ from abreast.programs._primitives import (
     needs_member_order,
 )
 from abreast.programs._tracing import Staged, evaluate, stage, trace
-from abreast.programs._users_rules import derivative_by_users_rule, has_users_rule
+from abreast.programs._users_rules import derivative_by_users_rule, has_users_rule, is_library_code

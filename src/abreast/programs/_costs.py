@@ -1,21 +1,57 @@
-"""What one member's program costs."""
+"""The work in one member's program: its products, and the bytes of its other values."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from jax.extend.core import Jaxpr, JaxprEqn, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
 
 from abreast.programs._dependence import only_calls, own_outputs
-from abreast.programs._jaxprs import Atom, shape_of, type_of
+from abreast.programs._jaxprs import Atom, inner_jaxprs, shape_of, type_of, variables
 from abreast.support import guessed
 
-FLOPS_A_SECOND, BYTES_A_SECOND = 6e10, 4e10  # on one core of a CPU
 # Operations whose results XLA folds into their consumers instead of storing them.
 VIEWS = frozenset(
     {"broadcast_in_dim", "reshape", "squeeze", "iota", "stop_gradient", "copy", "transpose"}
 )
+
+
+class Window(NamedTuple):
+    """What a convolution has beside the sizes of a product.
+
+    Attributes:
+        features: those of its input, in one group.
+        groups: how many it has.
+        patch_bytes: of its input, with every tap's view stored.
+    """
+
+    features: int
+    groups: int
+    patch_bytes: int
+
+
+class Product(NamedTuple):
+    """A matrix product or a convolution that has an own operand.
+
+    Attributes:
+        flops: of one run, as are the bytes.
+        repeats: how often the loops around it run it.
+        own_bytes: of its own operands.
+        shared_bytes: of its shared operand, if it has one. Batching then makes one wide product.
+        result_bytes: of its result.
+        is_transposed: whether the shared operand is the first, so that the members' axis comes to
+            stand inside the other and the result.
+    """
+
+    flops: int
+    repeats: int
+    own_bytes: int
+    shared_bytes: int
+    result_bytes: int
+    is_transposed: bool
+    window: Window | None
 
 
 @dataclasses.dataclass
@@ -23,32 +59,30 @@ class Profile:
     """The work of one member. "Own" values differ between members; "shared" ones do not.
 
     Attributes:
-        flops: in products and convolutions that have an own operand.
-        mergeable_flops: the part of those with a shared operand too, which batching makes one.
+        products: those that have an own operand.
         shared_flops: in products that are the same for every member.
-        convolution_flops: the part of `flops` that is in convolutions.
         value_bytes: all own intermediate values, counting loop iterations.
         step_bytes: the same, counting each loop body once.
-        product_bytes: the part of `value_bytes` that products and convolutions give.
-        merged_bytes: the own operands of mergeable products, which batching copies.
-        widest_merged: the bytes of their largest result, which batching transposes.
-        step_flops: `flops`, counting each loop body once.
+        live_bytes: the most of them that are needed at one time, if no gradient is taken.
         operations: how many own operations give those values, counting loop iterations.
-        loops: how many loops it has.
+        input_bytes: of its own inputs.
     """
 
-    flops: int = 0
-    mergeable_flops: int = 0
+    products: list[Product] = dataclasses.field(default_factory=list)
     shared_flops: int = 0
-    convolution_flops: int = 0
     value_bytes: int = 0
     step_bytes: int = 0
-    product_bytes: int = 0
-    merged_bytes: int = 0
-    widest_merged: int = 0
-    step_flops: int = 0
+    live_bytes: int = 0
     operations: int = 0
-    loops: int = 0
+    input_bytes: int = 0
+
+    @property
+    def flops(self) -> int:
+        return sum(product.flops * product.repeats for product in self.products)
+
+    @property
+    def convolution_flops(self) -> int:
+        return sum(product.flops * product.repeats for product in self.products if product.window)
 
 
 def size_in_bytes(atom: Atom) -> int:
@@ -59,35 +93,61 @@ def size_in_bytes(atom: Atom) -> int:
 
 
 def profile(jaxpr: Jaxpr, own_inputs: Sequence[bool]) -> Profile:
-    found = Profile()
-    own_outputs(jaxpr, own_inputs, functools.partial(_count, found))
+    pairs = zip(jaxpr.invars, own_inputs, strict=True)
+    found = Profile(input_bytes=sum(size_in_bytes(var) for var, own in pairs if own))
+    own_values: set[Var] = set()
+    own_outputs(jaxpr, own_inputs, functools.partial(_count, found, own_values))
+    found.live_bytes = _live_bytes(jaxpr, own_values)
     return found
 
 
-def _count(found: Profile, eqn: JaxprEqn, own: list[bool], repeats: int) -> None:
-    found.loops += eqn.primitive in (primitives.scan_p, primitives.while_p)
+def _live_bytes(jaxpr: Jaxpr, own_values: set[Var]) -> int:
+    """A value lives from its equation to the last that reads it."""
+    last_reader = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in variables(eqn.invars)}
+    last_reader |= dict.fromkeys(variables(jaxpr.outvars), len(jaxpr.eqns))
+    freed, live, most = [0] * (len(jaxpr.eqns) + 1), 0, 0
+    for i, eqn in enumerate(jaxpr.eqns):
+        inside = max((_live_bytes(body, own_values) for body in inner_jaxprs(eqn)), default=0)
+        for var in own_values.intersection(eqn.outvars):
+            live += size_in_bytes(var)
+            freed[last_reader.get(var, i)] += size_in_bytes(var)
+        most = max(most, live + inside)
+        live -= freed[i]
+    return most
+
+
+def _count(
+    found: Profile, own_values: set[Var], eqn: JaxprEqn, own: list[bool], repeats: int
+) -> None:
+    own_values.update(eqn.outvars if any(own) else ())
     if only_calls(eqn):
         return
     terms = product_shape(eqn)
-    flops = 0 if terms is None else repeats * 2 * math.prod(terms)
+    flops = 0 if terms is None else 2 * math.prod(terms)
     if not any(own):
-        found.shared_flops += flops
+        found.shared_flops += repeats * flops
         return
     if flops:
-        found.step_flops += flops // repeats
-        found.flops += flops
-        if not all(own):
-            found.mergeable_flops += flops
-            found.merged_bytes += size_in_bytes(eqn.invars[own.index(True)])
-            found.widest_merged = max(found.widest_merged, size_in_bytes(eqn.outvars[0]))
-        if eqn.primitive is not primitives.dot_general_p:
-            found.convolution_flops += flops
+        found.products.append(_product(eqn, own, flops, repeats))
     if eqn.primitive.name not in VIEWS:
         size = sum(map(size_in_bytes, eqn.outvars))
         found.value_bytes += repeats * size
         found.step_bytes += size
         found.operations += repeats
-        found.product_bytes += repeats * size if flops else 0
+
+
+def _product(eqn: JaxprEqn, own: list[bool], flops: int, repeats: int) -> Product:
+    window = None
+    if eqn.primitive is not primitives.dot_general_p:
+        kernel = guessed(shape_of(eqn.invars[1]))
+        outputs, features = (kernel[i] for i in eqn.params["dimension_numbers"].rhs_spec[:2])
+        groups = eqn.params["feature_group_count"] * eqn.params["batch_group_count"]
+        patch_bytes = flops * groups // (2 * outputs) * type_of(eqn.invars[0]).dtype.itemsize
+        window = Window(features, groups, patch_bytes)
+    sizes = list(map(size_in_bytes, eqn.invars))
+    shared = 0 if all(own) else sizes[own.index(False)]
+    result = size_in_bytes(eqn.outvars[0])
+    return Product(flops, repeats, sum(sizes) - shared, shared, result, not own[0], window)
 
 
 def product_shape(eqn: JaxprEqn) -> tuple[int, ...] | None:

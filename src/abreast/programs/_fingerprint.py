@@ -7,12 +7,13 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from abreast.programs import _jax_versions
-from abreast.programs._jaxprs import Atom, holds_large_arrays
+from abreast.programs._jaxprs import LOWERED_AS, Atom, holds_large_arrays
 from abreast.programs._primitives import is_callback, is_code
 from abreast.programs._rule_state import RuleState
 from abreast.trees import ArrayValue, Identity, is_array, is_key, is_number, package_of, static_key
 
 _PLAIN_PACKAGES = frozenset({"builtins", "jax", "jaxlib", "numpy"})
+_DERIVED = _jax_versions.DERIVED_PARAMS | {LOWERED_AS}
 
 
 class Fingerprint:
@@ -37,7 +38,7 @@ class Fingerprint:
 
         parts: list[Hashable] = [tuple(var.aval for var in names)]
         for eqn in jaxpr.eqns:
-            given = (name for name in eqn.params if name not in _jax_versions.DERIVED_PARAMS)
+            given = (name for name in eqn.params if name not in _DERIVED)
             params = tuple((name, self._param_key(eqn.params[name], eqn)) for name in given)
             parts.append((eqn.primitive, tuple(map(read, eqn.invars)), params, eqn.ctx))
             for var in eqn.outvars:

@@ -14,6 +14,8 @@ from abreast.trees import is_key
 
 Atom = Var | Literal
 MOST_BYTES_HELD = 256 << 10  # by one part of a cached program, which keeps its arrays alive
+# A parameter of this name only says how an equation is lowered. No transform ever sees it.
+LOWERED_AS = "abreast_lowered_as"
 
 
 def type_of(atom: Atom) -> ShapedArray:
@@ -37,7 +39,7 @@ def contains(eqn: JaxprEqn, primitive: Primitive) -> bool:
 
 
 def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
-    for param in eqn.params.values():
+    for param in (value for name, value in eqn.params.items() if name != LOWERED_AS):
         for value in param if isinstance(param, tuple) else (param,):
             if is_jaxpr(value):
                 yield opened(value)

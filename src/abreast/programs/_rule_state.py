@@ -9,7 +9,7 @@ import logging
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -21,6 +21,19 @@ from abreast.programs._jaxprs import MOST_BYTES_HELD
 from abreast.support import format_bytes
 from abreast.trees import ArrayValue, Identity, package_of, static_key, whole_state
 
+T = TypeVar("T")
+
+
+class Sealed(Generic[T]):
+    """A part of a rule of ours that is not read, and equals only itself.
+
+    It may depend on nothing but the program that the rule belongs to.
+    """
+
+    def __init__(self, content: T) -> None:
+        self.content = content
+
+
 _MOST_PARTS = 10_000
 _NUMERICAL = frozenset({"jax", "jaxlib", "numpy", "ml_dtypes", "scipy"})
 _FRAMEWORKS = frozenset({"abreast", "equinox", "flax", "haiku", "optax"})
@@ -31,6 +44,7 @@ _CONSTANTS = (
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType),
     *(Primitive, jax.Ref, jax.core.AbstractValue, jax.numpy.ufunc, jax.P, jax.Device),
     *(jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh, logging.Logger),
+    Sealed,
     type(jax.enable_x64),  # a setting, which some of JAX's rules change while they run
 )
 _READ_BY_STATIC_KEY = tuple, list, dict, set, frozenset, types.MethodType

@@ -19,6 +19,12 @@ def has_users_rule(eqn: JaxprEqn) -> bool:
     return any(read_rule(rule).may_be_users for rule in filter(is_code, eqn.params.values()))
 
 
+def is_library_code(value: object) -> bool:
+    """Whether all that it can reach is of JAX or a framework, and cannot change."""
+    state = read_rule(value)
+    return not (state.may_be_users or state.can_change)
+
+
 def library_rule(eqn: JaxprEqn) -> Hashable:
     """Equal for one forward rule of JAX or a framework, at any shapes. None for a user's."""
     states = [read_rule(rule, any_shape=True) for rule in filter(is_code, eqn.params.values())]

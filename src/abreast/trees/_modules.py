@@ -52,6 +52,8 @@ class NodeRules:
         counts_draws: whether it only counts random draws, so that its change may be dropped if
             no result depends on a key.
         refusal: what it is and what to use instead, if it cannot be one of a `Members`.
+        is_closed: given its static data, whether a call reads only that and its leaves, and so no
+            global. Then an equal one need not be traced again.
         notes: facts about the node, fit for JSON, that a saved file keeps beside its arrays.
     """
 
@@ -60,6 +62,7 @@ class NodeRules:
     open: Callable[[PyTree], Opened] | None = None
     counts_draws: bool = False
     refusal: Callable[[], str | None] = lambda: None
+    is_closed: Callable[[PyTree], bool] = lambda static: False
     notes: Callable[[PyTree], object] = lambda node: None
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import abreast as ab
 from abreast.support import parse_bytes
+from tests.hardware import GPU, pretending
 from tests.helpers import assert_close, compilations, equations, keys, loop, normal, scratch
 
 
@@ -117,7 +118,7 @@ def test_the_decision_is_cached():
 
     jax.make_jaxpr(jax.grad(total))(shapes(12, 128))
     with compilations() as seen:
-        jax.make_jaxpr(lambda xs: total(xs) + 1)(shapes(12, 128))
+        jax.make_jaxpr(jax.grad(lambda xs: total(xs) + 1))(shapes(12, 128))
     assert not seen
 
 
@@ -143,9 +144,75 @@ def test_a_budget_works_without_a_reverse_derivative_and_under_a_named_axis():
 
 
 def test_auto_does_not_ask_for_more_than_the_device_has():
-    mapped = ab.vmap(lambda x: jnp.sin(jnp.outer(x, x)) @ x)
-    (plan,) = ab.explain(mapped, shapes(100_000, 4096))
-    assert plan.strategy == "scan" and "device" in plan.reason
+    def plan(size):
+        mapped = ab.vmap(lambda x, table: jnp.sin(jnp.outer(x, x)) @ x * table[0], (0, None))
+        with pretending(**GPU, memory=2**30):
+            return ab.explain(mapped, shapes(1024, 1024), shapes(size))[0]
+
+    empty, crowded = plan(1), plan(7 * 2**25)
+    assert empty.strategy == "scan" and "half of the device" in empty.reason
+    assert 2**27 < empty.bytes <= 2**29
+    assert crowded.bytes <= 2**26  # the arguments take seven eighths of it
+
+
+def long_training(w):
+    def step(w, _):
+        return w - 1e-3 * jax.grad(lambda w: jnp.tanh(jnp.ones((128, 64)) @ w).sum())(w), None
+
+    return jax.lax.scan(step, w, None, 100_000)[0]
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_a_map_is_sized_for_a_gradient_only_if_one_is_taken(transform):
+    weights = shapes(16, 64, 64)
+    assert ab.explain(transform(ab.vmap(long_training)), weights)[0].bytes < 4 * 2**20
+    budgeted = transform(ab.vmap(long_training, memory="8MiB"))
+    assert scratch(budgeted, weights) <= 8 * 2**20
+    with pytest.raises(ValueError, match="`memory` allows 8 MiB, but one member needs"):
+        jax.eval_shape(jax.grad(lambda w: budgeted(w).sum()), weights)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "around",
+    [
+        jax.jit,
+        jax.checkpoint,
+        lambda f: lambda *args: jax.lax.cond(args[1][0, 0] > 0, f, lambda x, w: x, *args),
+        lambda f: lambda xs, w: jax.lax.scan(lambda x, _: (f(x, w), None), xs, length=2)[0],
+        lambda f: lambda xs, w: ab.map(lambda x: f(x, w), xs[None])[0],
+    ],
+)
+def test_a_budget_holds_for_a_gradient_of_a_map_that_was_traced_without_one(around):
+    run = with_gradient(around(ab.vmap(wide, (0, None), memory="2MiB")))
+    copies_of_arguments = 4 * 64 * 128 * 4
+    args = shapes(64, 128), shapes(128, 128), shapes(64, 128)
+    assert scratch(run, *args) <= 2 * 2**20 + copies_of_arguments
+
+
+def test_a_budget_leaves_out_the_gradient_of_what_is_frozen():
+    mapped = ab.vmap(lambda x, w: jnp.tanh(x @ w) @ w, (0, None), memory="256KiB")
+    xs, w = normal(0, 4, 512), normal(1, 512, 512) / 32
+    ours, theirs = (
+        jax.grad(lambda xs, f=f: f(xs, w).sum())(xs) for f in (mapped, mapped.__wrapped__)
+    )
+    assert_close(ours, theirs, 1e-4)
+
+
+def test_a_result_that_does_not_move_gets_no_tangent():
+    def total(xs):
+        sines, zeros = ab.map(lambda x, y: (jnp.sin(x), y), xs, jnp.zeros(3), memory="1MB")
+        return sines + jnp.sqrt(zeros)
+
+    assert jax.jvp(total, (jnp.zeros(3),), (jnp.ones(3),))[1].tolist() == [1, 1, 1]
+
+
+def test_a_fit_whose_state_exceeds_the_card_says_so():
+    members = ab.Members([{"w": jnp.ones((64, 64))}] * 8)
+    with pretending(**GPU, memory=300_000), pytest.raises(ValueError, match=r"need 384.* KiB, but"):
+        ab.fit(
+            members, lambda m, x, key: (x @ m["w"]).sum(), optax.adam(1), normal(0, 2, 64), epochs=1
+        )
 
 
 @pytest.mark.slow
@@ -157,9 +224,9 @@ def test_fit_under_a_budget_ends_where_it_would_without():
 
     free, held = (
         ab.fit(members, loss, optax.sgd(0.1), data, epochs=2, progress=False, memory=memory)
-        for memory in (None, "1MiB")
+        for memory in (None, "512KiB")
     )
-    assert held.plan.chunk < free.plan.chunk and held.plan.bytes <= 2**20
+    assert held.plan.chunk < free.plan.chunk and held.plan.bytes <= 2**19
     assert_close(held.members, free.members, 1e-4)
 
 

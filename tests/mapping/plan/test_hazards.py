@@ -14,8 +14,8 @@ from jax.experimental import io_callback
 
 import abreast as ab
 from abreast import nn
-from abreast.mapping.plan import _planner
 from tests.fuzz.vocabulary import clipped_backward, steered_backward, straight_through, unbatchable
+from tests.hardware import FOND_OF_STEPS, pretending
 from tests.helpers import assert_close, compilations, devices, keys, loop, normal, scratch
 
 XS = normal(0, 5, 3)
@@ -25,14 +25,15 @@ def plan_of(fn, *args, **options):
     return ab.explain(ab.vmap(fn, **options), *args)[-1]
 
 
+def is_fused(fn, xs):
+    (plan,) = ab.explain(jax.grad(lambda xs: ab.map(fn, xs).sum()), xs)
+    return "fused gradients" in plan.reason
+
+
 @pytest.fixture
-def small_cache(monkeypatch):
-    """Tiny members get the plans of large ones."""
-    monkeypatch.setattr(_planner, "_CACHE_BYTES", 256)
-    monkeypatch.setattr(_planner, "_ONE_STEP_BYTES", 256)
-    ab.clear_caches()
-    yield
-    ab.clear_caches()
+def small_cache():
+    with pretending(**FOND_OF_STEPS):
+        yield
 
 
 @pytest.mark.parametrize("options", [{}, {"chunk": 2}, {"strategy": "vmap"}])
@@ -88,7 +89,7 @@ def test_so_does_that_of_a_gradient_taken_in_the_forward_loop():
         return jax.jvp(first, (xs,), (xs,))
 
     xs = normal(0, 24, 4)
-    assert "takes its gradient" in plan_of(member, xs).reason
+    assert is_fused(member, xs)
     assert_close(second(ab.map), second(loop))
 
 
@@ -145,7 +146,7 @@ def test_a_fused_gradient_is_finite_where_the_loops_is():
     def power(w):
         return jnp.where(x @ w > 0, (x @ w) ** 1.5, 0).sum()
 
-    assert all("takes its gradient" in plan_of(fn, weights).reason for fn in (hinge, power))
+    assert is_fused(hinge, weights) and is_fused(power, weights)
     assert not jax.grad(lambda w: jnp.sqrt(ab.vmap(hinge)(w)).sum())(weights).any()
     ours, theirs = (jax.jvp(m(power), (weights,), (weights,))[1] for m in (ab.vmap, jax.vmap))
     assert np.isfinite(ours).all()

@@ -1,9 +1,20 @@
+import tomllib
+from pathlib import Path
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
+import psutil
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import abreast as ab
-from tests.helpers import assert_close, equations, normal
+from abreast import nn
+from abreast.mapping.plan._candidates import Candidates
+from abreast.programs import _hardware, _rates
+from tests.hardware import FOND_OF_STEPS, GPU, describe, pretending
+from tests.helpers import assert_close, devices, equations, loop, normal
 
 
 def shapes(*shape):
@@ -14,21 +25,121 @@ def convolve(kernel, x):
     return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME")
 
 
-CONVNETS = shapes(64, 32, 32, 3, 3), shapes(64, 16, 32, 32, 32)
+def mlp(width, batch):
+    def loss(w, x):
+        return (jax.nn.relu(jax.nn.relu(x @ w[0]) @ w[1]) ** 2).mean()
+
+    return loss, [(64, width), (width, width)], (batch, 64)
 
 
-def test_small_products_are_batched_and_large_convolutions_are_not():
-    (small,) = ab.explain(ab.vmap(jnp.matmul), shapes(256, 32, 32), shapes(256, 32, 32))
-    assert (small.strategy, small.chunk) == ("vmap", 256)
-    if jax.default_backend() == "cpu":
-        assert ab.explain(ab.vmap(convolve), *CONVNETS)[0].strategy == "scan"
+def rnn(width, batch):
+    def loss(w, xs):
+        return jax.lax.scan(lambda h, x: (jnp.tanh(h @ w[0] + x), None), xs[0], xs)[0].sum()
+
+    return loss, [(width, width)], (40, batch, width)
 
 
-def test_an_accelerator_starts_from_vmap(monkeypatch):
-    monkeypatch.setattr("abreast.mapping._engine.current_backend", lambda: "gpu")
-    assert ab.explain(ab.vmap(convolve), *CONVNETS)[0].strategy == "vmap"
-    names = {eqn.primitive.name for eqn in equations(ab.vmap(convolve), *CONVNETS)}
-    assert "conv_general_dilated" in names
+def convnet(channels, side, batch):
+    def loss(w, x):
+        return (convolve(w[1], jax.nn.relu(convolve(w[0], x))) ** 2).mean()
+
+    return loss, [(channels, channels, 3, 3)] * 2, (batch, channels, side, side)
+
+
+def attention(tokens):
+    def attend(w, x):
+        return jax.nn.softmax(x @ w[0] @ x.T) @ x
+
+    return attend, [(32, 32)], (tokens, 32)
+
+
+WORKLOADS = {
+    "256 tiny MLPs": (256, mlp(16, 8)),
+    "130 MLPs at batch 1": (130, mlp(256, 1)),
+    "131 MLPs": (131, mlp(128, 64)),
+    "8 wide MLPs": (8, mlp(1024, 256)),
+    "512 small RNNs": (512, rnn(16, 4)),
+    "32 large RNNs": (32, rnn(256, 4)),
+    "64 small convnets": (64, convnet(16, 4, 2)),
+    "8 large convnets": (8, convnet(64, 32, 64)),
+    "64 heads": (64, attention(512)),
+}
+MACHINES = {
+    "older CPU": {"backend": "cpu", "rates": _rates._OLDER_CPU, "cores": 2},
+    "newer CPU": {"backend": "cpu", "rates": _rates._NEWER_CPU, "cores": 2},
+    "large CPU": {"backend": "cpu", "rates": _rates._NEWER_CPU, "cores": 32},
+    "GPU": GPU,
+}
+
+
+def planned(members, network):
+    """The plan for the call alone, and for its gradient."""
+    fn, weights, x = network
+
+    def total(w, x):
+        return ab.vmap(fn, (0, None))(w, x).sum()
+
+    args = [shapes(members, *shape) for shape in weights], shapes(*x)
+    plans = (ab.explain(f, *args)[0] for f in (total, jax.grad(total)))
+    return " | ".join(plan.reason.removeprefix("predicted fastest: ") for plan in plans)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_the_table_of_plans(machine):
+    """A change of the costs shows here. `make bench ARGS=planner` says whether it is a gain."""
+    with pretending(**MACHINES[machine], near_cache=1 << 20, far_cache=32 << 20, memory=2**35):
+        found = {name: planned(*workload) for name, workload in WORKLOADS.items()}
+    assert found == tomllib.loads(Path(__file__).with_name("plans.toml").read_text())[machine]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mlp", "rnn", "convnet", "attention"])
+@given(data=st.data())
+@settings(max_examples=5)
+def test_any_candidate_equals_the_loop(name, data):
+    small = {"mlp": mlp(3, 2), "rnn": rnn(2, 2), "convnet": convnet(2, 4, 2)}
+    fn, weights, x = small.get(name, attention(3))
+    members, ranked = data.draw(st.sampled_from([6, 7, 12])), Candidates.ranked
+    args = [normal(i, members, *shape) / 3 for i, shape in enumerate(weights)], normal(9, *x)
+    picked = data.draw(st.integers(0, 999))
+
+    def any_first(*args):
+        found = ranked(*args)
+        return [found[picked % len(found)]]
+
+    def gradient(mapper):
+        total = jax.value_and_grad(lambda w, x: jnp.sin(mapper(w, x)).sum())
+        return jax.jit(total)(*args)
+
+    ab.clear_caches()
+    with mock.patch.object(Candidates, "ranked", any_first):
+        ours = gradient(ab.vmap(fn, (0, None)))
+    ab.clear_caches()
+    assert_close(ours, gradient(lambda w, x: loop(lambda *w: fn(w, x), *w)), 1e-4)
+
+
+def test_the_hardware_is_read_from_the_machine():
+    found = describe.__wrapped__(jax.devices("cpu")[0])
+    assert found.cores == len(psutil.Process().cpu_affinity())
+    assert 2**16 <= found.near_cache <= found.far_cache < found.memory
+    assert found.memory <= psutil.virtual_memory().total
+
+
+def test_a_card_is_described_by_what_it_says():
+    card = mock.Mock(platform="gpu", device_kind="A100", compute_capability="8.0", core_count=108)
+    card.memory_stats.return_value = {"bytes_limit": 2**35}
+    found = describe(card)
+    assert (found.kind, found.capability, found.cores, found.memory) == ("A100", 8, 108, 2**35)
+
+
+def test_plans_follow_the_device_of_the_arrays():
+    _, second = devices(2)
+    described, seen = _hardware.describe, []
+    on_second = jax.device_put(jnp.ones((3, 2)), second)
+    members = ab.Members([nn.Dense(2).init(jnp.ones(2))])
+    with mock.patch.object(_hardware, "describe", lambda d: seen.append(d) or described(d)):
+        results = ab.map(jnp.sin, on_second, memory="1MB"), members(on_second)
+    assert set(seen) == {second} and all(y.devices() == {second} for y in results)
 
 
 def test_explain_sees_every_map_even_in_a_cached_jit():
@@ -63,7 +174,6 @@ def wide_loss(w, x, scale, finish=lambda y: y):
 def test_gradients_taken_in_the_forward_loop_equal_jax(out_axes):
     args = normal(0, 23, 512), normal(1, 23, 512), jnp.float32(0.7)
     ours = ab.vmap(wide_loss, (0, 0, None), out_axes)
-    assert jax.default_backend() != "cpu" or "gradient" in ab.explain(ours, *args)[0].reason
 
     def theirs(*args):
         losses = jax.vmap(wide_loss, (0, 0, None))(*args)
@@ -80,24 +190,10 @@ def test_gradients_taken_in_the_forward_loop_equal_jax(out_axes):
             jax.jvp(gradient, args, args),
         )
 
-    assert_close(jax.jit(lambda: derivatives(ours))(), jax.jit(lambda: derivatives(theirs))(), 1e-4)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU takes steps unasked")
-def test_a_call_with_no_gradient_takes_one_step_if_it_fits():
-    def loss(w, xs):
-        return jax.lax.scan(lambda h, x: (jnp.tanh(h @ w + x), None), xs[0], xs)[0].sum()
-
-    def loops(fn):
-        return sum(eqn.primitive.name == "scan" for eqn in equations(fn, ws, xs))
-
-    ws, xs = normal(0, 64, 16, 16) / 8, normal(1, 40, 256, 16)
-    mapped = ab.vmap(loss, (0, None), "sum")
-    assert ab.explain(mapped, ws, xs)[0].strategy == "scan"
-    assert loops(mapped) == 1  # the member's own
-    assert loops(ab.vmap(loss, (0, None), "sum", memory="1GB")) == 2
-    assert_close(mapped(ws, xs), sum(loss(w, xs) for w in ws), 1e-4)
+    with pretending(**FOND_OF_STEPS):
+        assert "fused" in ab.explain(jax.grad(lambda *args: ours(*args).sum()), *args)[0].reason
+        actual = jax.jit(lambda: derivatives(ours))()
+    assert_close(actual, jax.jit(lambda: derivatives(theirs))(), 1e-4)
 
 
 def test_a_backward_rule_that_clips_sees_the_real_cotangent():

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import abreast as ab
 from abreast import nn
-from abreast.nn.layers._attend import Attend, attend_fused
+from abreast.nn.layers._attend import Attend
+from abreast.nn.layers._cudnn import attend_fused
 from tests.helpers import assert_close, compilations, normal, scratch
 
 
@@ -135,7 +136,7 @@ def test_dropout_is_unbiased_and_the_same_under_a_budget():
 def test_the_fused_call_masks_as_the_layer_does():
     (q, k, v), mask = normal(0, 3, 1, 5, 1, 4), jnp.array([[False, False, True, True, False]])
     expected = one_head(q[0, :, 0], k[0, :, 0], v[0, :, 0], jnp.tril(mask.repeat(5, 0)))
-    assert_close(attend_fused(q, k, v, mask, True, "xla")[0, :, 0], expected)
+    assert_close(attend_fused(q, k, v, mask, causal=True, kernel="xla")[0, :, 0], expected)
 
 
 @pytest.mark.slow

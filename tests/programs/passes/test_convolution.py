@@ -42,9 +42,14 @@ def convolutions(draw):
 
 
 @pytest.mark.slow
-@settings(max_examples=2 * settings().max_examples)
-@given(convolutions(), st.sampled_from([(0, 0), (None, 0), (0, None)]), st.sampled_from([1, 3]))
-def test_any_convolution_equals_the_loop(case, in_axes, chunk):
+@settings(max_examples=3 * settings().max_examples)
+@given(
+    convolutions(),
+    st.sampled_from([(0, 0), (None, 0), (0, None)]),
+    st.sampled_from([1, 3]),
+    st.sampled_from(["fitted", "fitted", "kernel", "patches"]),
+)
+def test_any_convolution_equals_the_loop(case, in_axes, chunk, form):
     convolve, *shapes = case
     assume(jax.eval_shape(convolve, *(jnp.zeros(shape) for shape in shapes)).size)
     args = [
@@ -60,7 +65,8 @@ def test_any_convolution_equals_the_loop(case, in_axes, chunk):
         y, pull_back = jax.vjp(fn, *args)
         return y, pull_back(jnp.cos(y))
 
-    ours = jax.jit(lambda: evaluate(ab.vmap(convolve, in_axes, chunk=chunk)))()
+    in_form = functools.partial(run_with_fast_convolutions, convolve, form=form)
+    ours = jax.jit(lambda: evaluate(ab.vmap(in_form, in_axes, chunk=chunk)))()
     assert_close(ours, jax.jit(lambda: evaluate(looped))(), 1e-4)
 
 

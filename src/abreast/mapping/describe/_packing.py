@@ -6,7 +6,7 @@ import numpy as np
 from jax.core import ShapedArray
 
 from abreast.mapping._job import AnyFeed, Job, Joined, Piece, Result, Table, Task
-from abreast.programs import Staged, shape_of, size_in_bytes, trace, type_of
+from abreast.programs import Hardware, Staged, shape_of, size_in_bytes, trace, type_of
 from abreast.programs.packs import (
     Bounds,
     Candidate,
@@ -21,14 +21,14 @@ _CALLS = 300  # a map cannot know how often it will be called
 _MOST_BYTES_REPEATED = 256 << 10  # of an array that only one kind's members share
 
 
-def pack_job(job: Job, is_differentiable: bool, backend: str) -> tuple[Job, str]:
+def pack_job(job: Job, is_differentiable: bool, hardware: Hardware) -> tuple[Job, str]:
     """The job with a task for each pack, and what keeps its tasks apart."""
     if any(any(job.split_of(task)) for task in job.tasks):
         return job, "their arrays split the members over devices"
     if any(task.program.effects for task in job.tasks):  # whose order must stay the loop's
         return job, "the function has effects, such as printing"
     candidates = [_candidate(job, number, is_differentiable) for number in range(len(job.tasks))]
-    packs, apart = sort_into_packs(candidates, backend, is_tight=True, copies=2 * _CALLS)
+    packs, apart = sort_into_packs(candidates, hardware, is_tight=True, copies=2 * _CALLS)
     tasks = [
         _packed([job.tasks[k] for k in kinds], [candidates[k].sketches[0] for k in kinds], bounds)
         for kinds, bounds in packs

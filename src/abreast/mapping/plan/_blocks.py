@@ -1,6 +1,6 @@
 """Cutting the members of a repeated map into equal blocks, which cores take in turn.
 
-The size never depends on the number of cores, so neither do the results.
+The size never depends on the number of cores.
 """
 
 import math
@@ -9,11 +9,12 @@ from typing import NamedTuple
 from jax.extend.core import Jaxpr
 
 from abreast.mapping._options import Options
-from abreast.mapping.plan._planner import LARGE_CONVOLUTIONS
-from abreast.programs import BYTES_A_SECOND, FLOPS_A_SECOND, Profile, profile
+from abreast.mapping.plan._plan import Schedule
+from abreast.mapping.plan._prediction import Derivative, predict_seconds
+from abreast.programs import Hardware, Profile, profile
 
-_CALL_SECONDS = 5e-3  # beside which the Python around a call is small
-_OPERATION_BYTES = 12 << 10  # likewise, for the start of one operation
+_CALL_SECONDS = 1e-2  # beside which the Python around a call is small
+_NEARLY_AS_FAST = 1.15  # small blocks share the cores more evenly, and spare stopped members
 _MANY_BLOCKS = 8
 
 
@@ -35,7 +36,13 @@ class BlockLayout(NamedTuple):
 
 
 def plan_blocks(
-    program: Jaxpr, own: int, members: int, repeats: int, options: Options, is_packed: bool
+    program: Jaxpr,
+    own: int,
+    members: int,
+    repeats: int,
+    options: Options,
+    is_packed: bool,
+    hardware: Hardware,
 ) -> BlockLayout:
     """For a CPU. The first `own` inputs are a member's, and a call does it `repeats` times."""
     if program.effects or (options.strategy == "vmap" and options.chunk is None):
@@ -44,8 +51,8 @@ def plan_blocks(
         size = math.ceil(members / math.ceil(members / options.chunk))
         return BlockLayout(size, False, f"a chunk of {options.chunk} was given")
     work = profile(program, [i < own for i in range(len(program.invars))])
-    batched = _worth_batching(work)
-    wanted = max(batched, _worth_a_call(work, repeats))
+    batched, seconds = _worth_batching(work, hardware.for_one_lane())
+    wanted = max(batched, round(_CALL_SECONDS / max(repeats * seconds, 1e-9)))
     size = _block_size(members, wanted)
     if is_packed:  # a later sweep has another number of members in this pack, and can reuse this
         size = min(2 ** math.floor(math.log2(wanted)), 2 ** math.ceil(math.log2(members)))
@@ -58,18 +65,18 @@ def plan_blocks(
     return BlockLayout(size, True, reason, size if is_one_step else None, has_convolutions)
 
 
-def _worth_batching(work: Profile) -> int:
-    if work.convolution_flops >= LARGE_CONVOLUTIONS:
-        return 1
-    for_operations = _OPERATION_BYTES * work.operations / max(work.value_bytes, 1)
-    # Work that is the same for all members is done again for each block.
-    for_shared_work = 8 * work.shared_flops / max(work.flops, 1)
-    return max(1, round(for_operations), round(for_shared_work))
+def _worth_batching(work: Profile, hardware: Hardware) -> tuple[int, float]:
+    """The fewest members in one step that are nearly as fast as any, and the seconds of each."""
 
+    def seconds_each(chunk: int) -> float:
+        schedule = Schedule((chunk,), (chunk,), convolutions="fitted")
+        shared = work.shared_flops / hardware.rates.flops  # done again for each block
+        return (predict_seconds(work, schedule, Derivative(), hardware) + shared) / chunk
 
-def _worth_a_call(work: Profile, repeats: int) -> int:
-    seconds = repeats * (work.flops / FLOPS_A_SECOND + work.value_bytes / BYTES_A_SECOND)
-    return round(_CALL_SECONDS / max(seconds, 1e-9))
+    seconds = {2**power: seconds_each(2**power) for power in range(13)}
+    return next(
+        item for item in seconds.items() if item[1] <= _NEARLY_AS_FAST * min(seconds.values())
+    )
 
 
 def _block_size(members: int, wanted: int) -> int:

@@ -1,26 +1,17 @@
 """Holding a plan to a budget, by the compiler's own count of its scratch."""
 
-import contextlib
 import dataclasses
-import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Sequence, Set
 
-import jax
-from jax.core import ShapedArray
-from jax.experimental import checkify
-
-from abreast.mapping._job import Job
 from abreast.mapping._options import Options
-from abreast.mapping.plan._hardware import device_memory
-from abreast.mapping.plan._plan import Backward, Schedule
-from abreast.mapping.plan._planner import plan_within
-from abreast.programs import FlatFunction, has_checks, pull_back
-from abreast.support import format_bytes, is_symbolic
-from abreast.trees import is_inexact
+from abreast.mapping.plan._plan import Schedule
+from abreast.mapping.plan._planner import Planner
+from abreast.mapping.plan._probe import Runner, compiles_alone, lowered, scratch_of
+from abreast.programs import Hardware
+from abreast.support import format_bytes
 
-_CPU_PROBE_OPTIONS: dict[str, Any] = {
+_CPU_PROBE_OPTIONS: dict[str, str | int | bool] = {
     # These fusions allocate scratch that the compiler's figure leaves out.
     "xla_cpu_experimental_ynn_fusion_type": "",
     # The probe never runs, and its buffers are assigned before machine code is optimised.
@@ -34,38 +25,52 @@ class OverBudget(ValueError):
     """Even the smallest plan needs more than `memory`."""
 
 
-def scratch_budget(options: Options, backend: str) -> float:
-    return options.memory or device_memory(backend) / 2
+def scratch_budget(options: Options, hardware: Hardware) -> float:
+    return options.memory or hardware.memory / 2
+
+
+def needs_probe(planner: Planner, schedules: Sequence[Schedule]) -> bool:
+    """Whether they have a budget to keep, or might exceed the one that holds by default."""
+    options = planner.options
+    if options.memory is not None:
+        return True
+    is_free = options.is_free and options.chunk is None and planner.job.axis_name is None
+    return is_free and _predicted(schedules) > scratch_budget(options, planner.hardware)
 
 
 def hold_to_budget(
-    job: Job, fastest: tuple[Schedule, ...], options: Options, backend: str, run_job: FlatFunction
+    planner: Planner, moved: Set[int], fastest: tuple[Schedule, ...], run_job: Runner
 ) -> tuple[Schedule, ...]:
-    """The fastest schedules that fit `options.memory`, or else half of the device."""
-    budget = scratch_budget(options, backend)
-    if options.memory is None:
-        is_free = options.strategy == "auto" and options.chunk is None and job.axis_name is None
-        if not is_free or sum(schedule.bytes for schedule in fastest) <= budget:
-            return fastest
+    """The fastest schedules that fit `memory`, or else half of what the device has free."""
+    if not needs_probe(planner, fastest):
+        return fastest
+    job, options, hardware = planner.job, planner.options, planner.hardware
+    budget = scratch_budget(options, hardware)
     limit = f"the budget of {format_bytes(budget)}" if options.memory else "half of the device"
 
     def candidate(share: float) -> tuple[Schedule, ...]:
-        return plan_within(job, fastest, options, backend, share, limit)
+        return planner.within(moved, fastest, share, limit)
+
+    def scratch(schedules: Sequence[Schedule]) -> int:
+        if not compiles_alone(job):
+            return _predicted(schedules)
+        probe = lowered(job, schedules, moved, hardware, run_job)
+        size = scratch_of(probe.compile(_CPU_PROBE_OPTIONS if hardware.is_cpu else None))
+        return _predicted(schedules) if size is None else size
 
     share, schedules = budget, candidate(budget)
-    size = _scratch(job, schedules, options, backend, run_job)
+    size = scratch(schedules)
     if size < budget / 2:
         # The prediction was gloomy, and left room that a faster plan may use.
         larger = candidate(_predicted(schedules) * _MARGIN * budget / max(size, 1))
-        is_new = _layouts(larger) != _layouts(schedules)
-        if is_new and (larger_size := _scratch(job, larger, options, backend, run_job)) <= budget:
+        if larger != schedules and (larger_size := scratch(larger)) <= budget:
             schedules, size = larger, larger_size
 
-    smallest = _layouts(candidate(0))
-    while size > budget and _layouts(schedules) != smallest:
+    smallest = candidate(0)
+    while size > budget and schedules != smallest:
         share = min(share, _predicted(schedules)) * _MARGIN * budget / size
-        if _layouts(smaller := candidate(share)) != _layouts(schedules):
-            schedules, size = smaller, _scratch(job, smaller, options, backend, run_job)
+        if (smaller := candidate(share)) != schedules:
+            schedules, size = smaller, scratch(smaller)
     if size > budget and options.memory is not None:
         least = "one member" if job.axis_name is None else "with `axis_name`, the one step"
         raise OverBudget(
@@ -78,49 +83,3 @@ def hold_to_budget(
 
 def _predicted(schedules: Sequence[Schedule]) -> int:
     return sum(schedule.bytes for schedule in schedules)
-
-
-def _layouts(schedules: Sequence[Schedule]) -> list[tuple[tuple[int, ...], Backward]]:
-    return [(schedule.chunks, schedule.backward) for schedule in schedules]
-
-
-def _scratch(
-    job: Job, schedules: Sequence[Schedule], options: Options, backend: str, run_job: FlatFunction
-) -> int:
-    """Compiles the job on shapes alone, with its first reverse derivative where it has one."""
-    if not _compiles_alone(job):
-        return _predicted(schedules)
-    run: FlatFunction = functools.partial(run_job, job, schedules, backend)
-    types = job.source_types
-    sources = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
-    if any(map(has_checks, job.programs)):
-        run = _with_checks_as_results(run)
-    lowered = None
-    if options.differentiable:
-        # With a while loop or a callback, say, there is no reverse derivative.
-        with contextlib.suppress(ValueError, TypeError, NotImplementedError):
-            lowered = _lower_with_gradient(run, sources)
-    lowered = lowered or jax.jit(run).lower(*sources)
-    analysis = lowered.compile(_CPU_PROBE_OPTIONS if backend == "cpu" else None).memory_analysis()
-    return _predicted(schedules) if analysis is None else int(analysis.temp_size_in_bytes)
-
-
-def _lower_with_gradient(run: FlatFunction, sources: Sequence[object]) -> jax.stages.Lowered:
-    jitted = jax.jit(run)  # traced once for the cotangents' shapes and the derivative
-    inexact = [i for i, x in enumerate(sources) if is_inexact(x)]
-    cotangents = {i: y for i, y in enumerate(jitted.eval_shape(*sources)) if is_inexact(y)}
-    both = jax.jit(lambda sources, cotangents: pull_back(jitted, sources, inexact, cotangents))
-    return both.lower(sources, cotangents)
-
-
-def _with_checks_as_results(run: FlatFunction) -> FlatFunction:
-    return lambda *sources: jax.tree.leaves(checkify.checkify(run)(*sources))
-
-
-def _compiles_alone(job: Job) -> bool:
-    """Whether it needs no Ref or symbolic size, and no `shard_map` or named `vmap` around it."""
-    if not all(type(t) is ShapedArray and not is_symbolic(*t.shape) for t in job.source_types):
-        return False
-    effects = [effect for program in job.programs for effect in program.effects]
-    names = {getattr(effect, "name", job.axis_name) for effect in effects}
-    return not (names - {job.axis_name} or jax.sharding.get_abstract_mesh().manual_axes)

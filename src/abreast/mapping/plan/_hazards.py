@@ -26,6 +26,11 @@ from abreast.programs import (
 from abreast.trees import draws_as_in_a_loop, is_inexact_type, is_key
 
 _DRAWS = "random_bits", "random_split", "random_fold_in", "random_gamma"
+# Each hides a loop that goes on until its values settle.
+_ITERATIVE = frozenset(
+    {"random_gamma", "random_gamma_grad", "igamma", "igammac", "igamma_grad_a"}
+    | {"regularized_incomplete_beta", "svd", "eig", "eigh", "schur"}
+)
 
 
 class Hazard(NamedTuple):
@@ -60,6 +65,28 @@ def can_fuse_gradient(program: Jaxpr) -> bool:
             if derivative is None or not all(map(_scales, _equations(derivative))):
                 return False
     return True
+
+
+def is_understood(program: Jaxpr) -> bool:
+    """Whether we know how all of its equations run, and all of its effects."""
+    is_known = Effect.UNKNOWN not in effects_of(program)
+    return is_known and not any(map(is_opaque, _equations(program)))
+
+
+def why_not_to_try(program: Jaxpr, is_differentiated: bool) -> str | None:
+    """Why it must not run on made-up inputs, if it must not."""
+    equations = list(_equations(program))
+    if is_differentiated:
+        rules = filter(None, map(derivative_by_users_rule, tuple(equations)))
+        equations += [eqn for rule in rules for eqn in _equations(rule)]
+    if any(eqn.primitive is primitives.while_p for eqn in equations):
+        return "its while_loop might not end on made-up inputs"
+    for eqn in equations:
+        if eqn.primitive.name in _ITERATIVE:
+            return f"its {eqn.primitive.name} might not end on made-up inputs"
+    if not all(map(_is_harmless, equations)):
+        return "it has effects or callbacks, or an operation that might"
+    return None
 
 
 def _scales(eqn: JaxprEqn) -> bool:

@@ -13,7 +13,7 @@ from jax import lax
 from jax.core import ShapedArray
 
 from abreast.programs import stage
-from abreast.support import covers, is_symbolic
+from abreast.support import covers
 from abreast.trees import PyTree, is_inexact
 
 
@@ -45,7 +45,7 @@ class ChunkLoop:
     Padding the rest instead would repeat effects, or put NaN into gradients.
 
     Attributes:
-        unrolled: whether the chunks are written out, rather than scanned.
+        unroll: how many chunks are written out side by side, in each turn of the loop.
         recompute: whether the backward pass works each chunk out again, which bounds memory.
         in_place: whether scanned chunks read and write their rows where they are. Reshaping
             arguments and results into chunks, or joining the rest to them, makes XLA copy them.
@@ -53,7 +53,7 @@ class ChunkLoop:
 
     size: int
     chunk: int
-    unrolled: bool = False
+    unroll: int = 1
     recompute: bool = False
     in_place: bool = False
 
@@ -67,7 +67,7 @@ class ChunkLoop:
         """`has_totals` says whether `fn` gives `sums` or `last`."""
         if self.is_one_step:
             return self._checkpointed(functools.partial(fn, self.size))(np.int32(0), rows, carry)
-        if self.unrolled:
+        if covers(self.chunk * self.unroll, self.size):
             return self._written_out(fn, rows, carry)
         return self._scanned(fn, rows, carry, has_totals)
 
@@ -97,7 +97,8 @@ class ChunkLoop:
     ) -> ChunkResult:
         steps, rest = divmod(self.size, self.chunk)
         in_place, is_single = self.in_place, self.chunk == 1
-        starts = (jnp if is_symbolic(steps) else np).arange(steps, dtype=np.int32) * self.chunk
+        # Not a constant, which would keep a function that holds this map from being packed.
+        starts = lax.iota(np.int32, steps) * np.int32(self.chunk)
         scanned = jax.tree.map(self._in_chunks, rows) if is_single or not in_place else None
 
         def chunk_at(count: int, start: Start, given: PyTree, carry: PyTree) -> ChunkResult:
@@ -131,7 +132,7 @@ class ChunkLoop:
                 stacked = jax.tree.map(lambda y: lax.squeeze(y, [0]), stacked)
             return gathered(totals, start, new), stacked
 
-        totals, stacked = lax.scan(body, totals, (starts, scanned))
+        totals, stacked = lax.scan(body, totals, (starts, scanned), unroll=self.unroll)
         if not is_single:
             stacked = jax.tree.map(lambda y: lax.collapse(y, 0, 2), stacked)
         if rest:

@@ -29,10 +29,8 @@ _Tangent = Callable[..., jax.Array]
 _tangent_p = Primitive("abreast_fused_tangent")
 
 
-def with_fused_gradient(sweep: Sweep, forward_chunk: int | None) -> FlatFunction:
-    loop = dataclasses.replace(sweep.loop, chunk=forward_chunk or sweep.loop.chunk)
-    forward = dataclasses.replace(sweep, loop=loop)
-    mapped = jax.custom_jvp(lambda *inputs: forward(*inputs))
+def with_fused_gradient(sweep: Sweep) -> FlatFunction:
+    mapped = jax.custom_jvp(lambda *inputs: sweep(*inputs))
     mapped.defjvp(functools.partial(_value_and_tangent, sweep), symbolic_zeros=True)
     return mapped
 

@@ -18,7 +18,7 @@ from abreast.programs import FlatFunction, evaluate, profile, type_of
 from abreast.programs.packs import resized
 from abreast.programs.passes import (
     hoist_shared_work,
-    with_fast_convolutions,
+    with_convolutions_as,
     with_fast_random_bits,
     with_fast_weight_gradients,
     with_rules_kept,
@@ -80,10 +80,10 @@ def _padded(feed: Feed, shape: tuple[int, ...], sources: Sequence[jax.Array]) ->
 def _run_task(
     task: Task, schedule: Schedule, job: Job, backend: str, inputs: list[jax.Array]
 ) -> list[jax.Array]:
-    program = task.program
+    program = with_convolutions_as(schedule.convolutions, task.program)
     if backend == "cpu":
-        program = with_fast_weight_gradients(with_fast_random_bits(with_fast_convolutions(program)))
-    if not (schedule.is_one_step or schedule.unrolled):
+        program = with_fast_weight_gradients(with_fast_random_bits(program))
+    if schedule.has_loop:
         program = with_rules_kept(program)
     has_axis = [[axis is not None for axis in feed.axes] for feed in task.feeds]
     if not schedule.is_one_step and profile(program, task.own_inputs).shared_flops:
@@ -98,14 +98,14 @@ def _run_task(
     for axis in reversed(range(len(task.sizes))):
         size, chunk = schedule.sizes[axis], schedule.chunks[axis]
         recompute = schedule.backward == "recomputed" and (axis == 0 or not covers(chunk, size))
-        loop = ChunkLoop(size, chunk, schedule.unrolled, recompute, recompute and can_write_rows)
+        loop = ChunkLoop(size, chunk, schedule.unroll, recompute, recompute and can_write_rows)
         reductions = [of_output[axis] for of_output in task.reductions]
         sweep = Sweep(fn, [flags[axis] for flags in has_axis], reductions, loop, job.axis_name)
         fn = sweep
 
     def wrap(sweep: Sweep) -> FlatFunction:
         if schedule.backward == "fused":
-            return with_fused_gradient(sweep, schedule.forward_chunk)
+            return with_fused_gradient(sweep)
         if schedule.backward == "recomputed" and schedule.is_one_step:
             # XLA would overlap the kinds, but it runs a branch on its own, as it does a loop.
             return functools.partial(only_if, lax.optimization_barrier(jnp.array(True)), sweep)

@@ -242,6 +242,7 @@ register_node(
     Model,
     NodeRules(
         is_state=lambda key: key == _STATE,
+        is_closed=lambda static: static[0]._is_closed,
         notes=lambda model: {"input_signature": signature_to_json(model.input_signature)},
     ),
 )

@@ -8,6 +8,9 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
+import jax
+
+from abreast.programs import is_library_code
 from abreast.trees import leaves_nothing_out, named_globals, static_key
 
 _serials = itertools.count()
@@ -183,6 +186,16 @@ class LayerSettings(metaclass=_Freezing):
                     seen.add(id(held))
                     family.append(held)
         return family
+
+    @property
+    def _is_closed(self) -> bool:
+        """Whether no code of the user's runs in it, which could read something that changes."""
+
+        def settings(layer: LayerSettings) -> list[object]:
+            leaves = jax.tree.leaves(list(layer._fields.values()))
+            return [type(layer), *(x for x in leaves if not isinstance(x, LayerSettings))]
+
+        return all(is_library_code(settings(layer)) for layer in self._family)
 
     @functools.cached_property
     def _key(self) -> _Key:

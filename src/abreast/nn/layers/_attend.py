@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from abreast.mapping import vmap
+from abreast.mapping import chunked_multihead_map, vmap
 from abreast.nn.layers._normalization import drop
 from abreast.support import wide_dtype
 from abreast.trees import PyTree
@@ -62,6 +61,16 @@ class Attend:
         y: Array = vmap(block, chunk=1)(q.reshape(blocks, -1, size), rows.reshape(blocks, -1))
         return y.reshape(count + extra, -1)[:count].reshape(heads, queries, -1)
 
+    def all_heads(self, q: Array, k: Array, v: Array, mask: Mask, keys: Array | None) -> Array:
+        """On `(examples, tokens, heads, size)`, where `k` and `v` may have fewer heads."""
+        (examples, queries, heads, size), groups = q.shape, k.shape[2]
+        grouped = q.swapaxes(1, 2).reshape(examples, groups, heads // groups, queries, size)
+        pairs = max(1, self.most_scores // max(1, heads // groups * queries * k.shape[1]))
+        has_head = True, True, True, False, True
+        mapped = chunked_multihead_map(self, True, has_head, True, True, pairs)
+        y: Array = mapped(grouped, k.swapaxes(1, 2), v.swapaxes(1, 2), mask, keys)
+        return y.transpose(0, 3, 1, 2, 4).reshape(q.shape)
+
     def _allowed(self, mask: Mask, positions: ArrayLike, keys: int) -> Mask:
         """Which keys the queries at `positions` may see."""
         if mask is not None:
@@ -94,18 +103,3 @@ def _softmax_tangents(primals: tuple[Array], tangents: tuple[Array]) -> PyTree:
     mean = moved.sum(-1, keepdims=True) / total
     constant = SymbolicZero(jax.typeof(total).to_tangent_aval())
     return (weights, total), (moved - weights * mean, constant)
-
-
-def attend_fused(
-    q: Array, k: Array, v: Array, mask: Mask, causal: bool, kernel: Literal["xla", "cudnn"]
-) -> Array:
-    """JAX's own kernel, on `(batch, tokens, heads, size)`."""
-    if mask is None:
-        return jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation=kernel)
-    shape = len(q), q.shape[1], k.shape[1]
-    allowed = jnp.broadcast_to(mask if mask.ndim == 3 else mask[:, None], shape)
-    allowed = jnp.tril(allowed) if causal else allowed
-    sees_any = allowed.any(-1, keepdims=True)
-    visible = (allowed | ~sees_any)[:, None]
-    y = jax.nn.dot_product_attention(q, k, v, mask=visible, implementation=kernel)
-    return jnp.where(sees_any[..., None], y, 0)

@@ -1,6 +1,5 @@
 """Attention layers. A query that may see no key attends to nothing, and gives zeros."""
 
-import contextlib
 import dataclasses
 import math
 from typing import cast
@@ -9,11 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from abreast.mapping import chunked_multihead_map, current_backend
+from abreast.mapping import chunked_multihead_map
 from abreast.nn.core import Scope, unpack
-from abreast.nn.layers._attend import Attend, Mask, attend_fused
+from abreast.nn.layers._attend import Attend, Mask
+from abreast.nn.layers._cudnn import attend_by_cudnn, suits_cudnn
 from abreast.nn.layers._linear import LECUN_NORMAL, Dense, Weighted
 from abreast.nn.layers._normalization import check_rate
+from abreast.programs import hardware_of
 from abreast.support import checked_count, parse_bytes
 from abreast.trees import PyTree
 
@@ -57,8 +58,8 @@ class _Attending(Weighted):
         key = scope.rng()
         return None if scope.shapes_only else key
 
-    def _attend(self, budget: float = math.inf) -> Attend:
-        most = _CPU_SCORES if current_backend() == "cpu" else _ACCELERATOR_SCORES
+    def _attend(self, x: Array, budget: float = math.inf) -> Attend:
+        most = _CPU_SCORES if hardware_of([x]).is_cpu else _ACCELERATOR_SCORES
         return Attend(self.causal, self.dropout, int(min(most, budget / _BUDGET_BYTES_A_SCORE)))
 
 
@@ -101,7 +102,7 @@ class AttentionHead(_Attending):
         weights = [self._weight(scope, name, shape, LECUN_NORMAL) for name, shape in shapes.items()]
         x, context, wq, wk, wv, wo = self._cast(x, context, *weights)
         key = self._dropout_key(scope)
-        return self._attend()((x @ wq)[None], context @ wk, context @ wv, mask, key)[0] @ wo
+        return self._attend(x)((x @ wq)[None], context @ wk, context @ wv, mask, key)[0] @ wo
 
 
 class Attention(_Attending):
@@ -197,23 +198,11 @@ class Attention(_Attending):
         sources = {"query": x, "key": context, "value": context}
         q, k, v = (self._biased(scope, name, project(name, a)) for name, a in sources.items())
         q, k, v = (a.reshape(*a.shape[:2], a.shape[2] // self.size, self.size) for a in (q, k, v))
-        y = self._all_heads(q, k, v, mask, keys)
+        if keys is None and suits_cudnn(q, k, v, mask, hardware_of([q])):
+            y = attend_by_cudnn(self._attend(q), q, k, v, mask)
+        else:
+            y = self._attend(q).all_heads(q, k, v, mask, keys)
         return project("output", y.reshape(*x.shape[:2], self.num_heads * self.size))
-
-    def _all_heads(self, q: Array, k: Array, v: Array, mask: Mask, keys: Array | None) -> Array:
-        """Attention on `(batch, tokens, heads, size)`. The result may have its heads in groups."""
-        is_half = q.dtype == k.dtype and q.dtype in (jnp.bfloat16, jnp.float16)
-        suits_cudnn = keys is None and is_half and self.size % 8 == 0 and self.size <= 128
-        if suits_cudnn and current_backend() == "gpu":
-            with contextlib.suppress(NotImplementedError, RuntimeError):  # an old card or cuDNN
-                return attend_fused(q, k, v, mask, self.causal, "cudnn")
-        (batch, queries), heads = q.shape[:2], self.num_heads // self.groups
-        q = q.swapaxes(1, 2).reshape(batch, self.groups, heads, queries, self.size)
-        attend, has_head = self._attend(), (True, True, True, False, True)
-        pairs = max(1, attend.most_scores // max(1, heads * queries * k.shape[1]))
-        mapped = chunked_multihead_map(attend, True, has_head, True, True, pairs)
-        y: Array = mapped(q, k.swapaxes(1, 2), v.swapaxes(1, 2), mask, keys)
-        return y.transpose(0, 3, 1, 2, 4)
 
     def _head_by_head(self, scope: Scope, inputs: _Inputs, keys: Array | None) -> Array:
         """Projections run inside the map too, so that the budget covers them."""
@@ -234,7 +223,7 @@ class Attention(_Attending):
             y = attend(q.reshape(len(q), -1, self.size).swapaxes(0, 1), k, v, mask, key)
             return y.swapaxes(0, 1).reshape(len(q), -1) @ wo
 
-        (x, context, mask), attend = inputs, self._attend(self.budget)
+        (x, context, mask), attend = inputs, self._attend(inputs[0], self.budget)
         projections = by_group("query", x), by_group("key", context), by_group("value", context)
         wo = matrix("output", self.num_heads * self.size).reshape(self.groups, -1, self.width)
         has_batch, has_head = (True, True, False, False), (False, True, True, True)

@@ -11,8 +11,8 @@ from jax import lax
 from jax.nn import initializers
 from jax.typing import DTypeLike
 
-from abreast.mapping import current_backend
 from abreast.nn.core import Initializer, Layer, Scope
+from abreast.programs import hardware_of
 from abreast.programs.passes import run_with_fast_convolutions
 from abreast.support import checked_count
 
@@ -190,7 +190,7 @@ class Conv(Weighted):
             dimension_numbers=lax.ConvDimensionNumbers(x_axes, w_axes, x_axes),
             feature_group_count=self.groups,
         )
-        if current_backend() == "cpu":  # it may stand in a loop, where XLA's own form is slow
+        if hardware_of([x, w]).is_cpu:  # it may stand in a loop, where XLA's own form is slow
             convolve = functools.partial(run_with_fast_convolutions, convolve)
         batch, example = x.shape[: -rank - 1], x.shape[-rank - 1 :]
         y = convolve(x.reshape(math.prod(batch), *example), w)

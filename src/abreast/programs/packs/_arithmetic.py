@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Sequence
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax.extend.core import JaxprEqn
 
 from abreast.programs._jaxprs import shape_of, type_of
 from abreast.programs.packs._rule import Arrays, Rule, Site, as_it_is, lengths, settings
+from abreast.programs.passes import Form
 
 _LOWEST_IS_NEUTRAL = "reduce_max", "argmax"
 _HIGHEST_IS_NEUTRAL = "reduce_min", "argmin"
@@ -128,7 +130,8 @@ RULES = {
     "cumsum": Rule(settings, _cumulative_sum),
     "dot_general": Rule(settings, _dot),
     **dict.fromkeys(
-        ["conv_general_dilated", "abreast_convolution"], Rule(_convolution_key, _convolution)
+        ["conv_general_dilated", *(f"abreast_{form}_convolution" for form in get_args(Form))],
+        Rule(_convolution_key, _convolution),
     ),
     **dict.fromkeys(_POOLINGS, Rule(_pooling_key, as_it_is)),
     **dict.fromkeys(

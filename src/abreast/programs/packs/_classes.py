@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from jax.extend.core import primitives
 
-from abreast.programs._costs import BYTES_A_SECOND, FLOPS_A_SECOND, VIEWS, product_shape
+from abreast.programs._costs import VIEWS, product_shape
+from abreast.programs._hardware import Hardware
 from abreast.programs._jaxprs import shape_of, type_of
 from abreast.programs.packs._apart import why_apart
 from abreast.programs.packs._outline import Outline
@@ -21,9 +22,7 @@ from abreast.programs.packs._sketch import Sketch
 from abreast.trees import positions_of_equals
 
 _COMPILE_SECONDS, _COMPILE_SECONDS_AN_EQUATION = 0.1, 0.006
-# Beside the planner's rates. Padding adds to wide products and to fused work, which beat those.
-_CPU_SPEED = 2
-_ACCELERATOR_SPEED = 200  # a guess, not a measurement
+_FUSED = 6  # how much faster than the mean value those are that padding adds
 _MASKS = 0.1  # the share that they add to a padded program
 _MANY_KINDS = 24  # more of them bring no more classes, so that compile time stays flat
 # The rungs in each doubling of a size, and the compiles that a class costs: one with finer bounds
@@ -64,19 +63,21 @@ class SizeClass(NamedTuple):
 
 
 def sort_into_packs(
-    candidates: Sequence[Candidate], backend: str, is_tight: bool, copies: float = 0
+    candidates: Sequence[Candidate], hardware: Hardware, is_tight: bool, copies: float = 0
 ) -> tuple[list[SizeClass], str]:
     """The cheapest packs found, in order, and what keeps them apart if there are several.
 
     Args:
         candidates: the kinds.
-        backend: where they run.
+        hardware: where they run.
         is_tight: whether to pad only to the largest member, which no later run would share.
         copies: how often their inputs are copied into padded arrays.
     """
     keys = ((each.key, *(sketch.key for sketch in each.sketches)) for each in candidates)
     families, packs = positions_of_equals(keys), []
-    speed = _CPU_SPEED if backend == "cpu" else _ACCELERATOR_SPEED
+    # A CPU's cores compile side by side too, so the count of them changes nothing.
+    rates, cores = hardware.rates, hardware.for_one_lane().cores
+    speed = _Speed(cores * rates.flops, cores * rates.values * _FUSED)
     for family in families:
         classes = [SizeClass((0,), {})]
         if len(family) > 1:
@@ -92,10 +93,16 @@ def sort_into_packs(
     return sorted(packs, key=lambda pack: pack.kinds), apart
 
 
+class _Speed(NamedTuple):
+    flops: float
+    bytes: float
+
+
 class _Work:
     """The seconds that one member takes in all, as a sum over shapes."""
 
-    def __init__(self, candidate: Candidate) -> None:
+    def __init__(self, candidate: Candidate, speed: _Speed) -> None:
+        self._speed = speed
         self.by_shape: dict[Shape, float] = collections.defaultdict(float)
         self.elementwise_seconds = self.equations = 0.0
         self.operations: collections.Counter[object] = collections.Counter()
@@ -118,9 +125,9 @@ class _Work:
             for inner in step.inner:
                 self._add(inner, repeats, (*loops, *lengths), passes)
             if terms := product_shape(eqn):
-                self.by_shape[*loops, *terms] += 2 * weight / FLOPS_A_SECOND
+                self.by_shape[*loops, *terms] += 2 * weight / self._speed.flops
             for var in () if step.inner or eqn.primitive.name in VIEWS else eqn.outvars:
-                seconds = weight * type_of(var).dtype.itemsize / BYTES_A_SECOND
+                seconds = weight * type_of(var).dtype.itemsize / self._speed.bytes
                 self.by_shape[*loops, *shape_of(var)] += seconds
                 if step.key is None and shape_of(var):
                     self.elementwise_seconds += seconds * math.prod((*loops, *shape_of(var)))
@@ -129,10 +136,10 @@ class _Work:
 
 class _Costs:
     def __init__(
-        self, family: Sequence[Candidate], speed: float, is_tight: bool, copies: float
+        self, family: Sequence[Candidate], speed: _Speed, is_tight: bool, copies: float
     ) -> None:
         self._family, self._speed, self._copies = family, speed, copies
-        self._works = list(map(_Work, family))
+        self._works = [_Work(candidate, speed) for candidate in family]
         sizes = [[size for o in each.outlines for size in o.sizes()] for each in family]
         axes = dict.fromkeys(filter(is_ragged, zip(*sizes, strict=True)))
         # Sizes such as a width and four times that width keep their ratio when padded.
@@ -181,7 +188,7 @@ class _Costs:
         if len(kinds) > 1:
             return self._packed(kinds)[0]
         work = self._works[kinds[0]].seconds * self._family[kinds[0]].members
-        return self._alone * self._compile + work / self._speed
+        return self._alone * self._compile + work
 
     def _packed(self, kinds: _Kinds) -> tuple[float, Bounds]:
         if kinds not in self._packs:
@@ -199,8 +206,8 @@ class _Costs:
             by_size = {axis[self._model]: bound for axis, bound in bounds.items()}
             is_padded = any(is_ragged(tuple(axis[k] for k in kinds)) for axis in bounds)
             seconds = model.padded(by_size) * (1 + _MASKS * is_padded + other_forms)
-            seconds += self._copies * self._input_bytes(by_size) / BYTES_A_SECOND
-            options.append((compiles * self._compile + members * seconds / self._speed, bounds))
+            seconds += self._copies * self._input_bytes(by_size) / self._speed.bytes
+            options.append((compiles * self._compile + members * seconds, bounds))
         return min(options, key=lambda option: option[0])
 
     def _bound(self, axis: Sizes, kinds: _Kinds, rungs: int) -> int:

@@ -1,6 +1,8 @@
 """Exact rewrites of programs, which give the same values sooner."""
 
-from abreast.programs.passes._convolution import run_with_fast_convolutions, with_fast_convolutions
+from abreast.programs.passes._convolution import run_with_fast_convolutions, with_convolutions_as
+from abreast.programs.passes._convolution_forms import SMALL_PATCH_ELEMENTS, WIDE_FEATURES, Form
+from abreast.programs.passes._equivalents import with_derivative_from
 from abreast.programs.passes._hoisting import hoist_shared_work
 from abreast.programs.passes._host_draws import Sampler, fold_in_each, run_on_host_keys
 from abreast.programs.passes._kept_rules import run_with_rules_kept, with_rules_kept

@@ -1,10 +1,10 @@
-"""Ways to compute `conv_general_dilated` that XLA's CPU backend runs well."""
+"""Ways to compute `conv_general_dilated` as ungrouped convolutions or as matrix products."""
 
 import dataclasses
 import functools
 import itertools
 import math
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,8 @@ from abreast.programs.passes._unfused import unfused
 from abreast.support import wide_dtype
 
 _MOST_SLICES = 64  # more cost too much to compile
-_FEWEST_KERNEL_FEATURES = 8  # with fewer, the tuned kernel spends its time gathering inputs
-_SMALL_PATCH_ELEMENTS = 16_384  # below this, a loop over groups is mostly overhead
+WIDE_FEATURES = 8  # with fewer, the tuned kernel spends its time gathering inputs
+SMALL_PATCH_ELEMENTS = 16_384  # below this, a loop over groups is mostly overhead
 _CACHED_PATCH_ELEMENTS = 1 << 18  # more than this are cut into batches of examples
 # Older versions run a weight gradient, where the kernel is as large as the input, at half speed.
 _HAS_SLOW_LARGE_KERNELS = not HAS_PRODUCT_LIBRARY
@@ -31,10 +31,14 @@ _STRIP_FEATURES = range(4, 1 + (16 if HAS_PRODUCT_LIBRARY else 64))
 _STRIP_ELEMENTS = range(1 << 14, 1 << 20)  # enough to repay the calls, and few enough to be cached
 
 Shape = tuple[int, ...]
+# "native" is JAX's own, which `vmap` makes grouped. "kernel" loops over ungrouped, channels-last
+# convolutions, and "patches" is one batched product. "fitted" gives each convolution the one of
+# those, or of the narrower forms below, that suits its shape on a CPU.
+Form = Literal["native", "fitted", "kernel", "patches"]
 
 
-def convolve_on_cpu(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
-    """`conv_general_dilated`, as ungrouped, channels-last convolutions or as matrix products."""
+def convolve_as(form: Form, lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
+    """`conv_general_dilated`, in that form."""
     standard = primitives.conv_general_dilated_p
     result, _ = standard.abstract_eval(jax.typeof(lhs), jax.typeof(rhs), **params)
     if 0 in (*lhs.shape, *rhs.shape, *result.shape) or lhs.dtype == bool:
@@ -44,6 +48,7 @@ def convolve_on_cpu(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
     x = lhs.transpose(lhs_spec[0], *lhs_spec[2:], lhs_spec[1])
     kernel = rhs.transpose(*rhs_spec[2:], rhs_spec[1], rhs_spec[0])
     window = _Window(
+        form=form,
         taps=kernel.shape[:-2],
         positions=tuple(result.shape[axis] for axis in out_spec[2:]),
         strides=params["window_strides"],
@@ -65,6 +70,7 @@ def convolve_on_cpu(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
 class _Window:
     """A convolution of `(examples, *space, features)` with `(*taps, features, outputs)`."""
 
+    form: Form
     taps: Shape
     positions: Shape
     strides: Shape
@@ -97,6 +103,9 @@ class _Window:
         is_plain = max((*self.strides, *self.kernel_dilation), default=1) == 1
         if not is_dense and is_plain and math.prod(self.taps) > math.prod(x.shape[1:-1]):
             return self.swapped(x, kernel)
+        if self.form != "fitted":
+            is_product = self.form == "patches" and self.can_slice
+            return self.by_product(x, kernel) if is_product else self.by_kernel(x, kernel)
         is_float32 = x.dtype == self.dtype == np.float32
         if is_float32 and is_dense and is_plain and (y := self.by_strips(x, kernel)) is not None:
             return y
@@ -107,7 +116,7 @@ class _Window:
         is_large = terms >= _LARGE_KERNEL_TERMS and len(x) >= 4
         if _HAS_SLOW_LARGE_KERNELS and is_large and is_plain and is_dense and self.has_few_outputs:
             return self.by_shifting_both(x, kernel)
-        few_features = x.shape[-1] < _FEWEST_KERNEL_FEATURES
+        few_features = x.shape[-1] < WIDE_FEATURES
         is_tuned = len(self.taps) in (1, 2) and x.dtype.itemsize <= 4
         is_tuned = is_tuned and jnp.issubdtype(x.dtype, jnp.floating)
         prefers_product = math.prod(self.taps) == 1 or not is_tuned
@@ -255,7 +264,9 @@ def _grouped(
     kernels = jnp.moveaxis(kernel.reshape(*kernel.shape[:-1], groups, -1), -2, 0)
     patch_elements = xs.shape[1] * math.prod(window.positions) * math.prod(kernel.shape[:-1])
     is_pointwise = 1 in (math.prod(window.taps), math.prod(window.positions))
-    if window.can_slice and (is_pointwise or patch_elements < _SMALL_PATCH_ELEMENTS):
+    suits_product = is_pointwise or patch_elements < SMALL_PATCH_ELEMENTS
+    is_product = suits_product if window.form == "fitted" else window.form == "patches"
+    if window.can_slice and is_product:
         ys = jax.vmap(window.by_product)(xs, kernels)
     else:
         ys = lax.map(lambda pair: window.convolve(*pair), (xs, kernels))

@@ -7,6 +7,7 @@ call that a rule makes for its primal value.
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
@@ -14,10 +15,12 @@ from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
 from abreast.programs._gradients import FlatFunction, of_some
 from abreast.programs._jax_versions import SCAN_DROPS_RULES
-from abreast.programs._jaxprs import rewrite
+from abreast.programs._jaxprs import rewrite, zero_outputs
 from abreast.programs._tracing import evaluate, stage, trace
 from abreast.programs._users_rules import caller_of, has_users_rule
 from abreast.programs.passes._stand_ins import run_after
+
+Tangents = Sequence[jax.Array | SymbolicZero]
 
 
 def with_rules_kept(jaxpr: Jaxpr) -> Jaxpr:
@@ -32,8 +35,8 @@ def _kept(eqn: JaxprEqn) -> JaxprEqn:
     if eqn.primitive is not primitives.custom_jvp_call_p or not has_users_rule(eqn):
         return eqn
     call = caller_of(eqn)
-    with_rule = jax.custom_jvp(lambda *operands: call(*operands))
-    with_rule.defjvp(functools.partial(_rule, call), symbolic_zeros=True)
+    with_rule: jax.custom_jvp[Any] = jax.custom_jvp(lambda *operands: call(*operands))
+    with_rule.defjvp(functools.partial(derivative_with_rules_kept, call), symbolic_zeros=True)
     with eqn.ctx.manager:
         types = [atom.aval for atom in eqn.invars]
         (new,) = trace(jax.jit(jax.checkpoint(with_rule)), types)[0].eqns
@@ -41,13 +44,20 @@ def _kept(eqn: JaxprEqn) -> JaxprEqn:
     return replaced
 
 
-def _rule(
-    call: FlatFunction, primals: Sequence[jax.Array], tangents: Sequence[jax.Array | SymbolicZero]
-) -> tuple[list[jax.Array], list[jax.Array]]:
-    moved = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+def derivative_with_rules_kept(
+    call: FlatFunction, primals: Sequence[jax.Array], tangents: Tangents
+) -> tuple[list[jax.Array], Tangents]:
+    """What a `custom_jvp` rule returns, for the derivative that `call` has anyway."""
+    moved = moving(tangents)
     staged = stage(
         lambda: jax.jvp(of_some(call, primals), ({i: primals[i] for i in moved},), (moved,))
     )
     program = with_rules_kept(staged.program)
-    outputs, output_tangents = staged.rebuild(evaluate(program, *staged.closed_over))
-    return outputs, output_tangents
+    outputs, changes = staged.rebuild(evaluate(program, *staged.closed_over))
+    # A zero that JAX does not know to be one would meet infinite slopes, and give NaN.
+    pairs = zip(changes, staged.rebuild(zero_outputs(staged.program))[1], strict=True)
+    return outputs, [SymbolicZero(jax.typeof(t)) if is_zero else t for t, is_zero in pairs]
+
+
+def moving(tangents: Tangents) -> dict[int, jax.Array]:
+    return {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}

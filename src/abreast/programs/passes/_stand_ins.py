@@ -1,4 +1,4 @@
-"""Primitives that mean exactly one of JAX's, and differ only in how the CPU runs them."""
+"""Primitives that mean exactly one of JAX's, and differ only in how they are lowered."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -20,9 +20,16 @@ def run_after(rewrite: Pass, fn: Callable[..., object], *arrays: object) -> list
 
 
 def stand_in(
-    name: str, standard: Primitive, on_cpu: Callable[..., jax.Array], swap_in: Pass
+    name: str,
+    standard: Primitive,
+    lowered: Callable[..., jax.Array],
+    swap_in: Pass,
+    platform: str | None = "cpu",
 ) -> Primitive:
-    """Takes its types and batching from `standard`. `swap_in` puts it into a batched program."""
+    """Takes its types and batching from `standard`. `swap_in` puts it into a batched program.
+
+    It runs as `lowered` on `platform`, or with None on all, and elsewhere as `standard`.
+    """
     fast = Primitive(f"abreast_{name}")
     fast.multiple_results = standard.multiple_results
 
@@ -31,15 +38,15 @@ def stand_in(
         (output,) = run_after(swap_in, batched, *arrays)
         return ([output], [0]) if fast.multiple_results else (output, 0)
 
-    def lower_on_cpu(*arrays: jax.Array, **params: object) -> object:
+    def lower(*arrays: jax.Array, **params: object) -> object:
         if any(is_symbolic(*jax.typeof(array).shape) for array in arrays):
             return standard.bind(*arrays, **params)
-        output = on_cpu(*arrays, **params)
+        output = lowered(*arrays, **params)
         return [output] if fast.multiple_results else output
 
     fast.def_impl(standard.bind)
     fast.def_effectful_abstract_eval(standard.abstract_eval)
     batching.primitive_batchers[fast] = batch
     mlir.register_lowering(fast, mlir.lower_fun(standard.bind, standard.multiple_results))
-    mlir.register_lowering(fast, mlir.lower_fun(lower_on_cpu, standard.multiple_results), "cpu")
+    mlir.register_lowering(fast, mlir.lower_fun(lower, standard.multiple_results), platform)
     return fast

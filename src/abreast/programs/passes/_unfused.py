@@ -6,6 +6,8 @@ import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import ArrayLike
 
+from abreast.programs._hardware import hardware_of
+
 
 def unfused(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """`fn` as a call that is never inlined, so that its inputs and result are stored.
@@ -20,6 +22,8 @@ def unfused(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
             return fn(*arrays)
 
     def call(*arrays: ArrayLike) -> jax.Array:
+        if not hardware_of().is_cpu:
+            return fn(*arrays)
         with set_xla_metadata(inlineable="false"):
             output: jax.Array = unfused_call(*arrays)
         return output

@@ -74,7 +74,7 @@ class Identity:
     def __init__(self, description: Description) -> None:
         driver, roster = description.driver, description.driver.roster
         self._description, self._lanes = description, driver.lanes
-        self._platform = f"jax {jax.__version__} on {driver.placement.backend}"
+        self._platform = f"jax {jax.__version__} on {driver.placement.hardware.backend}"
         settings = {
             "call": description.call,
             "members": len(roster),

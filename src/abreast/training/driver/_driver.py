@@ -87,6 +87,10 @@ class Driver:
     packs: list[Pack] = dataclasses.field(default_factory=list)
     apart: str = ""
 
+    def __post_init__(self) -> None:
+        if not self.packs:  # or else it is a copy
+            self.roster.make_room([(len(cohort.members), cohort.types) for cohort in self.cohorts])
+
     @property
     def placement(self) -> Placement:
         return self.roster.placement
@@ -98,7 +102,7 @@ class Driver:
 
     @functools.cached_property
     def lanes(self) -> Lanes:
-        return Lanes(scratch_budget(self.roster.options, self.placement.backend))
+        return Lanes(scratch_budget(self.roster.options, self.placement.hardware))
 
     @collector_paused()
     def prepare(self, first: Part, total: int, then: Callable[[Pack], None] | None = None) -> None:
@@ -259,7 +263,7 @@ class Driver:
             if len(group) > 1:
                 candidates = [self._candidate(number, total) for number in group]
                 is_tight = self.roster.options.memory is not None
-                packs, apart = sort_into_packs(candidates, self.placement.backend, is_tight)
+                packs, apart = sort_into_packs(candidates, self.placement.hardware, is_tight)
                 self.apart = self.apart or apart
             for kinds, bounds in packs:
                 numbers = [group[kind] for kind in kinds]

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,17 +9,10 @@ from typing import TypeVar
 
 import jax
 
-from abreast.programs import THREAD_SETTINGS
+from abreast.programs import THREAD_SETTINGS, count_cores
 from abreast.trees import PyTree
 
 T = TypeVar("T")
-
-
-def _count_cores() -> int:
-    """The cores that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def in_callers_settings() -> Callable[[Callable[[], T]], T]:
@@ -46,7 +38,7 @@ class Lanes:
     """
 
     def __init__(self, budget: float) -> None:
-        self.count, self.budget = _count_cores(), budget
+        self.count, self.budget = count_cores(), budget
         self._pool = ThreadPoolExecutor(self.count, "abreast-lane")
         self._in_settings = in_callers_settings()
         self._held, self._freed = 0, threading.Condition()

@@ -93,7 +93,13 @@ class Pack:
             program = self._staged_step(call).program
             own, count = len(jax.tree.leaves(self.types)) + 1, len(self.members)
             self.layout = plan_blocks(
-                program, own, count, call.repeats, self.options, self.is_merged
+                program,
+                own,
+                count,
+                call.repeats,
+                self.options,
+                self.is_merged,
+                self.placement.hardware,
             )
 
     def begin(self) -> None:
@@ -172,7 +178,7 @@ class Pack:
     def saving_by_shrinking(self, is_active: np.ndarray) -> tuple[float, float]:
         """The share of an epoch that a smaller block would spare, and the seconds it would cost."""
         count = self._padded(int(is_active[self.members].sum()))
-        if self.placement.backend == "cpu" or not count or 2 * count > self.layout.size:
+        if self.placement.hardware.is_cpu or not count or 2 * count > self.layout.size:
             return 0, 0
         compiling = sum(program.compile_seconds or 0 for program in self._maps.values())
         return 1 - count / self.layout.size, compiling
@@ -272,7 +278,7 @@ class Pack:
                 blocks=self.layout,
                 own=own,
                 donated=donated,
-                backend=self.placement.backend,
+                hardware=self.placement.hardware,
                 shares_cores=self.shares_cores,
             )
         return self._maps[key]

@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
-from typing import Any, cast
+from typing import cast
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from abreast.mapping import current_backend
+from abreast.programs import Hardware, hardware_of
+from abreast.support import format_bytes
 from abreast.trees import PyTree, from_host, member_sharding, to_host, with_auto_axes
 
 _ALIGNMENT = 64  # at which JAX takes a NumPy array on the CPU without a copy
@@ -23,7 +24,7 @@ class Placement:
         is_spread: whether several devices take part, by `mesh` or by the caller's own doing.
     """
 
-    backend: str
+    hardware: Hardware
     mesh: Mesh | None = None
     device: jax.Device | None = None
     is_spread: bool = False
@@ -32,19 +33,29 @@ class Placement:
     def following(cls, arrays: PyTree, mesh: Mesh | None) -> "Placement":
         """On `mesh`, or where the caller has committed `arrays`."""
         if mesh is not None:
-            return cls(mesh.devices.flat[0].platform, mesh, is_spread=True)
+            return cls(hardware_of(mesh=mesh), mesh, is_spread=True)
         leaves = jax.tree.leaves(arrays, lambda node: not jax.tree_util.is_tree_node(type(node)))
         placed = [x for x in leaves if isinstance(x, jax.Array) and x.committed]
         devices = {device for array in placed for device in array.sharding.device_set}
         is_spread = len(devices) > 1 or not jax.sharding.get_abstract_mesh().empty
         if not devices:
-            return cls(current_backend(), is_spread=is_spread)
-        device: Any = devices.pop()
-        return cls(device.platform, None, None if is_spread else device, is_spread)
+            return cls(hardware_of(), is_spread=is_spread)
+        return cls(hardware_of(placed), None, None if is_spread else devices.pop(), is_spread)
+
+    def holding(self, state: float, others: float) -> "Placement":
+        """With that many bytes of the members' state, and of other arrays, on each device."""
+        memory = self.hardware.memory
+        if state > memory and not self.hardware.is_cpu:  # which may swap
+            raise ValueError(
+                f"The members' weights and optimizer state need {format_bytes(state)}, but the "
+                f"{self.hardware.kind} has {format_bytes(memory)}. Train fewer at a time, share "
+                "what is frozen, or spread them with `mesh`."
+            )
+        return dataclasses.replace(self, hardware=self.hardware.holding(state + others))
 
     @property
     def has_lanes(self) -> bool:
-        return self.backend == "cpu" and not self.is_spread
+        return self.hardware.is_cpu and not self.is_spread
 
     @property
     def is_default(self) -> bool:

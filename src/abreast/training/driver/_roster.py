@@ -1,5 +1,6 @@
 """The members of a run as it begins, with what each is given."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,17 @@ from abreast.programs.passes import fold_in_each
 from abreast.training.driver._placement import Placement
 from abreast.training.driver._roles import Roles, type_of_a_row
 from abreast.training.driver._state import Named, State
-from abreast.trees import PyTree, as_key, as_weak, from_host, is_array, is_key, take_rows, to_host
+from abreast.trees import (
+    PyTree,
+    as_key,
+    as_weak,
+    from_host,
+    is_array,
+    is_key,
+    member_devices,
+    take_rows,
+    to_host,
+)
 
 # A seed, a key, or one key a member.
 Seeds = int | jax.Array | Sequence[jax.Array]
@@ -45,11 +56,18 @@ class Roster:
         keys = as_key("rng", rng, len(members))
         self.keys: jax.Array = keys if keys.shape else fold_in_each(keys, len(members))
         self.placement = Placement.following((members, data), options.mesh)
+        self._given_bytes = _bytes_in(members) / member_devices(options.mesh) + _bytes_in(data)
         self.beginnings: dict[Hashable, Beginning] = {}
         self.sketches: dict[Hashable, Sketch] = {}
 
     def __len__(self) -> int:
         return len(self.members)
+
+    def make_room(self, states: Sequence[tuple[int, PyTree]]) -> None:
+        """Counts the run against the device: so many members of each state, and what was given."""
+        state = sum(count * _bytes_in(types) for count, types in states)
+        state /= member_devices(self.options.mesh)
+        self.placement = self.placement.holding(state, self._given_bytes)
 
     def types(self) -> PyTree:
         """Of one member's key and hyperparameters."""
@@ -61,6 +79,11 @@ class Roster:
         triples = zip(roles.names, kind.arrays, kind.shared, strict=True)
         arrays = {name: _local(x, None if is_shared else 0) for name, x, is_shared in triples}
         return arrays, {name: _local(x, kind.members[0]) for name, x in self.hyper.items()}
+
+
+def _bytes_in(tree: PyTree) -> float:
+    arrays = filter(is_array, jax.tree.leaves(tree))
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
 
 
 def rows_of(tree: PyTree, rows: Sequence[int]) -> PyTree:

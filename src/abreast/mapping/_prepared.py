@@ -1,0 +1,184 @@
+"""A job with its plans and its compiled code: for the call alone, and for each gradient taken."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.core import ShapedArray
+
+from abreast.mapping._job import Job
+from abreast.mapping._options import Options
+from abreast.mapping.describe import pack_job
+from abreast.mapping.plan import (
+    OverBudget,
+    Plan,
+    Planner,
+    Schedule,
+    hold_to_budget,
+    is_understood,
+    needs_probe,
+    summarize,
+    tuned,
+)
+from abreast.mapping.run import run_job, tracing_for
+from abreast.programs import FlatFunction, Hardware, cached_for, size_in_bytes
+from abreast.programs.packs import can_pack_now
+from abreast.programs.passes import with_derivative_from
+from abreast.support import guessed
+from abreast.trees import is_inexact_type, member_devices
+
+# The sources whose gradient is taken.
+Moved = frozenset[int]
+
+
+class Compilation(NamedTuple):
+    """What only a map that runs outside every `jit` can ask of the compiler.
+
+    Attributes:
+        donated: how many of the first sources give their memory to the results.
+        sharding: of all results.
+        options: the compiler's own, as pairs of name and value.
+    """
+
+    donated: int = 0
+    sharding: jax.sharding.Sharding | None = None
+    options: tuple[tuple[str, str | int], ...] = ()
+
+
+class Planned(NamedTuple):
+    """A plan, and the jitted function from a job's sources to its results."""
+
+    plan: Plan
+    run: jax.stages.Wrapped
+
+
+def prepare(
+    job: Job, options: Options, hardware: Hardware, compilation: Compilation | None = None
+) -> "Prepared":
+    """With a `compilation`, the caller has taken the job's arrays off the hardware's memory."""
+    if options.pack and not can_pack_now():
+        options = dataclasses.replace(options, pack=False)
+    settings = options, hardware, compilation
+    key = job.outline, *settings
+    return cached_for(job.programs, key, lambda same: Prepared(job.with_programs(same), *settings))
+
+
+class Prepared:
+    """Each plan is made when it is first needed, since that may compile, or refuse a budget."""
+
+    def __init__(
+        self, job: Job, options: Options, hardware: Hardware, compilation: Compilation | None
+    ) -> None:
+        is_spread = member_devices(options.mesh) > 1 and all(t.members != 0 for t in job.tasks)
+        self._job = job._replace(mesh=options.mesh if is_spread else None)
+        self._options, self._compilation = options, compilation or Compilation()
+        self._hardware = hardware if compilation else hardware.holding(_resident_bytes(self._job))
+        packed, self._apart = self._packed()
+        self._planner = Planner(packed, options, self._hardware)
+        self._plans: dict[Moved, Planned] = {}
+        types = enumerate(job.source_types if options.differentiable else ())
+        self._movable = frozenset(i for i, aval in types if is_inexact_type(aval))
+
+    def __call__(self, *sources: jax.Array) -> list[jax.Array]:
+        if any(isinstance(source, jax.core.Tracer) for source in sources):
+            return self._when_traced(*sources)
+        return list(self.planned(self._assumed).run(*sources))
+
+    def planned(self, moved: Moved = frozenset()) -> Planned:
+        if moved not in self._plans:
+            self._plans[moved] = self._plan(moved)
+        return self._plans[moved]
+
+    def explained(self, note: Callable[[Plan], None]) -> FlatFunction:
+        """The same call. `note` gets its plan now, and another if it is differentiated later."""
+
+        def noted(moved: Moved) -> FlatFunction:
+            note(self.planned(moved).plan)
+            return self.planned(moved).run
+
+        run = noted(self._assumed)
+        return with_derivative_from(run, noted) if self._can_wait else run
+
+    @functools.cached_property
+    def _can_wait(self) -> bool:
+        """Whether a gradient's plan can be left until one is taken."""
+        are_arrays = all(type(aval) is ShapedArray for aval in self._job.source_types)
+        return bool(self._movable) and are_arrays and all(map(is_understood, self._job.programs))
+
+    @property
+    def _assumed(self) -> Moved:
+        """The sources that the call alone must be planned to have a gradient of."""
+        return frozenset() if self._can_wait else self._movable
+
+    @functools.cached_property
+    def _when_traced(self) -> FlatFunction:
+        if not self._can_wait or self._one_plan_suits_all():
+            return self.planned(self._movable).run
+        return with_derivative_from(
+            lambda *sources: self.planned().run(*sources), lambda moved: self.planned(moved).run
+        )
+
+    def _one_plan_suits_all(self) -> bool:
+        """Then the trace is plainer, and quicker to differentiate."""
+        planner, tasks = self._planner, self._job.tasks
+        of_all = planner.fastest(self._movable)
+        if self._options.strategy == "tune" or needs_probe(planner, of_all):
+            return False
+        feeds = [pair for task in tasks for pair in zip(task.feeds, task.own_inputs, strict=True)]
+        own = self._movable & {i for feed, is_own in feeds if is_own for i in feed.sources}
+        alone = zip(planner.fastest(frozenset()), of_all, strict=True)
+        is_same = all(dataclasses.replace(a, backward=b.backward) == b for a, b in alone)
+        return is_same and planner.fastest(own or self._movable) == of_all
+
+    def _packed(self) -> tuple[Job, str]:
+        """The job as it will run, and what keeps its tasks apart."""
+        job, options = self._job, self._options
+        if len(job.tasks) == 1 or job.axis_name is not None:
+            return job, ""
+        if not options.pack:
+            return job, "packing is off"
+        with tracing_for(job.mesh):
+            packed, apart = pack_job(job, options.differentiable, self._hardware)
+        return packed if len(packed.tasks) < len(job.tasks) else job, apart
+
+    def _plan(self, moved: Moved) -> Planned:
+        if self._planner.job is self._job:
+            return self._planned_by(self._planner, moved, self._apart)
+        with contextlib.suppress(OverBudget):
+            return self._planned_by(self._planner, moved, self._apart)
+        unpacked = Planner(self._job, self._options, self._hardware)
+        return self._planned_by(unpacked, moved, "padded copies would not fit `memory`")
+
+    def _planned_by(self, planner: Planner, moved: Moved, apart: str) -> Planned:
+        job, backend, compilation = planner.job, self._hardware.backend, self._compilation
+        if self._options.strategy == "tune":
+            fastest = tuned(planner, moved, run_job, dict(compilation.options))
+        else:
+            fastest = planner.fastest(moved)
+        schedules: Sequence[Schedule] = hold_to_budget(planner, moved, fastest, run_job)
+
+        def abreast_map(*sources: jax.Array) -> list[jax.Array]:
+            return run_job(job, schedules, backend, *sources)
+
+        members, kinds = sum(task.members for task in job.tasks), len(self._job.tasks)
+        plan = dataclasses.replace(summarize(schedules), members=members, kinds=kinds, apart=apart)
+        settings: dict[str, Any] = {"compiler_options": dict(compilation.options) or None}
+        if compilation.sharding is not None:
+            settings["out_shardings"] = compilation.sharding
+        donated = tuple(range(compilation.donated))
+        return Planned(plan, jax.jit(abreast_map, donate_argnums=donated, **settings))
+
+
+def _resident_bytes(job: Job) -> float:
+    """Of the arguments and the results, on one device."""
+    size = 0.0
+    for task in job.tasks:
+        members, program = math.prod(guessed(task.sizes)) / member_devices(job.mesh), task.program
+        own = [*task.own_inputs, *("stack" in how for how in task.reductions)]
+        pairs = zip([*program.invars, *program.outvars], own, strict=True)
+        size += sum(size_in_bytes(atom) * (members if is_own else 1) for atom, is_own in pairs)
+    return size

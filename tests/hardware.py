@@ -1,0 +1,31 @@
+"""Planning for a machine other than the one that runs the tests."""
+
+import contextlib
+import dataclasses
+from unittest import mock
+
+from abreast.programs import _hardware, _rates
+
+describe = _hardware.describe  # before any pretence
+GPU = {"backend": "gpu", "kind": "made-up card", "rates": _rates.ACCELERATOR, "cores": 100}
+TPU = {**GPU, "backend": "tpu"}
+# Steps cost nothing here and the cache is tiny, so small members get the plans of large ones.
+FOND_OF_STEPS = {
+    "near_cache": 16,
+    "far_cache": 1 << 16,
+    "rates": _rates.CPU._replace(operation=0, step=0, copying=1e15, near_miss=10, far_miss=1e3),
+}
+FOND_OF_UNROLLING = {
+    "cores": 3,
+    "rates": _rates.CPU._replace(operation=0, step=0, copying=1e15, overlap=1),
+}
+
+
+@contextlib.contextmanager
+def pretending(**facts):
+    """Arrays stay where they are, but every device is described with those facts."""
+    described = _hardware.describe
+    with mock.patch.object(
+        _hardware, "describe", lambda device: dataclasses.replace(described(device), **facts)
+    ):
+        yield
