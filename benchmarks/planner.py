@@ -11,7 +11,7 @@ from benchmarks.maps import contenders
 from benchmarks.timing import check, compile_all, race, show, tuning_afresh
 from benchmarks.workloads import draw
 
-SEEDS, COUNT = "1 2 3", 32
+SEEDS, COUNT = "1 2 3", 30
 MOST_UNROLLED = 16  # more members than this take too long to compile as a loop
 TARGETS = {"auto": 1.25, "tune": 1.1}
 

@@ -24,7 +24,7 @@ from benchmarks.timing import compile_all, race
 from benchmarks.workloads import draw
 
 TIMED, HOPELESS = 10, 4
-KEPT = {"operation", "overlap"}  # which these workloads cannot tell from the others
+KEPT = {"operation", "overlap"}  # which these workloads cannot tell from noise
 
 
 class Sample(NamedTuple):

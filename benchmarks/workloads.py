@@ -1,4 +1,4 @@
-"""Seeded random workloads from four families, for testing the planner on what it has not seen."""
+"""Seeded random workloads from five families, for testing the planner on what it has not seen."""
 
 import functools
 from typing import NamedTuple
@@ -88,15 +88,38 @@ def transformer(pick, batch):
     return f"width {width}, {tokens} tokens", (shapes, (batch, tokens, width), loss), flops
 
 
+def rollout(pick, batch):
+    """A policy that acts in a noisy world, as in reinforcement learning."""
+    width, steps = pick([16, 32, 64]), pick([32, 128])
+
+    def loss(weights, start):
+        def act(world, key):
+            action_key, reset_key = jax.random.split(key)
+            logits = jnp.tanh(jnp.tanh(world @ weights[0]) @ weights[1]) @ weights[2]
+            action = jax.random.categorical(action_key, logits)
+            chance = jnp.take_along_axis(jax.nn.log_softmax(logits), action[:, None], 1)
+            world += 0.1 * jnp.sin(jnp.roll(world, 1, 1)) + 0.1 * (action[:, None] - 0.5)
+            has_ended = jnp.abs(world).max(1, keepdims=True) > 1
+            fresh = jax.random.uniform(reset_key, world.shape, maxval=0.1)
+            return jnp.where(has_ended, fresh, world), chance * has_ended
+
+        seed = lax.bitcast_convert_type(lax.stop_gradient(weights[0][0, 0]), np.uint32)
+        return lax.scan(act, start, jax.random.split(jax.random.key(seed), steps))[1].mean()
+
+    network = [(4, width), (width, width), (width, 2)], (batch, 4), loss
+    # Its many small operations cost as much as this arithmetic would.
+    return f"width {width}, {steps} steps", network, steps * (1e5 + batch * 200 * width)
+
+
 def draw(seed, count):
     generator = np.random.default_rng(seed)
 
     def pick(options):
         return options[generator.integers(len(options))]
 
-    families = [mlp, convnet, gru, transformer]
+    families = [mlp, convnet, gru, transformer, rollout]
     for number in range(count):
-        family, flops, has_gradient = families[number % 4], np.inf, bool(number // 4 % 2)
+        family, flops, has_gradient = families[number % 5], np.inf, bool(number // 5 % 2)
         while not 2e7 < flops < MOST_FLOPS:
             members, batch = 2 ** pick(range(1, 11)), 2 ** pick(range(10))
             members += pick([0, 0, 0, 1, 2, members // 4])  # some counts have awkward divisors

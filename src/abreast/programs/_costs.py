@@ -16,20 +16,39 @@ from abreast.support import guessed
 VIEWS = frozenset(
     {"broadcast_in_dim", "reshape", "squeeze", "iota", "stop_gradient", "copy", "transpose"}
 )
+# Their names begin so if each runs as a kernel of its own, into which elementwise work is fused.
+_KERNELS = "reduce", "arg", "cum", "sort", "top_k", "concatenate", "gather", "scatter", "dynamic"
+_DRAWS, _KERNELS_A_DRAW = ("random_bits", "random_split", "random_fold_in"), 8
 
 
 class Window(NamedTuple):
-    """What a convolution has beside the sizes of a product.
+    """What a convolution has beside the sizes of a product. All shapes are those of one group.
 
     Attributes:
-        features: those of its input, in one group.
-        groups: how many it has.
-        patch_bytes: of its input, with every tap's view stored.
+        images: its input, as `(examples, *space, features)`.
+        taps: the space of its kernel.
+        positions: that of its result.
+        outputs: the features of that.
+        is_plain: whether it has no strides and no dilation.
     """
 
-    features: int
+    images: tuple[int, ...]
+    taps: tuple[int, ...]
+    positions: tuple[int, ...]
+    outputs: int
     groups: int
-    patch_bytes: int
+    is_plain: bool
+    itemsize: int
+
+    @property
+    def patch_elements(self) -> int:
+        """Of its input, with the view of every tap stored."""
+        return math.prod((self.images[0], *self.positions, *self.taps, self.images[-1]))
+
+    @property
+    def patch_bytes(self) -> int:
+        """Of all groups."""
+        return self.groups * self.patch_elements * self.itemsize
 
 
 class Product(NamedTuple):
@@ -65,6 +84,7 @@ class Profile:
         step_bytes: the same, counting each loop body once.
         live_bytes: the most of them that are needed at one time, if no gradient is taken.
         operations: how many own operations give those values, counting loop iterations.
+        kernels: how many of those are started apart.
         input_bytes: of its own inputs.
     """
 
@@ -74,6 +94,7 @@ class Profile:
     step_bytes: int = 0
     live_bytes: int = 0
     operations: int = 0
+    kernels: int = 0
     input_bytes: int = 0
 
     @property
@@ -134,20 +155,38 @@ def _count(
         found.value_bytes += repeats * size
         found.step_bytes += size
         found.operations += repeats
+        found.kernels += repeats * _kernels(eqn.primitive.name, bool(flops))
+
+
+def _kernels(name: str, is_product: bool) -> int:
+    return _KERNELS_A_DRAW if name in _DRAWS else is_product or name.startswith(_KERNELS)
 
 
 def _product(eqn: JaxprEqn, own: list[bool], flops: int, repeats: int) -> Product:
-    window = None
-    if eqn.primitive is not primitives.dot_general_p:
-        kernel = guessed(shape_of(eqn.invars[1]))
-        outputs, features = (kernel[i] for i in eqn.params["dimension_numbers"].rhs_spec[:2])
-        groups = eqn.params["feature_group_count"] * eqn.params["batch_group_count"]
-        patch_bytes = flops * groups // (2 * outputs) * type_of(eqn.invars[0]).dtype.itemsize
-        window = Window(features, groups, patch_bytes)
+    window = None if eqn.primitive is primitives.dot_general_p else _window(eqn)
     sizes = list(map(size_in_bytes, eqn.invars))
     shared = 0 if all(own) else sizes[own.index(False)]
     result = size_in_bytes(eqn.outvars[0])
     return Product(flops, repeats, sum(sizes) - shared, shared, result, not own[0], window)
+
+
+def _window(eqn: JaxprEqn) -> Window:
+    params, atoms = eqn.params, (*eqn.invars, *eqn.outvars)
+    (examples, _, *space), (outputs, features, *taps), (_, _, *positions) = (
+        guessed(shape_of(atom)[axis] for axis in layout)
+        for atom, layout in zip(atoms, params["dimension_numbers"], strict=True)
+    )
+    groups = params["feature_group_count"] * params["batch_group_count"]
+    gaps = *params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"]
+    return Window(
+        images=(examples // params["batch_group_count"], *space, features),
+        taps=tuple(taps),
+        positions=tuple(positions),
+        outputs=outputs // groups,
+        groups=groups,
+        is_plain=max(gaps, default=1) == 1,
+        itemsize=type_of(atoms[0]).dtype.itemsize,
+    )
 
 
 def product_shape(eqn: JaxprEqn) -> tuple[int, ...] | None:

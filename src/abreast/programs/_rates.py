@@ -20,7 +20,7 @@ class Rates(NamedTuple):
         copying: of a step's rows, out of the arguments and into the gradients.
         storing: of the values that a loop keeps for its backward pass.
         paging: of scratch that comes fresh from the system at every call.
-        operation: the seconds to start one.
+        operation: the seconds to start one that is not fused into another.
         step: the seconds for one turn of a loop.
         parallel_flops: those of one product that are worth another core.
         parallel_bytes: likewise, for any other operation.
@@ -51,47 +51,48 @@ class Rates(NamedTuple):
     overlap: float
 
 
-# Fitted on 2 cores of an AMD EPYC, with JAX 0.10 and with 0.12.
+# Fitted on 2 cores of an AMD EPYC, with JAX 0.10 and with 0.12. `operation` and `overlap` are set
+# by hand, since they are lost in the noise.
 _OLDER_CPU = Rates(
-    flops=1.26e11,
-    values=1.2e10,
-    packing=3.6e10,
-    rereading=5.4e9,
-    transposing=1.5e10,
-    gathering=1.6e10,
-    preparing=5.2e9,
+    flops=1.7e11,
+    values=7.3e9,
+    packing=2.9e10,
+    rereading=5.5e9,
+    transposing=1.7e10,
+    gathering=1.8e10,
+    preparing=3.8e9,
     regrouping=1.6e10,
-    copying=4.5e10,
-    storing=7.5e8,
-    paging=5.4e9,
-    operation=7.5e-8,
-    step=3.2e-6,
-    parallel_flops=1.7e7,
-    parallel_bytes=3.8e4,
-    near_miss=1.0,
-    far_miss=1.6,
-    transposed_miss=0.43,
+    copying=3.9e10,
+    storing=7.7e8,
+    paging=4.7e9,
+    operation=3e-7,
+    step=2.6e-6,
+    parallel_flops=2.9e7,
+    parallel_bytes=4.4e4,
+    near_miss=0.63,
+    far_miss=1.1,
+    transposed_miss=0.57,
     overlap=0.15,
 )
 _NEWER_CPU = Rates(
     flops=1.1e11,
-    values=1.6e10,
-    packing=1.7e10,
-    rereading=7.4e9,
-    transposing=1.9e10,
-    gathering=9e9,
-    preparing=3.2e9,
-    regrouping=6e9,
-    copying=1e10,
-    storing=1.35e9,
-    paging=1e10,
-    operation=7.5e-8,
-    step=8.3e-6,
-    parallel_flops=3e6,
-    parallel_bytes=1.9e5,
-    near_miss=0.07,
-    far_miss=1.3,
-    transposed_miss=2.2,
+    values=1.3e10,
+    packing=2.3e10,
+    rereading=6.9e9,
+    transposing=2.2e10,
+    gathering=8.5e9,
+    preparing=3.1e9,
+    regrouping=5.8e9,
+    copying=1.1e10,
+    storing=1.9e9,
+    paging=9.2e9,
+    operation=1e-7,
+    step=9e-6,
+    parallel_flops=1.6e6,
+    parallel_bytes=1.4e5,
+    near_miss=0.012,
+    far_miss=1.2,
+    transposed_miss=2.7,
     overlap=0.15,
 )
 CPU = _NEWER_CPU if HAS_PRODUCT_LIBRARY else _OLDER_CPU
@@ -109,7 +110,7 @@ ACCELERATOR = Rates(
     copying=7e9,
     storing=2e9,
     paging=1e15,
-    operation=2e-6,
+    operation=5e-6,
     step=1e-5,
     parallel_flops=2e6,
     parallel_bytes=2e4,

@@ -190,7 +190,7 @@ def test_gradients_taken_in_the_forward_loop_equal_jax(out_axes):
             jax.jvp(gradient, args, args),
         )
 
-    with pretending(**FOND_OF_STEPS):
+    with pretending(**FOND_OF_STEPS | {"far_cache": 1 << 24}):
         assert "fused" in ab.explain(jax.grad(lambda *args: ours(*args).sum()), *args)[0].reason
         actual = jax.jit(lambda: derivatives(ours))()
     assert_close(actual, jax.jit(lambda: derivatives(theirs))(), 1e-4)

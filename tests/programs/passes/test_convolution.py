@@ -228,5 +228,5 @@ def test_only_the_tuned_form_reaches_the_compiler(strategy):
     args = normal(0, 12, 80, 80, 3, 3), normal(1, 12, 4, 80, 9, 9)
     text = jax.jit(jax.grad(total, (0, 1))).lower(*args).compile().as_text()
     lines = [line for line in text.splitlines() if " convolution(" in line]
-    assert lines
+    assert lines or strategy == "auto"  # which may make products of them all
     assert all("b01f_01io->b01f" in line and "group_count" not in line for line in lines)

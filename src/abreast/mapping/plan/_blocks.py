@@ -3,6 +3,7 @@
 The size never depends on the number of cores.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ from abreast.mapping.plan._prediction import Derivative, predict_seconds
 from abreast.programs import Hardware, Profile, profile
 
 _CALL_SECONDS = 1e-2  # beside which the Python around a call is small
-_NEARLY_AS_FAST = 1.15  # small blocks share the cores more evenly, and spare stopped members
+_NEARLY = 1.1  # as fast; small blocks share the cores more evenly, and spare stopped members
+_WORTH_A_LOOP = 1.3  # one over the members of a block takes half as long again to compile
 _MANY_BLOCKS = 8
 
 
@@ -51,32 +53,28 @@ def plan_blocks(
         size = math.ceil(members / math.ceil(members / options.chunk))
         return BlockLayout(size, False, f"a chunk of {options.chunk} was given")
     work = profile(program, [i < own for i in range(len(program.invars))])
-    batched, seconds = _worth_batching(work, hardware.for_one_lane())
-    wanted = max(batched, round(_CALL_SECONDS / max(repeats * seconds, 1e-9)))
+    seconds_each = functools.partial(_seconds_each, work, hardware.for_one_lane())
+    by_chunk = {2**power: seconds_each(2**power) for power in range(13)}
+    best = min(by_chunk.values())
+    batched = min(chunk for chunk, seconds in by_chunk.items() if seconds <= _NEARLY * best)
+    wanted = max(batched, round(_CALL_SECONDS / max(repeats * best, 1e-9)))
     size = _block_size(members, wanted)
     if is_packed:  # a later sweep has another number of members in this pack, and can reuse this
         size = min(2 ** math.floor(math.log2(wanted)), 2 ** math.ceil(math.log2(members)))
-    # A loop over the members of a block takes half as long again to compile.
-    is_one_step = options.strategy == "auto" and batched > 1 and size <= 2 * batched
+    has_convolutions = 2 * work.convolution_flops > work.flops
+    is_free = options.strategy == "auto" and size > 1 and not has_convolutions
+    is_one_step = is_free and seconds_each(size) <= _WORTH_A_LOOP * best
     reason = "small members run at once" if is_one_step else None
     if size < members:
         reason = f"cores take blocks of {size} in turn"
-    has_convolutions = 2 * work.convolution_flops > work.flops
     return BlockLayout(size, True, reason, size if is_one_step else None, has_convolutions)
 
 
-def _worth_batching(work: Profile, hardware: Hardware) -> tuple[int, float]:
-    """The fewest members in one step that are nearly as fast as any, and the seconds of each."""
-
-    def seconds_each(chunk: int) -> float:
-        schedule = Schedule((chunk,), (chunk,), convolutions="fitted")
-        shared = work.shared_flops / hardware.rates.flops  # done again for each block
-        return (predict_seconds(work, schedule, Derivative(), hardware) + shared) / chunk
-
-    seconds = {2**power: seconds_each(2**power) for power in range(13)}
-    return next(
-        item for item in seconds.items() if item[1] <= _NEARLY_AS_FAST * min(seconds.values())
-    )
+def _seconds_each(work: Profile, hardware: Hardware, size: int) -> float:
+    """For a member of a block that runs in one step."""
+    schedule = Schedule((size,), (size,), convolutions="fitted")
+    shared = work.shared_flops / hardware.rates.flops  # done again for each block
+    return (predict_seconds(work, schedule, Derivative(), hardware) + shared) / size
 
 
 def _block_size(members: int, wanted: int) -> int:

@@ -42,6 +42,7 @@ class Candidates:
             self.schedule(chunk, moved, backward, unroll, form): None
             for (chunk, unroll), backward, form in options
             if unroll == 1 or backward != "recomputed"  # XLA would merge the two passes
+            if form != "patches" or min(chunk, self.task.members) > 1  # their gain is one product
         }
         return sorted(found, key=lambda s: s.seconds * (1 + _MARGIN * (s.copies - 1)))
 

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from abreast.mapping.plan._plan import Schedule
 from abreast.programs import Hardware, Product, Profile, Window
-from abreast.programs.passes import SMALL_PATCH_ELEMENTS, WIDE_FEATURES
+from abreast.programs.passes import SMALL_PATCH_ELEMENTS, WIDE_FEATURES, suits_strips
 
 _UNFUSED = 0.2  # the share of a program's values that XLA really stores
+_KEPT_BY_LOOPS = 0.35  # likewise, for the backward pass of a member's own loop
 _REUSED_SCRATCH = 32 << 20  # the allocator hands more back to the system after every call
 
 
@@ -46,10 +47,11 @@ class _Prediction:
         passes = 1 + 2 * self.has_gradient + self.repeats_forward
         products = sum(self._product(p) * p.repeats * self._passes(p) for p in self.work.products)
         one_member = products + passes * self._values() + self._copies()
-        one_step = passes * self.work.operations * rates.operation
+        one_step = passes * self.work.kernels * rates.operation
         one_step += 0 if self.schedule.is_one_step else rates.step
         scratch = self._scratch()
-        paging = scratch / rates.paging if scratch > _REUSED_SCRATCH else 0
+        # The scratch is only an estimate, so this cost sets in gradually.
+        paging = scratch / rates.paging * _beyond(scratch**4, _REUSED_SCRATCH**4)
         return members * one_member + math.ceil(members / self.chunk) * one_step + paging
 
     def _passes(self, product: Product) -> int:
@@ -77,12 +79,15 @@ class _Prediction:
         is_product = self._runs_as_a_product(product, window)
         seconds = product.flops / rates.flops
         if is_product:
-            seconds += patches / rates.gathering * self._misses(patches * self.chunk)
+            reading = patches / rates.gathering + (self.chunk > 1) * patches / rates.packing
+            seconds += reading * self._misses(patches * self.chunk)
+        elif self._runs_by_strips(window):  # one set for the input, and one for the result
+            seconds += 2 * patches / max(window.taps) / rates.gathering
         else:
             seconds += product.own_bytes / rates.preparing
             if self.hardware.is_cpu:  # its kernel gathers patches too, and narrow ones slowly
                 is_kernel = self.schedule.convolutions == "kernel"
-                slowness = 1 + is_kernel * WIDE_FEATURES / window.features
+                slowness = 1 + is_kernel * WIDE_FEATURES / window.images[-1]
                 seconds += patches / rates.gathering * slowness
         together = self.chunk if is_product or product.shared_bytes else 1
         seconds /= self._cores(product.flops * together, rates.parallel_flops)
@@ -101,7 +106,11 @@ class _Prediction:
         if self.schedule.convolutions != "fitted":
             return self.schedule.convolutions == "patches"
         is_grouped = window.groups > 1 or (self.chunk > 1 and not product.shared_bytes)
-        return is_grouped and window.patch_bytes < 4 * SMALL_PATCH_ELEMENTS * window.groups
+        return is_grouped and window.patch_elements < SMALL_PATCH_ELEMENTS
+
+    def _runs_by_strips(self, window: Window) -> bool:
+        may = self.schedule.convolutions == "fitted" and window.is_plain
+        return may and suits_strips(window.images, window.taps, window.positions, window.outputs)
 
     def _values(self) -> float:
         size, rates = self.work.value_bytes, self.rates
@@ -136,7 +145,10 @@ class _Prediction:
     @property
     def _held(self) -> float:
         """The bytes that one member keeps. A gradient needs those of every turn of its loops."""
-        return _UNFUSED * (self.work.value_bytes if self.has_gradient else self.work.step_bytes / 2)
+        if not self.has_gradient:
+            return _UNFUSED * self.work.step_bytes / 2
+        in_loops = self.work.value_bytes - self.work.step_bytes
+        return _UNFUSED * self.work.step_bytes + _KEPT_BY_LOOPS * in_loops
 
     @property
     def _near_cache(self) -> int:

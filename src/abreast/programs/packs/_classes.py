@@ -22,7 +22,7 @@ from abreast.programs.packs._sketch import Sketch
 from abreast.trees import positions_of_equals
 
 _COMPILE_SECONDS, _COMPILE_SECONDS_AN_EQUATION = 0.1, 0.006
-_FUSED = 6  # how much faster than the mean value those are that padding adds
+_FUSED = 8  # how much faster than the mean value those are that padding adds
 _MASKS = 0.1  # the share that they add to a padded program
 _MANY_KINDS = 24  # more of them bring no more classes, so that compile time stays flat
 # The rungs in each doubling of a size, and the compiles that a class costs: one with finer bounds

@@ -1,7 +1,12 @@
 """Exact rewrites of programs, which give the same values sooner."""
 
 from abreast.programs.passes._convolution import run_with_fast_convolutions, with_convolutions_as
-from abreast.programs.passes._convolution_forms import SMALL_PATCH_ELEMENTS, WIDE_FEATURES, Form
+from abreast.programs.passes._convolution_forms import (
+    SMALL_PATCH_ELEMENTS,
+    WIDE_FEATURES,
+    Form,
+    suits_strips,
+)
 from abreast.programs.passes._equivalents import with_derivative_from
 from abreast.programs.passes._hoisting import hoist_shared_work
 from abreast.programs.passes._host_draws import Sampler, fold_in_each, run_on_host_keys

@@ -176,10 +176,10 @@ class _Window:
 
     def by_strips(self, x: jax.Array, kernel: jax.Array) -> jax.Array | None:
         """None unless this is a narrow convolution of images, or the gradient of one's kernel."""
-        if _suits_strips(x.shape, self.taps, self.positions, kernel.shape[-1]):
+        if suits_strips(x.shape, self.taps, self.positions, kernel.shape[-1]):
             return Strips(self.strip_axis, self.padding, self.precision).convolve(x, kernel)
         # In a kernel's gradient, examples and features change places, as do taps and positions.
-        if _suits_strips(x.swapaxes(0, -1).shape, self.positions, self.taps, kernel.shape[-1]):
+        if suits_strips(x.swapaxes(0, -1).shape, self.positions, self.taps, kernel.shape[-1]):
             strips = Strips(self.gradient_strip_axis, self.padding, self.precision)
             gradient = strips.kernel_gradient(x.swapaxes(0, -1), jnp.moveaxis(kernel, 2, 0))
             return jnp.moveaxis(gradient, 2, 0)
@@ -233,7 +233,7 @@ class _Window:
         return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
 
 
-def _suits_strips(images: Shape, taps: Shape, positions: Shape, outputs: int) -> bool:
+def suits_strips(images: Shape, taps: Shape, positions: Shape, outputs: int) -> bool:
     examples, *space, features = images
     return (
         len(taps) == 2
