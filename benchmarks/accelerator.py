@@ -6,8 +6,10 @@ It downloads nothing, and takes under 9 minutes. On a CPU its workloads are smal
 import contextlib
 import importlib.util
 import io
+import os
 import platform
 import sys
+import threading
 import time
 import traceback
 from pathlib import Path
@@ -22,27 +24,38 @@ from benchmarks.networks import convnet, lstm, mlp, random_arrays, transformer
 from benchmarks.timing import compile_all, race, show, tuning_afresh
 
 REPORT = Path("abreast-report.txt")
-LAST_START = 7.5 * 60  # seconds, after which no further part begins
+LAST_START, DEADLINE = 7.5 * 60, 8.75 * 60  # seconds
 
 
 def checked(name):
     check, tolerance = accelerator_checks.CHECKS[name]
-    if not (error := accelerator_checks.largest_error(check)) <= tolerance:
-        raise AssertionError(f"WRONG: it differs from the loop by {error:.1e}")
-    print(f"within {error:.1e} of the loop")
+    with jax.default_matmul_precision("highest"):  # a GPU would round products to 10 bits
+        expect(accelerator_checks.error_between(*check()), tolerance, "it")
+
+
+def expect(error, tolerance, who):
+    if not error <= tolerance:
+        raise AssertionError(f"WRONG: {who} differs from the loop by {error:.1e}")
+    print(f"{who} is within {error:.1e} of the loop")
 
 
 def map_race(members, network):
     forms = maps.contenders(members, network, strategies=["auto", "tune"])
     del forms["loop"]
     print(f"auto: {ab.explain(*forms['auto'])[0].reason}\n{ab.explain(*forms['tune'])}")
-    show("value and gradient", race(compile_all(forms), rounds=6, patience=0.3))
+    runs = compile_all(forms)
+    show("value and gradient", race(runs, rounds=6, patience=0.3))
+    for name in ("auto", "tune"):  # with products rounded as the device does by default
+        expect(accelerator_checks.error_between(runs[name](), runs["lax.map"]()), 5e-2, name)
 
 
 def beside_pytorch(members, widths, batch):
     import torch
 
     device = "cpu" if jax.default_backend() == "cpu" else "cuda"
+    if device == "cuda" and not torch.cuda.is_available():
+        print("This PyTorch cannot use the device.")
+        return
     torch.set_float32_matmul_precision("high")  # as JAX has it
     fn, *args = maps.contenders(members, mlp(widths, batch))["auto"]
     weights, x = jax.tree.map(lambda a: torch.tensor(np.asarray(a), device=device), args)
@@ -91,15 +104,15 @@ def timed_parts(is_small):
     yield "small convnets", map_race, size(2, 64), convnet(size(4, 16), size(2, 16), 8)
     yield "a fit of MLPs", fit_race, many, mlp([64, 128, 10], 64, dropout=0.1), size(2, 21)
     yield "routing", route_race, size(4, 32), size(8, 512), size(64, 32768)
-    yield "a pack", pack_race, size(3, 16), size(8, 256)
-    if importlib.util.find_spec("torch"):
-        yield "MLPs beside PyTorch", beside_pytorch, many, (64, 128, 128, 10), size(8, 128)
+    yield "a pack", pack_race, size(3, 8), size(8, 256)
     if not is_small:
         yield "large convnets", map_race, 16, convnet(64, 128, 32)
         yield "large MLPs", map_race, 8, mlp((1024, width, width, 10), 2048)
         yield "LSTMs", map_race, 32, lstm(64, 32, 40)
         yield "transformer blocks", map_race, 16, transformer(256, 32, 128)
         yield "a fit of transformer blocks", fit_race, 16, transformer(64, 32, 16), 6
+    if importlib.util.find_spec("torch"):  # last, since it loads CUDA libraries of its own
+        yield "MLPs beside PyTorch", beside_pytorch, many, (64, 128, 128, 10), size(8, 128)
 
 
 def attempt(part, *args):
@@ -112,24 +125,40 @@ def attempt(part, *args):
     return printed.getvalue(), True
 
 
+def write(text):
+    print(text, file=sys.__stdout__, flush=True)
+    with REPORT.open("a") as report:
+        print(text, file=report)
+
+
+def give_up():
+    write(f"\nTime ran out in that part. Please send us {REPORT.resolve()}")
+    os._exit(1)  # a compile cannot be interrupted
+
+
 def main():
     start, hardware, failed = time.perf_counter(), hardware_of(), []
-    parts = [(f"check of {name}", checked, name) for name in accelerator_checks.CHECKS]
-    with REPORT.open("w") as report, tuning_afresh():
-
-        def write(text):
-            for stream in (sys.stdout, report):
-                print(text, file=stream, flush=True)
-
-        versions = ab.__version__, jax.__version__, platform.python_version()
-        write("abreast {}, JAX {}, Python {}".format(*versions))
-        write(f"{jax.device_count()} x {hardware}\n{jax.devices()[0].client.platform_version}")
-        for title, *part in [*parts, *timed_parts(hardware.is_cpu)]:
-            elapsed = time.perf_counter() - start
-            text, is_whole = attempt(*part) if elapsed < LAST_START else ("no time was left", True)
-            write(f"\n== {title}, at {elapsed:.0f} s\n{text.rstrip()}")
+    watchdog = threading.Timer(DEADLINE, give_up)
+    watchdog.daemon = True
+    watchdog.start()
+    REPORT.write_text("")
+    write(f"abreast {ab.__version__}, JAX {jax.__version__}, Python {platform.python_version()}")
+    write(f"{jax.device_count()} x {hardware}\n{jax.devices()[0].client.platform_version}")
+    checks = [(f"check of {name}", checked, name) for name in accelerator_checks.CHECKS]
+    with tuning_afresh():
+        for title, *part in [*checks, *timed_parts(hardware.is_cpu)]:
+            if (elapsed := time.perf_counter() - start) > LAST_START:
+                write(f"\nLEFT OUT for lack of time: {title}")
+                continue
+            write(f"\n== {title}, at {elapsed:.0f} s")
+            text, is_whole = attempt(*part)
+            write(text.rstrip())
             failed += [] if is_whole else [title]
-        write(f"\nFAILED: {', '.join(failed)}" if failed else "\nNothing failed.")
-    print(f"Please send us {REPORT.resolve()}")
+    watchdog.cancel()
+    write(f"\nFAILED: {', '.join(failed)}" if failed else "\nNothing that ran has failed.")
+    if hardware.is_cpu:
+        write('JAX found NO ACCELERATOR. For an NVIDIA card, run: pip install "jax[cuda13]"')
+    else:
+        print(f"Please send us {REPORT.resolve()}")
     if failed:
         sys.exit(1)

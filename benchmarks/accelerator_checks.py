@@ -64,6 +64,8 @@ def attended(tokens, masked):
 
     halves, half_x = jax.tree.map(lambda a: a.astype(jnp.bfloat16), (ab.Members(models), x))
     expected = jax.jit(functools.partial(results, lambda x: jnp.stack([m(x) for m in models])))(x)
+    uses_cudnn = "cudnn$fmha" in jax.jit(results).lower(halves, half_x).as_text()
+    print("with cuDNN" if uses_cudnn else "without cuDNN")
     return jax.jit(results)(halves, half_x), expected
 
 
@@ -101,8 +103,6 @@ CHECKS = {
 }
 
 
-def largest_error(check):
-    with jax.default_matmul_precision("highest"):  # a GPU would round products to 10 bits
-        ours, expected = (jax.tree.leaves(tree) for tree in check())
-    pairs = zip(ours, expected, strict=True)
+def error_between(ours, expected):
+    pairs = zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True)
     return np.max([np.abs(np.asarray(a, float) - b).max() / np.abs(b).max() for a, b in pairs])

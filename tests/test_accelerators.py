@@ -134,6 +134,14 @@ def test_cudnn_is_left_alone_on_an_old_card_or_where_it_is_missing():
             assert "cudnn" not in text_for("cuda", functools.partial(model), x)
 
 
+@pytest.mark.parametrize(("members", "tokens"), [(2**16, 2), (2, 1)])
+def test_nor_is_it_given_shapes_that_it_fails_on(members, tokens):
+    x = jax.ShapeDtypeStruct((members, 1, tokens, 16), jnp.bfloat16)
+    model = cast(nn.Attention(16, 2).init(normal(0, 1, 2, 16)), jnp.bfloat16)
+    with pretending(**CARDS["cuda"]), WITH_CUDNN:
+        assert "cudnn" not in text_for("cuda", jax.vmap(model), x)
+
+
 def test_the_cudnn_primitive_means_what_our_own_form_does():
     x, context = cast((normal(0, 3, 2, 4, 16), normal(1, 2, 6, 16)), jnp.float16)
     model = cast(nn.Attention(16, 2, cross=True, masked=True).init((x[0], context, MASK)), x.dtype)

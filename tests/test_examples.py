@@ -171,5 +171,5 @@ def test_the_report_on_a_device_needs_no_extra(tmp_path):
     )
     run("-c", code, "accelerator", cwd=tmp_path)
     report = (tmp_path / "abreast-report.txt").read_text()
-    assert report.count("of the loop") == 12 and report.endswith("Nothing failed.\n")
+    assert report.count("it is within") == 12 and "Nothing that ran has failed" in report
     assert all(part in report for part in ("lax.map", "by hand", "Zipf", "packed", "measured"))

@@ -193,7 +193,8 @@ def test_but_one_with_any_code_of_the_users_sees_its_globals():
             return x * scales[-1]
 
     x, scales = jnp.ones(1), [1]
-    for layer in (Scaled(), nn.Serial(nn.Fn("Scaled", lambda x: x * scales[-1]))):
+    in_a_pytree = nn.Fn("Scaled", jax.tree_util.Partial(lambda x: x * scales[-1]))
+    for layer in (Scaled(), nn.Fn("Scaled", lambda x: x * scales[-1]), in_a_pytree):
         members = ab.Members([nn.Serial(layer).init(x)] * 2)
         for scale in (2, 3):
             scales.append(scale)

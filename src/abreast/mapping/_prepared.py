@@ -18,8 +18,8 @@ from abreast.mapping.plan import (
     Plan,
     Planner,
     Schedule,
+    can_stand_in_a_rule,
     hold_to_budget,
-    is_understood,
     needs_probe,
     summarize,
     tuned,
@@ -63,7 +63,7 @@ def prepare(
     if options.pack and not can_pack_now():
         options = dataclasses.replace(options, pack=False)
     settings = options, hardware, compilation
-    key = job.outline, *settings
+    key = job.outline, jax.enable_x64.value, *settings
     return cached_for(job.programs, key, lambda same: Prepared(job.with_programs(same), *settings))
 
 
@@ -79,6 +79,7 @@ class Prepared:
         self._hardware = hardware if compilation else hardware.holding(_resident_bytes(self._job))
         packed, self._apart = self._packed()
         self._planner = Planner(packed, options, self._hardware)
+        self._is_x64 = jax.enable_x64.value
         self._plans: dict[Moved, Planned] = {}
         types = enumerate(job.source_types if options.differentiable else ())
         self._movable = frozenset(i for i, aval in types if is_inexact_type(aval))
@@ -86,7 +87,7 @@ class Prepared:
     def __call__(self, *sources: jax.Array) -> list[jax.Array]:
         if any(isinstance(source, jax.core.Tracer) for source in sources):
             return self._when_traced(*sources)
-        return list(self.planned(self._assumed).run(*sources))
+        return list(self.planned().run(*sources))
 
     def planned(self, moved: Moved = frozenset()) -> Planned:
         if moved not in self._plans:
@@ -94,33 +95,35 @@ class Prepared:
         return self._plans[moved]
 
     def explained(self, note: Callable[[Plan], None]) -> FlatFunction:
-        """The same call. `note` gets its plan now, and another if it is differentiated later."""
+        """The same call. `note` gets its plan, and another if it is differentiated later."""
+        return self._switching(note) if self._can_wait else self._run(note, self._movable)
 
-        def noted(moved: Moved) -> FlatFunction:
-            note(self.planned(moved).plan)
-            return self.planned(moved).run
+    def _switching(self, note: Callable[[Plan], None]) -> FlatFunction:
+        run = functools.partial(self._run, note)
+        return with_derivative_from(run(frozenset()), run)
 
-        run = noted(self._assumed)
-        return with_derivative_from(run, noted) if self._can_wait else run
+    def _run(self, note: Callable[[Plan], None], moved: Moved) -> FlatFunction:
+        def run(*sources: jax.Array) -> list[jax.Array]:
+            with jax.enable_x64(self._is_x64):  # a rule runs after the caller's context has ended
+                plan, jitted = self.planned(moved)
+                note(plan)
+                return list(jitted(*sources))
+
+        return run
 
     @functools.cached_property
     def _can_wait(self) -> bool:
         """Whether a gradient's plan can be left until one is taken."""
         are_arrays = all(type(aval) is ShapedArray for aval in self._job.source_types)
-        return bool(self._movable) and are_arrays and all(map(is_understood, self._job.programs))
-
-    @property
-    def _assumed(self) -> Moved:
-        """The sources that the call alone must be planned to have a gradient of."""
-        return frozenset() if self._can_wait else self._movable
+        return (
+            bool(self._movable) and are_arrays and all(map(can_stand_in_a_rule, self._job.programs))
+        )
 
     @functools.cached_property
     def _when_traced(self) -> FlatFunction:
         if not self._can_wait or self._one_plan_suits_all():
             return self.planned(self._movable).run
-        return with_derivative_from(
-            lambda *sources: self.planned().run(*sources), lambda moved: self.planned(moved).run
-        )
+        return self._switching(lambda plan: None)
 
     def _one_plan_suits_all(self) -> bool:
         """Then the trace is plainer, and quicker to differentiate."""

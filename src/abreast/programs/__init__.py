@@ -30,6 +30,12 @@ from abreast.programs._primitives import (
     is_callback,
     is_opaque,
     needs_member_order,
+    only_prints,
 )
 from abreast.programs._tracing import Staged, evaluate, stage, trace
-from abreast.programs._users_rules import derivative_by_users_rule, has_users_rule, is_library_code
+from abreast.programs._users_rules import (
+    derivative_by_users_rule,
+    has_users_rule,
+    is_library_code,
+    programs_in_rule,
+)

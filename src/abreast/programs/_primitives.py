@@ -61,6 +61,11 @@ def effects_of(part: Jaxpr | JaxprEqn) -> set[Effect]:
     return found - {Effect.INTERNAL}
 
 
+def only_prints(part: Jaxpr | JaxprEqn) -> bool:
+    """Whether it has no other effect, not even an internal one."""
+    return all(_EFFECTS.get(type(effect).__name__) is Effect.PRINT for effect in part.effects)
+
+
 def needs_member_order(program: Jaxpr) -> bool:
     """Whether it could tell if its members ran in another order."""
     return bool(effects_of(program) & {Effect.WRITE, Effect.ORDERED, Effect.UNKNOWN})

@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
+from jax.extend.core import Jaxpr, Primitive
 from jax.extend.linear_util import WrappedFun
 
 from abreast.programs import _jax_versions
@@ -61,6 +61,7 @@ class RuleState:
         doubt: why the key proves nothing, if so.
         is_users: whether it reaches code from outside the libraries.
         can_change: whether a later reading may differ.
+        programs: the traced ones that it reaches, as that of `lax.custom_root` does the user's.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class RuleState:
         self.doubt: str | None = None
         self.is_users = self.can_change = False
         self._key_of_jaxpr, self._any_shape = key_of_jaxpr, any_shape
+        self.programs: list[Jaxpr] = []
         self._parts: list[object] = []
         self._numbers: dict[int, int] = {}
         self._names: dict[str, None] = {}  # of the attributes that any user's code reads
@@ -90,6 +92,7 @@ class RuleState:
         if type(value) in _READ_BY_STATIC_KEY or isinstance(value, jax.tree_util.PyTreeDef):
             return None
         if _jax_versions.is_jaxpr(value):
+            self.programs.append(_jax_versions.opened(value))
             return self._key_of_jaxpr(value)
         if self._any_shape and isinstance(value, jax.core.ShapedArray):
             return value.dtype, value.ndim, value.weak_type

@@ -19,6 +19,13 @@ def has_users_rule(eqn: JaxprEqn) -> bool:
     return any(read_rule(rule).may_be_users for rule in filter(is_code, eqn.params.values()))
 
 
+def programs_in_rule(eqn: JaxprEqn) -> list[Jaxpr]:
+    """Those that a forward rule holds. The user's code may be in them, traced already."""
+    if eqn.primitive is not primitives.custom_jvp_call_p:
+        return []
+    return [p for rule in filter(is_code, eqn.params.values()) for p in read_rule(rule).programs]
+
+
 def is_library_code(value: object) -> bool:
     """Whether all that it can reach is of JAX or a framework, and cannot change."""
     state = read_rule(value)

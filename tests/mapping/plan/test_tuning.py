@@ -10,7 +10,7 @@ from jax import lax
 
 import abreast as ab
 from tests.hardware import GPU, pretending
-from tests.helpers import assert_close, compilations, keys, loop, normal, scratch
+from tests.helpers import assert_close, compilations, devices, keys, loop, normal, scratch
 from tests.training import problems
 
 XS = normal(0, 8, 16, 16) / 4
@@ -38,7 +38,8 @@ def test_the_fastest_wins_and_explain_shows_the_race():
     labels = [candidate.label for candidate in plan.candidates]
     assert {"one step", "steps of 1"} <= set(labels) and len(labels) <= 6
     assert all(c.predicted > 0 and c.measured > 0 for c in plan.candidates)
-    assert plan.reason == f"timed fastest: {min(plan.candidates, key=lambda c: c.measured).label}"
+    seconds = {candidate.label: candidate.measured for candidate in plan.candidates}
+    assert seconds[plan.reason.removeprefix("timed fastest: ")] <= 1.02 * min(seconds.values())
     assert all(word in str(plan) for word in ("predicted", "measured", " ms", *labels))
 
 
@@ -103,7 +104,11 @@ def test_what_has_effects_or_might_not_end_is_never_tried(folder):
         return jax.pure_callback(lambda x: calls.append(x) or x, x, x, vmap_method="sequential")
 
     xs = 2.0 ** jnp.arange(8)
-    for fn, cause in ((noted, "effects"), (called_back, "callbacks"), (until_one, "while_loop")):
+    for fn, cause in (
+        (noted, "effects"),
+        (called_back, "callbacks"),
+        (until_one, "unknown length"),
+    ):
         plan = plan_of(fn, xs)
         assert "not timed, since" in plan.reason and cause in plan.reason and not plan.candidates
     assert "random_gamma" in plan_of(jax.random.gamma, keys(8), xs).reason
@@ -115,7 +120,48 @@ def test_nor_is_a_gradient_whose_rule_might_not_end():
     same = jax.custom_vjp(lambda x: x)
     same.defvjp(lambda x: (x, x), lambda x, g: (g * until_one(x),))
     gradient = jax.grad(lambda xs: ab.map(same, xs, strategy="tune").sum())
-    assert "while_loop" in ab.explain(gradient, jnp.ones(8))[0].reason
+    assert "unknown length" in ab.explain(gradient, jnp.ones(8))[0].reason
+
+
+def test_nor_one_whose_rule_has_an_effect_that_is_hard_to_see():
+    calls, picky = [], jax.custom_jvp(lambda x, scale: x * scale)
+
+    def rule(primals, tangents):
+        assert isinstance(tangents[1], jax.custom_derivatives.SymbolicZero)
+        jax.debug.callback(calls.append, primals[0])
+        return picky(*primals), tangents[0] * primals[1]
+
+    def solve_tangent(linear, y):
+        jax.debug.callback(calls.append, 0)
+        return y / linear(1.0)
+
+    def root(a):
+        return lax.custom_root(lambda x: x - a, a, lambda f, x: x, solve_tangent)
+
+    picky.defjvp(rule, symbolic_zeros=True)
+    for fn in (root, lambda x: picky(x, 2.0)):
+        gradient = jax.grad(lambda xs, fn=fn: ab.map(fn, xs, strategy="tune").sum())
+        assert not ab.explain(gradient, jnp.ones(8))[0].candidates
+    assert not calls
+
+
+def test_only_a_lack_of_memory_is_forgiven(monkeypatch, folder):
+    def fail(*args):
+        raise jax.errors.JaxRuntimeError(message)
+
+    monkeypatch.setattr("abreast.mapping.plan._tuning._race", fail)
+    message = "RESOURCE_EXHAUSTED: Out of memory"
+    assert "no room" in plan_of(member, XS[:2]).reason and not folder.exists()
+    message = "INTERNAL: a kernel failed"
+    with pytest.raises(jax.errors.JaxRuntimeError, match="a kernel failed"):
+        plan_of(member, XS[:2])
+
+
+@pytest.mark.slow
+def test_members_on_a_mesh_are_tuned():
+    mesh = jax.sharding.Mesh(devices(2), "members")
+    assert plan_of(mesh=mesh).reason.startswith("timed fastest")
+    assert_close(ab.map(member, XS, strategy="tune", mesh=mesh), loop(member, XS))
 
 
 @pytest.mark.slow

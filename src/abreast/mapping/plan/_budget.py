@@ -73,9 +73,11 @@ def hold_to_budget(
             schedules, size = smaller, scratch(smaller)
     if size > budget and options.memory is not None:
         least = "one member" if job.axis_name is None else "with `axis_name`, the one step"
+        advice = " The gradient counts; if you need none, use `stop_gradient` on the inputs."
         raise OverBudget(
             f"`memory` allows {format_bytes(budget)}, but {least} needs {format_bytes(size)} of "
             f'scratch. Give at least memory="{math.ceil(size / 1024)}KiB", or a smaller member.'
+            + (advice if moved else "")
         )
     total = max(1, _predicted(schedules))
     return tuple(dataclasses.replace(s, bytes=size * s.bytes // total) for s in schedules)

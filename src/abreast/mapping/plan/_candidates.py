@@ -65,7 +65,9 @@ class Candidates:
         if not can_recompute or (chunk >= members and not takes_turns):
             backward = "stored"
         form = form or self._forms[0]
-        schedule = Schedule(self.task.sizes, tuple(reversed(chunks)), unroll, backward, form)
+        schedule = Schedule(
+            self.task.sizes, tuple(reversed(chunks)), unroll, backward, form, bool(moved)
+        )
         seconds = predict_seconds(self.work, schedule, self._derivative(moved), self._hardware)
         return dataclasses.replace(schedule, bytes=self._bytes(schedule, moved), seconds=seconds)
 

@@ -18,9 +18,11 @@ from abreast.programs import (
     is_opaque,
     members_part_ways,
     only_calls,
+    only_prints,
     operation_name,
     own_outputs,
     own_results,
+    programs_in_rule,
     type_of,
 )
 from abreast.trees import draws_as_in_a_loop, is_inexact_type, is_key
@@ -67,20 +69,26 @@ def can_fuse_gradient(program: Jaxpr) -> bool:
     return True
 
 
-def is_understood(program: Jaxpr) -> bool:
-    """Whether we know how all of its equations run, and all of its effects."""
-    is_known = Effect.UNKNOWN not in effects_of(program)
-    return is_known and not any(map(is_opaque, _equations(program)))
+def can_stand_in_a_rule(program: Jaxpr) -> bool:
+    """Whether its derivative is the same if it is traced later, inside a `custom_jvp` rule.
+
+    There JAX cannot batch a `custom_vjp`, keep a Ref, or see a check or the name of an outer axis.
+    """
+    return not any(
+        is_opaque(eqn) or has_users_rule(eqn) or (eqn.effects and not only_prints(eqn))
+        for eqn in _with_those_of_rules(program)
+    )
 
 
 def why_not_to_try(program: Jaxpr, is_differentiated: bool) -> str | None:
     """Why it must not run on made-up inputs, if it must not."""
-    equations = list(_equations(program))
-    if is_differentiated:
-        rules = filter(None, map(derivative_by_users_rule, tuple(equations)))
-        equations += [eqn for rule in rules for eqn in _equations(rule)]
+    equations = list(_with_those_of_rules(program) if is_differentiated else _equations(program))
+    for eqn in filter(has_users_rule, tuple(equations) if is_differentiated else ()):
+        if (derivative := derivative_by_users_rule(eqn)) is None:
+            return "a derivative rule in it cannot be read beforehand"
+        equations += _equations(derivative)
     if any(eqn.primitive is primitives.while_p for eqn in equations):
-        return "its while_loop might not end on made-up inputs"
+        return "a loop of unknown length in it might not end on made-up inputs"
     for eqn in equations:
         if eqn.primitive.name in _ITERATIVE:
             return f"its {eqn.primitive.name} might not end on made-up inputs"
@@ -121,6 +129,13 @@ def _hazards_of_rules(eqn: JaxprEqn, own: list[bool]) -> Iterator[Hazard]:
 
 def _equations(program: Jaxpr) -> Iterator[JaxprEqn]:
     return (eqn for outer in program.eqns for eqn in equations_under(outer))
+
+
+def _with_those_of_rules(program: Jaxpr) -> Iterator[JaxprEqn]:
+    for eqn in _equations(program):
+        yield eqn
+        for held in programs_in_rule(eqn):
+            yield from _equations(held)
 
 
 def _is_harmless(eqn: JaxprEqn) -> bool:

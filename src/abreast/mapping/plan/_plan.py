@@ -32,6 +32,7 @@ class Schedule:
         unroll: how many steps along each axis are written out side by side.
         backward: how the backward pass gets the values of a step.
         convolutions: the form that they take.
+        has_gradient: whether it was planned for one.
         bytes: predicted scratch.
         seconds: predicted time.
         reason: why the planner chose this.
@@ -43,6 +44,7 @@ class Schedule:
     unroll: int = 1
     backward: Backward = "stored"
     convolutions: Form = "native"
+    has_gradient: bool = dataclasses.field(default=False, compare=False)
     bytes: int = dataclasses.field(default=0, compare=False)
     seconds: float = dataclasses.field(default=0, compare=False)
     reason: str = dataclasses.field(default="", compare=False)
@@ -78,7 +80,7 @@ class Schedule:
         parts = ["one step" if self.is_one_step else f"steps of {self.chunk}"]
         if self.unroll > 1:
             parts.append(f"{self.unroll} side by side")
-        if self.backward != "stored":
+        if self.has_gradient and self.backward != "stored":
             parts.append("fused gradients" if self.backward == "fused" else "recomputed")
         if self.convolutions in ("kernel", "patches"):
             parts.append(f"convolutions by {self.convolutions}")
@@ -150,7 +152,9 @@ class Plans(list[Plan]):
 
 def _timings_table(number: int, timings: Sequence[Timing]) -> str:
     def shown(seconds: float | None) -> str:
-        return "does not fit" if seconds is None else f"{1000 * seconds:.3g} ms"
+        if seconds is None:
+            return "does not fit"
+        return f"{1000 * seconds:.3g} ms" if seconds < 0.999 else f"{seconds:.1f} s"
 
     rows = [[label, shown(predicted), shown(measured)] for label, predicted, measured in timings]
     return "\n" + format_table([[f"candidates of map {number}", "predicted", "measured"], *rows])

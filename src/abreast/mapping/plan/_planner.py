@@ -12,7 +12,7 @@ from abreast.mapping._options import Options
 from abreast.mapping.plan._candidates import Candidates, usual_form
 from abreast.mapping.plan._hazards import Hazard, batching_hazard, copies_leave_a_trace
 from abreast.mapping.plan._plan import Backward, Schedule
-from abreast.programs import Hardware, effects_of
+from abreast.programs import Effect, Hardware, effects_of
 from abreast.support import guessed, is_symbolic
 from abreast.trees import member_devices
 
@@ -129,6 +129,9 @@ class _TaskPlanner:
             return [
                 self._fixed(self._members, moved, "their arrays split the members over devices")
             ]
+        if moved and chunk is None and Effect.CALL in effects_of(self._candidates.task.program):
+            reason = "the gradient of a loop could drop its io_callback"
+            return [self._fixed(self._members, moved, reason)]
         ranked = self._candidates.ranked(moved, chunk)
         return [schedule.because(f"predicted fastest: {schedule.label}") for schedule in ranked]
 

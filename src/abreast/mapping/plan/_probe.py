@@ -39,7 +39,7 @@ def lowered(
     if any(map(has_checks, job.programs)):
         run = _with_checks_as_results(run)
     jitted = jax.jit(run)  # traced once for the cotangents' shapes and the derivative
-    with jax.default_device(hardware.device):
+    with jax.default_device(hardware.device), jax.disable_jit(False):
         if moved:
             # With a while loop or a callback, say, there is no reverse derivative.
             with contextlib.suppress(ValueError, TypeError, NotImplementedError):

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 
 from abreast.mapping._job import Job, Piece, Result, Task
 from abreast.mapping.plan._budget import scratch_budget
+from abreast.mapping.plan._candidates import usual_form
 from abreast.mapping.plan._hazards import why_not_to_try
 from abreast.mapping.plan._plan import Schedule, Timing
 from abreast.mapping.plan._planner import Planner
@@ -22,8 +23,9 @@ from abreast.trees import PyTree, is_inexact, is_key
 
 _MOST_TIMED = 6
 _HOPELESS = 2  # times the best: as predicted on a CPU, and as measured
+_TIE = 1.02  # within this, the order of the predictions decides, and not the noise
 _ROUNDS = 12
-_TURN_SECONDS, _SECONDS_A_CANDIDATE = 0.01, 0.6
+_TURN_SECONDS, _SECONDS_A_CANDIDATE = 0.01, 0.8
 _MADE_UP_VALUES = 4099  # a prime, so that rows differ
 
 
@@ -44,17 +46,26 @@ class _Tuner:
 
     def winner(self, task: Task, ranked: Sequence[Schedule]) -> Schedule:
         shortlist, job = self._shortlist(ranked), _alone(self.planner.job, task)
-        if len(shortlist) < 2:
-            return shortlist[0] if shortlist else ranked[0]
+
+        def untimed(cause: str) -> Schedule:
+            return ranked[0].because(f"{ranked[0].reason}; not timed, since {cause}")
+
+        if len(ranked) == 1:
+            return ranked[0]
         if obstacle := self._obstacle(job):
-            return ranked[0].because(f"{ranked[0].reason}; not timed, since {obstacle}")
+            return untimed(obstacle)
+        if len(shortlist) < 2:
+            return untimed("no other comes close")
         labels = [schedule.label for schedule in shortlist]
         file = file_for(job, self.planner.hardware, (sorted(self.moved), labels, self.options))
         if not (seconds := recalled(file, labels)):
-            if not (seconds := self._timed(job, shortlist)):
-                return ranked[0].because(f"{ranked[0].reason}; not timed, since none would fit")
+            with _unless_out_of_memory():
+                seconds = self._timed(job, shortlist)
+            if not seconds:
+                return untimed("there is no room to")
             remember(file, seconds)
-        best = min(shortlist, key=lambda schedule: seconds.get(schedule.label, math.inf))
+        good_enough = _TIE * min(seconds.values())
+        best = next(s for s in shortlist if seconds.get(s.label, math.inf) <= good_enough)
         timings = tuple(Timing(s.label, s.seconds, seconds.get(s.label)) for s in shortlist)
         return dataclasses.replace(best, reason=f"timed fastest: {best.label}", candidates=timings)
 
@@ -68,12 +79,13 @@ class _Tuner:
         for schedule in ranked:
             if schedule.bytes <= self._budget:
                 best.setdefault(_family(schedule), schedule)
-        found = list(best.values())
-        if found and self.planner.hardware.is_cpu:  # elsewhere the rates are only estimates
+        found, hardware = list(best.values()), self.planner.hardware
+        if found and hardware.is_cpu:  # elsewhere the rates are only estimates
             found = [s for s in found if s.seconds <= _HOPELESS * found[0].seconds]
         # What users would write by hand is always among them.
-        plain = [s for s in found[1:] if s.unroll == 1 and (s.is_one_step or s.chunk == 1)]
-        kept = list(dict.fromkeys([*found[:1], *plain[:2], *found]))[:_MOST_TIMED]
+        plain = [s for s in found if (s.unroll, s.convolutions) == (1, usual_form(hardware))]
+        by_hand = [s for s in plain if s.is_one_step or s.chunk == 1]
+        kept = list(dict.fromkeys([*found[:1], *by_hand, *found]))[:_MOST_TIMED]
         return [schedule for schedule in found if schedule in kept]
 
     def _obstacle(self, job: Job) -> str | None:
@@ -90,16 +102,33 @@ class _Tuner:
             compiling = [pool.submit(probe.compile, options) for probe in probes]
         fitting = {}
         for schedule, future in zip(shortlist, compiling, strict=True):
-            with contextlib.suppress(jax.errors.JaxRuntimeError):  # it would run out of memory
+            with _unless_out_of_memory():
                 if (scratch_of(future.result()) or 0) <= self._budget:
                     fitting[schedule.label] = future.result()
-        if not fitting:
+        first = next(iter(fitting.values()), None)
+        if first is None or _bytes_around(first) > hardware.memory / 2:
             return {}
         with jax.debug_nans(False), jax.debug_infs(False), jax.default_device(hardware.device):
-            first = next(iter(fitting.values()))
             with jax.ensure_compile_time_eval():
                 args = jax.tree.map(_made_up, first.in_avals[0])
+                places = first.input_shardings[0] if job.mesh is not None else None
+                args = jax.device_put(args, places)
             return _race(fitting, args)
+
+
+@contextlib.contextmanager
+def _unless_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+
+
+def _bytes_around(compiled: jax.stages.Compiled) -> int:
+    """Of its arguments and results, on one device."""
+    sizes = compiled.memory_analysis()
+    return 0 if sizes is None else int(sizes.argument_size_in_bytes + sizes.output_size_in_bytes)
 
 
 def _family(schedule: Schedule) -> Hashable:
@@ -112,15 +141,14 @@ def _alone(job: Job, task: Task) -> Job:
     return job._replace(tasks=(task,), results=tuple(Result((Piece(0, i),), None) for i in outputs))
 
 
-def _made_up(like: jax.ShapeDtypeStruct) -> jax.Array:
+def _made_up(like: jax.ShapeDtypeStruct) -> jax.Array | np.ndarray:
     """Small floats of both signs. All else is zero, which is an index into anything."""
     if is_key(like):
         return jax.numpy.zeros(like.shape, like.dtype)
     values = np.zeros(_MADE_UP_VALUES)
     if is_inexact(like):
         values = np.random.default_rng(0).normal(0, 0.1, _MADE_UP_VALUES)
-    array: jax.Array = jax.device_put(np.resize(values.astype(like.dtype), like.shape))
-    return array
+    return np.resize(values.astype(like.dtype), like.shape)
 
 
 def _race(runs: Mapping[str, Callable[..., PyTree]], args: Sequence[PyTree]) -> Seconds:
@@ -131,16 +159,12 @@ def _race(runs: Mapping[str, Callable[..., PyTree]], args: Sequence[PyTree]) -> 
         jax.block_until_ready(run(*args))
         return time.perf_counter() - start
 
-    times: dict[str, list[float]] = {}
-    for label, run in runs.items():
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # it ran out of memory
-            once(run)  # the first call also sets it up
-            times[label] = [once(run)]
+    times = {label: [once(run)] for label, run in runs.items()}  # which also sets each up
     for _ in range(_ROUNDS):
-        best = min(map(min, times.values()), default=0)
+        best = min(map(min, times.values()))
         for label, taken in times.items():
-            is_hopeless = len(taken) > 2 and min(taken) > _HOPELESS * best
-            if not is_hopeless and (len(taken) < 3 or sum(taken) < _SECONDS_A_CANDIDATE):
+            is_hopeless = len(taken) > 3 and min(taken) > _HOPELESS * best
+            if len(taken) < 2 or not (is_hopeless or sum(taken[1:]) > _SECONDS_A_CANDIDATE):
                 end = sum(taken) + _TURN_SECONDS
                 while sum(taken) < end:
                     taken.append(once(runs[label]))

@@ -192,7 +192,8 @@ class LayerSettings(metaclass=_Freezing):
         """Whether no code of the user's runs in it, which could read something that changes."""
 
         def settings(layer: LayerSettings) -> list[object]:
-            leaves = jax.tree.leaves(list(layer._fields.values()))
+            # Any other node may hold code in its class or its static data.
+            leaves = jax.tree.leaves(layer._fields, lambda x: type(x) not in (tuple, list, dict))
             return [type(layer), *(x for x in leaves if not isinstance(x, LayerSettings))]
 
         return all(is_library_code(settings(layer)) for layer in self._family)

@@ -16,11 +16,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from abreast.nn.layers._attend import Attend, Mask
-from abreast.programs import LOWERED_AS, Hardware, evaluate, of_some, trace
+from abreast.programs import LOWERED_AS, Hardware, evaluate, hardware_of, of_some, trace
 from abreast.support import is_symbolic
 
 _AMPERE = 8.0
 _HEAD_SIZES = range(8, 129, 8)
+_MOST_EXAMPLES = 65_535  # its kernels fail to launch for more
+_MOST_MASKED_SCORES = 1 << 28  # it takes a mask as a bias for each, where ours works in blocks
 # Its operands are q, k, v and perhaps a mask, each with the examples on axis 0.
 _attention_p = Primitive("abreast_attention")
 
@@ -35,6 +37,7 @@ def suits_cudnn(q: Array, k: Array, v: Array, mask: Mask, hardware: Hardware) ->
         and q.dtype in (jnp.bfloat16, jnp.float16)
         and q.shape[-1] in _HEAD_SIZES
         and 0 not in (q.size, k.size)
+        and k.shape[1] > 1
         and (mask is None or q.shape[1] % 2 == k.shape[1] % 2 == 0)
         and all(mesh.empty for mesh in meshes)
     )
@@ -42,6 +45,11 @@ def suits_cudnn(q: Array, k: Array, v: Array, mask: Mask, hardware: Hardware) ->
 
 def attend_by_cudnn(attend: Attend, q: Array, k: Array, v: Array, mask: Mask = None) -> Array:
     """As `attend.all_heads`."""
+    # Maps add examples, so this is asked again for each.
+    examples, queries = q.shape[:2]
+    masked_scores = 0 if mask is None else examples * queries * k.shape[1]
+    if is_symbolic(examples) or examples > _MOST_EXAMPLES or masked_scores > _MOST_MASKED_SCORES:
+        return attend.all_heads(q, k, v, mask, None)
     operands = (q, k, v) if mask is None else (q, k, v, mask)
     fused = functools.partial(attend_fused, causal=attend.causal, kernel="cudnn")
     try:
@@ -88,6 +96,10 @@ def _on_cuda(*operands: Array, **params: Any) -> Array:
     return evaluate(params[LOWERED_AS], *operands)[0]
 
 
+def _eagerly(*operands: Array, **params: Any) -> Array:
+    return (_on_cuda if hardware_of(operands).capability else _own_form)(*operands, **params)
+
+
 def _jvp(
     operands: Sequence[Array], tangents: Sequence[Array | ad.Zero], **params: Any
 ) -> tuple[Array, Array]:
@@ -108,7 +120,7 @@ def _batch(
     return y.reshape(batched[0].shape), 0
 
 
-_attention_p.def_impl(_on_cuda)
+_attention_p.def_impl(_eagerly)
 _attention_p.def_abstract_eval(lambda q, *_, **__: q)
 mlir.register_lowering(_attention_p, mlir.lower_fun(_own_form, multiple_results=False))
 mlir.register_lowering(_attention_p, mlir.lower_fun(_on_cuda, multiple_results=False), "cuda")
