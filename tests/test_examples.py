@@ -166,8 +166,9 @@ def test_the_report_on_a_device_needs_no_extra(tmp_path):
     extras = ["equinox", "flax", "haiku", "huggingface_hub", "matplotlib", "orbax"]
     extras += ["pandas", "sklearn"]
     code = (
-        f"import runpy, sys; sys.modules.update(dict.fromkeys({extras})); "
-        f"sys.path.insert(0, {str(ROOT)!r}); runpy.run_module('benchmarks', run_name='__main__')"
+        f"import runpy, sys; sys.path.insert(0, {str(ROOT)!r}); "
+        "runpy.run_module('benchmarks', run_name='__main__'); "
+        f"assert not sys.modules.keys() & {extras}"
     )
     run("-c", code, "accelerator", cwd=tmp_path)
     report = (tmp_path / "abreast-report.txt").read_text()

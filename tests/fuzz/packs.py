@@ -158,7 +158,11 @@ class PackTrial(Trial):
         return cls(
             *(seed, source, kinds, transform, random.random() < 0.7, False),
             *(random.choice([0, 0, -1, "sum", "mean"]), options, random.choice([1] * 7 + [2])),
-            *(random.choice([None, 256]), random.choice([np.nan, np.inf]), random.randint(0, 2)),
+            *(
+                random.choice(["real", "steps"]),
+                random.choice([np.nan, np.inf]),
+                random.randint(0, 2),
+            ),
         )
 
     def inputs(self, special):

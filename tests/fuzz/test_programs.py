@@ -51,6 +51,7 @@ def test_a_pack_without_its_masks_is_caught(monkeypatch):
 @pytest.mark.parametrize("name", HAZARD_CHECKS)
 def test_the_removal_of_a_hazard_check_is_caught(name):
     trial = Trial.of(WITNESSES[name])
+    trial.machine = "steps" if name == "can_fuse_gradient" else "real"  # which batches
     check(trial)
     with without(name), pytest.raises((AssertionError, NotImplementedError)):
         check(trial)
