@@ -22,8 +22,8 @@ from abreast.programs import cached
 from abreast.support import guessed, is_symbolic
 from abreast.trees import Kind, PyTree, describe, is_array, is_inexact, is_key, kinds_of, listed
 
-# As multiples of an expert's mean load: cold experts, an even share with its noise, and hot ones.
-_BATCH_SIZES = (0.1875, 0.5, 1.0625, 1.25, 2, 4)
+# As multiples of an expert's mean load: a cold expert, an even share with its noise, and hot ones.
+_BATCH_SIZES = (0.1875, 1.0625, 1.25, 2, 4)
 
 
 class _Batches(NamedTuple):

@@ -43,6 +43,11 @@ def test_the_fastest_wins_and_explain_shows_the_race():
     assert all(word in str(plan) for word in ("predicted", "measured", " ms", *labels))
 
 
+def test_the_forms_that_users_write_are_timed_whatever_is_predicted():
+    with pretending(backend="cpu"):  # whose steps are now thought very slow
+        assert "steps of 1" in [candidate.label for candidate in plan_of().candidates]
+
+
 def test_the_winner_is_remembered_by_program_and_device(folder):
     plan_of()
     (file,) = folder.iterdir()

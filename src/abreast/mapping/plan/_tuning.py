@@ -55,7 +55,7 @@ class _Tuner:
         if obstacle := self._obstacle(job):
             return untimed(obstacle)
         if len(shortlist) < 2:
-            return untimed("no other comes close")
+            return untimed("no other would fit")
         labels = [schedule.label for schedule in shortlist]
         file = file_for(job, self.planner.hardware, (sorted(self.moved), labels, self.options))
         if not (seconds := recalled(file, labels)):
@@ -80,12 +80,14 @@ class _Tuner:
             if schedule.bytes <= self._budget:
                 best.setdefault(_family(schedule), schedule)
         found, hardware = list(best.values()), self.planner.hardware
-        if found and hardware.is_cpu:  # elsewhere the rates are only estimates
-            found = [s for s in found if s.seconds <= _HOPELESS * found[0].seconds]
         # What users would write by hand is always among them.
         plain = [s for s in found if (s.unroll, s.convolutions) == (1, usual_form(hardware))]
         by_hand = [s for s in plain if s.is_one_step or s.chunk == 1]
-        kept = list(dict.fromkeys([*found[:1], *by_hand, *found]))[:_MOST_TIMED]
+        # Elsewhere than on a CPU, the rates are only estimates.
+        near = [
+            s for s in found if not hardware.is_cpu or s.seconds <= _HOPELESS * found[0].seconds
+        ]
+        kept = list(dict.fromkeys([*found[:1], *by_hand, *near]))[:_MOST_TIMED]
         return [schedule for schedule in found if schedule in kept]
 
     def _obstacle(self, job: Job) -> str | None:
