@@ -39,6 +39,14 @@ def test_under_an_outer_map_and_a_jit(member):
     assert_close(gradient(budgeted), gradient(loop))
 
 
+def test_a_budget_counts_the_gradient_of_a_map_that_cannot_stand_in_a_rule():
+    def member(x):
+        return with_a_ref(lax.scan(lambda x, _: (jnp.sin(x), None), x, length=10_000)[0])
+
+    with pytest.raises(ValueError, match="`memory` allows 16 KiB"):
+        jax.grad(lambda xs: ab.map(member, xs, memory="16KiB").sum())(XS[0, :1])
+
+
 def test_a_check_inside_a_gradient():
     def member(x):
         checkify.check(x[0] > 100, "too small")

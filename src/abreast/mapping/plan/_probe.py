@@ -9,6 +9,7 @@ from jax.core import ShapedArray
 from jax.experimental import checkify
 
 from abreast.mapping._job import Job
+from abreast.mapping.plan._hazards import can_stand_in_a_rule
 from abreast.mapping.plan._plan import Schedule
 from abreast.programs import FlatFunction, Hardware, has_checks, pull_back
 from abreast.programs.passes import with_derivative_from
@@ -43,7 +44,7 @@ def lowered(
         if moved:
             # With a while loop or a callback, say, there is no reverse derivative.
             with contextlib.suppress(ValueError, TypeError, NotImplementedError):
-                return _with_gradient(jitted, sources, sorted(moved))
+                return _with_gradient(job, jitted, sources, sorted(moved))
         return jitted.lower(*sources)
 
 
@@ -53,11 +54,13 @@ def scratch_of(compiled: jax.stages.Compiled) -> int | None:
 
 
 def _with_gradient(
-    jitted: jax.stages.Wrapped, sources: Sequence[object], moved: Sequence[int]
+    job: Job, jitted: jax.stages.Wrapped, sources: Sequence[object], moved: Sequence[int]
 ) -> jax.stages.Lowered:
     outputs = jax.eval_shape(jitted, *sources)
     cotangents = {i: y for i, y in enumerate(outputs) if is_inexact(y)}
-    run = with_derivative_from(jitted, lambda _: jitted)  # as the real call takes it
+    run: FlatFunction = jitted
+    if all(map(can_stand_in_a_rule, job.programs)):  # as the real call takes it
+        run = with_derivative_from(jitted, lambda _: jitted)
     both = jax.jit(lambda sources, cotangents: pull_back(run, sources, moved, cotangents))
     return both.lower(sources, cotangents)
 
