@@ -7,7 +7,7 @@ from collections.abc import Sequence, Set
 from abreast.mapping._options import Options
 from abreast.mapping.plan._plan import Schedule
 from abreast.mapping.plan._planner import Planner
-from abreast.mapping.plan._probe import Runner, compiles_alone, lowered, scratch_of
+from abreast.mapping.plan._probe import Runner, compiled, compiles_alone, lowered, scratch_of
 from abreast.programs import Hardware
 from abreast.support import format_bytes
 
@@ -55,7 +55,7 @@ def hold_to_budget(
         if not compiles_alone(job):
             return _predicted(schedules)
         probe = lowered(job, schedules, moved, hardware, run_job)
-        size = scratch_of(probe.compile(_CPU_PROBE_OPTIONS if hardware.is_cpu else None))
+        size = scratch_of(compiled(probe, _CPU_PROBE_OPTIONS if hardware.is_cpu else {}))
         return _predicted(schedules) if size is None else size
 
     share, schedules = budget, candidate(budget)

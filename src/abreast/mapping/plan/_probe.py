@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any
 
 import jax
 from jax.core import ShapedArray
@@ -48,8 +49,13 @@ def lowered(
         return jitted.lower(*sources)
 
 
-def scratch_of(compiled: jax.stages.Compiled) -> int | None:
-    analysis = compiled.memory_analysis()
+def compiled(probe: jax.stages.Lowered, options: CompilerOptions) -> jax.stages.Compiled:
+    numbers_too: Any = dict(options) or None  # which JAX 0.10 takes, but leaves out of its type
+    return probe.compile(numbers_too)
+
+
+def scratch_of(program: jax.stages.Compiled) -> int | None:
+    analysis = program.memory_analysis()
     return None if analysis is None else int(analysis.temp_size_in_bytes)
 
 

@@ -16,7 +16,14 @@ from abreast.mapping.plan._candidates import usual_form
 from abreast.mapping.plan._hazards import why_not_to_try
 from abreast.mapping.plan._plan import Schedule, Timing
 from abreast.mapping.plan._planner import Planner
-from abreast.mapping.plan._probe import CompilerOptions, Runner, compiles_alone, lowered, scratch_of
+from abreast.mapping.plan._probe import (
+    CompilerOptions,
+    Runner,
+    compiled,
+    compiles_alone,
+    lowered,
+    scratch_of,
+)
 from abreast.mapping.plan._winners import Seconds, file_for, recalled, remember
 from abreast.programs import count_cores
 from abreast.trees import PyTree, is_inexact, is_key
@@ -98,10 +105,10 @@ class _Tuner:
         return None if compiles_alone(job) else "it cannot run by itself"
 
     def _timed(self, job: Job, shortlist: Sequence[Schedule]) -> Seconds:
-        hardware, options = self.planner.hardware, dict(self.options) or None
+        hardware = self.planner.hardware
         with ThreadPoolExecutor(count_cores()) as pool:  # XLA compiles while Python traces
             probes = (lowered(job, [s], self.moved, hardware, self.run_job) for s in shortlist)
-            compiling = [pool.submit(probe.compile, options) for probe in probes]
+            compiling = [pool.submit(compiled, probe, self.options) for probe in probes]
         fitting = {}
         for schedule, future in zip(shortlist, compiling, strict=True):
             with _unless_out_of_memory():
