@@ -1,8 +1,11 @@
+import contextlib
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import abreast as ab
@@ -17,13 +20,31 @@ def one_head(q, k, v, allowed):
     return weights @ v
 
 
-def oracle(weights, x, context, allowed, heads, groups):
+@contextlib.contextmanager
+def head_by_head():
+    """Has a layer with a budget run as it does on inputs that are too large to project whole."""
+    with mock.patch.object(nn.Attention, "_fits_whole", return_value=False):
+        yield
+
+
+def turned(x, rotary):
+    """As complex numbers, whose real parts are the first half of the features."""
+    if rotary is None:
+        return x
+    half = x.shape[1] // 2
+    speeds = np.array(rotary) if np.ndim(rotary) else 1 / rotary ** (np.arange(half) / half)
+    z = (x[:, :half] + 1j * x[:, half:]) * np.exp(1j * np.outer(np.arange(len(x)), speeds))
+    return jnp.concatenate([z.real, z.imag], -1)
+
+
+def oracle(weights, x, context, allowed, heads, groups, rotary):
     def project(name, source):
         return source @ weights[f"{name}/w"] + weights[f"{name}_bias"]
 
     def example(x, context, allowed):
         qs = jnp.split(project("query", x), heads, -1)
         ks, vs = (jnp.split(project(name, context), groups, -1) for name in ("key", "value"))
+        qs, ks = ([turned(a, rotary) for a in arrays] for arrays in (qs, ks))
         group = [h * groups // heads for h in range(heads)]
         ys = [one_head(q, ks[g], vs[g], allowed) for q, g in zip(qs, group, strict=True)]
         return project("output", jnp.concatenate(ys, -1))
@@ -39,14 +60,18 @@ def oracle(weights, x, context, allowed, heads, groups):
     st.sampled_from([0, 2, 3]),
     st.sampled_from([1, 2, 4]),
     st.booleans(),
+    st.sampled_from([None, 7.0, [0.9, 0.2]]),
 )
-def test_equals_a_loop_over_heads(causal, cross, mask_rank, groups, budgeted):
+@example(True, True, 2, 2, True, 7.0)
+@head_by_head()
+def test_equals_a_loop_over_heads(causal, cross, mask_rank, groups, budgeted, rotary):
     x, context = normal(0, 2, 5, 6), normal(1, 2, 7, 3)
     keys = 7 if cross else 5
     mask = normal(2, *(2, 5, keys)[:: 4 - mask_rank if mask_rank else 1]) > 0
     allowed = jnp.broadcast_to(mask.reshape(2, -1, keys), (2, 5, keys)) | (mask_rank == 0)
     allowed = jnp.tril(allowed) if causal else allowed
     settings = {"causal": causal, "cross": cross, "masked": bool(mask_rank), "use_bias": True}
+    settings |= {"rotary": rotary, "head_size": 4}
     layer = nn.Attention(8, 4, num_kv_heads=groups, memory="1MB" if budgeted else None, **settings)
 
     def packed(x):
@@ -58,7 +83,7 @@ def test_equals_a_loop_over_heads(causal, cross, mask_rank, groups, budgeted):
         jax.jit(jax.value_and_grad(lambda *args, f=f: jnp.sin(f(*args)).sum(), (0, 1)))(weights, x)
         for f in (
             lambda w, x: layer.pure_fn(packed(x), w, {})[0],
-            lambda w, x: oracle(w, x, context if cross else x, allowed, 4, groups),
+            lambda w, x: oracle(w, x, context if cross else x, allowed, 4, groups, rotary),
         )
     )
     assert_close(ours, theirs, 1e-4)
@@ -76,8 +101,9 @@ def test_equals_a_loop_over_heads(causal, cross, mask_rank, groups, budgeted):
 def test_a_query_that_sees_no_key_gives_zeros(layer):
     x, mask = jnp.array([[[10.0], [30.0]]]), jnp.array([[[True, False], [False, False]]])
     model = jax.tree.map(jnp.ones_like, layer.init((x, mask)))
-    assert model((x, mask)).ravel().tolist() == [10, 0]
-    gradients = jax.grad(lambda model, x: model((x, mask)).sum(), (0, 1))(model, x)
+    with head_by_head():
+        assert model((x, mask)).ravel().tolist() == [10, 0]
+        gradients = jax.grad(lambda model, x: model((x, mask)).sum(), (0, 1))(model, x)
     assert all(np.isfinite(g).all() for g in jax.tree.leaves(gradients))
 
 
@@ -113,6 +139,7 @@ def test_forward_mode_and_second_derivatives(most_scores):
     assert_close(ours, theirs, 1e-4)
 
 
+@head_by_head()
 def test_a_second_call_outside_jit_compiles_nothing():
     x = normal(0, 2, 5, 4)
     model = nn.Attention(4, 2).init(x)
@@ -123,6 +150,7 @@ def test_a_second_call_outside_jit_compiles_nothing():
 
 
 @pytest.mark.slow
+@head_by_head()
 def test_dropout_is_unbiased_and_the_same_under_a_budget():
     x = normal(0, 1, 4, 4)
     model = nn.Attention(4, 2, dropout=0.5).init(x)
@@ -158,3 +186,24 @@ def test_bad_input():
         nn.Attention(4, 2).init((x, x))
     with pytest.raises(ValueError, match="must divide `num_heads`"):
         nn.Attention(4, 4, num_kv_heads=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("examples", "tokens", "width"), [(1, 1024, 16), (64, 8, 64), (2, 256, 128)]
+)
+def test_the_smallest_budget_under_which_it_projects_whole_holds(examples, tokens, width):
+    x, budget = jnp.ones((examples, tokens, width)), examples * tokens * 7 * width * 48
+    layer = nn.Attention(width, 4, causal=True, rotary=1e4, dropout=0.1, memory=budget)
+    assert layer._fits_whole(x, x) and not layer._fits_whole(x, jnp.tile(x, (1, 2, 1)))
+    gradient = jax.grad(lambda model, x: jnp.sin(model.apply(x, 0, True)[0]).sum(), (0, 1))
+    assert scratch(gradient, layer.init(x), x) <= budget
+
+
+@pytest.mark.parametrize(
+    ("head_size", "rotary", "message"),
+    [(3, 1e4, "must be even"), (4, True, "positive base"), (4, 0, "base"), (4, [1.0], "2 freq")],
+)
+def test_bad_rotary_settings(head_size, rotary, message):
+    with pytest.raises(ValueError, match=message):
+        nn.Attention(8, 2, head_size=head_size, rotary=rotary)

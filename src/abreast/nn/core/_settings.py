@@ -172,7 +172,8 @@ class LayerSettings(metaclass=_Freezing):
             if type(value) in _PLAIN
             else (name, defaults.get(id(value)) or _setting_key(value, blank_layers))
             for name, value in self._fields.items()
-            if name != "name"
+            # An older pickle lacks the settings that were added since, whose default is None.
+            if name != "name" and not (value is None and getattr(cls, name, False) is None)
         ]
         return _Key(cls, *settings), held
 

@@ -6,6 +6,7 @@ from typing import cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from abreast.mapping import chunked_multihead_map
@@ -14,12 +15,14 @@ from abreast.nn.layers._attend import Attend, Mask
 from abreast.nn.layers._cudnn import attend_by_cudnn, suits_cudnn
 from abreast.nn.layers._linear import LECUN_NORMAL, Dense, Weighted
 from abreast.nn.layers._normalization import check_rate
+from abreast.nn.layers._rotary import Rotary, frequencies, rotated
 from abreast.programs import hardware_of
-from abreast.support import checked_count, parse_bytes
+from abreast.support import checked_count, is_symbolic, parse_bytes
 from abreast.trees import PyTree
 
 _CPU_SCORES, _ACCELERATOR_SCORES = 1 << 20, 1 << 26  # in one step
 _BUDGET_BYTES_A_SCORE = 64  # its few float32 copies then take under half of a budget
+_BUDGET_BYTES_A_FEATURE = 48  # likewise, for the inputs and all that is projected from them
 
 _Inputs = tuple[Array, Array, Mask]  # x, the context and the mask
 
@@ -121,6 +124,9 @@ class Attention(_Attending):
         num_kv_heads: fewer heads of keys and values, each serving a group of query heads. It must
             divide `num_heads`, which is its default.
         use_bias: whether the four projections have biases.
+        rotary: turns queries and keys by their positions, which count from 0 along `x` and along
+            the context. A base, such as 10000.0, or `head_size / 2` frequencies. Feature `i` of a
+            head pairs with feature `i + head_size / 2`.
         memory: a budget for the layer's scratch, backward pass included, as for `ab.map`.
         dtype: to compute in; by default, what the input and the weights promote to.
         weight_dtype: in which the weights are stored.
@@ -151,6 +157,7 @@ class Attention(_Attending):
     head_size: int | None = None
     num_kv_heads: int | None = None
     use_bias: bool = False
+    rotary: Rotary | None = None
     memory: int | float | str | None = None
 
     def __post_init__(self) -> None:
@@ -163,6 +170,9 @@ class Attention(_Attending):
             raise ValueError(f"`num_heads` ({heads}) must divide `width`, or give `head_size`.")
         size = self.width // heads if self.head_size is None else self.head_size
         self.size = checked_count("head_size", size)
+        if self.rotary is not None:
+            steps = frequencies(self.rotary, size)
+            self.rotary = tuple(steps.tolist()) if np.ndim(self.rotary) else self.rotary
         self.budget = math.inf if self.memory is None else parse_bytes("memory", self.memory)
         self.query, self.key, self.value, self.output = (
             Dense(width, use_bias=False, dtype=self.dtype, weight_dtype=self.weight_dtype)
@@ -175,10 +185,18 @@ class Attention(_Attending):
         inputs = jax.tree.map(lambda a: a.reshape(math.prod(batch), *a.shape[len(batch) :]), inputs)
         key = self._dropout_key(scope)
         keys = None if key is None else jax.random.split(key, (math.prod(batch), self.groups))
-        has_budget = self.memory is not None and not scope.shapes_only
-        run = self._head_by_head if has_budget else self._projected_whole
+        is_whole = self.memory is None or scope.shapes_only or self._fits_whole(*inputs[:2])
+        run = self._projected_whole if is_whole else self._head_by_head
         y = run(scope, inputs, keys)
         return self._biased(scope, "output", y).reshape(*batch, *y.shape[1:])
+
+    def _fits_whole(self, x: Array, context: Array) -> bool:
+        if is_symbolic(*x.shape, *context.shape):
+            return False
+        of_queries = x.shape[-1] + 2 * self.num_heads * self.size + self.width
+        of_keys = context.shape[-1] + 2 * self.groups * self.size
+        features = len(x) * (x.shape[1] * of_queries + context.shape[1] * of_keys)
+        return features * _BUDGET_BYTES_A_FEATURE <= self.budget
 
     def _biased(self, scope: Scope, name: str, y: Array) -> Array:
         if not self.use_bias:
@@ -198,10 +216,15 @@ class Attention(_Attending):
         sources = {"query": x, "key": context, "value": context}
         q, k, v = (self._biased(scope, name, project(name, a)) for name, a in sources.items())
         q, k, v = (a.reshape(*a.shape[:2], a.shape[2] // self.size, self.size) for a in (q, k, v))
-        if keys is None and suits_cudnn(q, k, v, mask, hardware_of([q])):
-            y = attend_by_cudnn(self._attend(q), q, k, v, mask)
+        q, k, attend = (
+            rotated(q, self.rotary),
+            rotated(k, self.rotary),
+            self._attend(q, self.budget),
+        )
+        if keys is None and self.memory is None and suits_cudnn(q, k, v, mask, hardware_of([q])):
+            y = attend_by_cudnn(attend, q, k, v, mask)
         else:
-            y = self._attend(q).all_heads(q, k, v, mask, keys)
+            y = attend.all_heads(q, k, v, mask, keys)
         return project("output", y.reshape(*x.shape[:2], self.num_heads * self.size))
 
     def _head_by_head(self, scope: Scope, inputs: _Inputs, keys: Array | None) -> Array:
@@ -220,7 +243,8 @@ class Attention(_Attending):
             context = context if self.cross else x
             sources = zip((x, context, context), projections, strict=True)
             q, k, v = (source.astype(w.dtype) @ w + bias for source, (w, bias) in sources)
-            y = attend(q.reshape(len(q), -1, self.size).swapaxes(0, 1), k, v, mask, key)
+            q, k = (rotated(a.reshape(len(a), -1, self.size), self.rotary) for a in (q, k))
+            y = attend(q.swapaxes(0, 1), k[:, 0], v, mask, key)
             return y.swapaxes(0, 1).reshape(len(q), -1) @ wo
 
         (x, context, mask), attend = inputs, self._attend(inputs[0], self.budget)
