@@ -55,7 +55,10 @@ def read_blend(path: FilePath, make: Callable[..., PyTree]) -> Contents:
                 f"{file.path} holds a Blend of version {version}, but this abreast reads up to "
                 f"{_VERSION}. Upgrade abreast."
             )
-        members = create_members(bound_to(make, configs, made_from), jax.random.key(0)[None])
+        kinds = file.index["members"].get("['members']", [])
+        shared = {path for kind in kinds for path in kind["shared"]}
+        makers = bound_to(make, configs, made_from)
+        members = create_members(makers, jax.random.key(0)[None], shared.__contains__)
         like = {"blend": "", "members": members, "weights": np.zeros(len(configs))}
         try:
             loaded = read_tree(file, like, None)

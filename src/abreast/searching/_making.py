@@ -7,15 +7,28 @@ import numpy as np
 
 from abreast.mapping import Members
 from abreast.support import collector_paused
-from abreast.trees import PyTree, from_kinds, kinds_of, positions_of_equals
+from abreast.trees import (
+    Kind,
+    PathPredicate,
+    PyTree,
+    check_same_shared,
+    from_kinds,
+    kinds_of,
+    positions_of_equals,
+)
 
 
 @collector_paused()
-def create_members(makers: Sequence[Callable[[jax.Array], PyTree]], keys: jax.Array) -> Members:
+def create_members(
+    makers: Sequence[Callable[[jax.Array], PyTree]], keys: jax.Array, shared: PathPredicate | None
+) -> Members:
     """For each maker in turn, a member for each key. One that repeats is called only once."""
-    kinds, rows = [], np.arange(len(keys))
+    kinds: list[Kind] = []
+    rows = np.arange(len(keys))
     for alike in positions_of_equals(makers):
-        (kind,) = kinds_of(Members.create(makers[alike[0]], keys))
+        (kind,) = kinds_of(Members.create(makers[alike[0]], keys, shared))
+        if shared is not None:
+            check_same_shared(kinds, [kind], f"config {alike[0]} and an earlier one")
         members = np.add.outer(np.array(alike) * len(keys), rows).ravel()
         kinds.append(kind.select(np.tile(rows, len(alike)).tolist(), members.tolist()))
     return from_kinds(Members, kinds)

@@ -51,6 +51,7 @@ def search(
     batch_size: int | None = None,
     steps_per_epoch: int | None = None,
     rng: int | jax.Array = 0,
+    shared: PathPredicate | None = None,
     trainable: PathPredicate | None = None,
     validation: PyTree = None,
     validation_loss: LossFunction | None = None,
@@ -92,6 +93,8 @@ def search(
         steps_per_epoch: as for `fit`.
         rng: a seed or a key. It decides the folds; and member `i` of every config is made and
             trained with `fold_in(key, i)`, so that no config's result depends on the others.
+        shared: as for `Members.create`. It selects what all configs have one frozen copy of, such
+            as the backbone under their adapters.
         trainable: as for `fit`.
         validation: as for `fit`, in place of `folds`.
         validation_loss: as for `fit`. By default `loss`, or none if `monitor` names a metric.
@@ -145,7 +148,7 @@ def search(
 
     each_fold = [fold for fold in splits or () for _ in range(seeds)] * len(configs)
     request = Request(
-        members=create_members(functions.makers, keys),
+        members=create_members(functions.makers, keys, shared),
         losses=for_members(functions.losses),
         optimizers=for_members(functions.optimizers),
         data=data,

@@ -43,14 +43,20 @@ def write(
     index = {**contents, "arrays": {name: entry for name, (_, entry) in encoded.items()}}
     metadata = {"abreast_format": str(FORMAT), "abreast_index": json.dumps(index)}
 
+    with replacing(target) as partial:
+        safetensors.numpy.save_file({n: x for n, (x, _) in encoded.items()}, partial, metadata)
+
+
+@contextlib.contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `target` only once it is whole."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         partial.touch()
         mode = partial.stat().st_mode
-        tensors = {name: tensor for name, (tensor, _) in encoded.items()}
         try:
-            safetensors.numpy.save_file(tensors, partial, metadata)
+            yield partial
         except safetensors.SafetensorError as error:
             raise OSError(f"Could not write {target}, which is unchanged: {error}") from error
         with partial.open("rb+") as file:
@@ -118,10 +124,12 @@ def reading(path: FilePath) -> Iterator[Reader]:
     source = resolve(path)
     if not source.is_file():
         raise FileNotFoundError(f"There is no file at {source}.")
-    try:
-        handle = safetensors.safe_open(source, "numpy")
-    except safetensors.SafetensorError as error:
-        message = f"{source} is truncated, or is not a safetensors file ({error})."
-        raise ValueError(message) from error
-    with handle:
+    with open_safetensors(source) as handle:
         yield Reader(source, handle)
+
+
+def open_safetensors(file: Path) -> Any:
+    try:
+        return safetensors.safe_open(file, "numpy")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{file} is truncated, or is not a safetensors file ({error}).") from error

@@ -97,8 +97,7 @@ def save(path: FilePath, value: PyTree, *, only: PathPredicate | None = None) ->
     members: dict[str, list[_SavedKind]] = {}
     for name, leaf in zip(_unique(structure.paths), leaves, strict=True):
         if isinstance(leaf, BaseMembers):
-            kinds = enumerate(kinds_of(leaf))
-            members[name] = [_store(name, k, kind, arrays, wanted.under(name)) for k, kind in kinds]
+            members[name] = _store(name, leaf, arrays, wanted.under(name))
         elif wanted(name):
             arrays[name or "value"] = leaf
     scalars = _scalars(structure, wanted)
@@ -201,20 +200,27 @@ def _with_scalars(
 
 
 def _store(
-    prefix: str, number: int, kind: Kind, arrays: dict[str, ArrayOrShape], wanted: PathPredicate
-) -> _SavedKind:
-    """Adds the kind's arrays to `arrays`, and returns its entry in the index."""
-    names, shared = {}, []
-    paths = _unique(kind.structure.paths)
-    for path, array, is_shared in zip(paths, kind.arrays, kind.shared, strict=True):
-        if array is not None and wanted(path):
-            owner = "shared" if is_shared else f"kind {number}"
-            names[path] = f"{prefix}<{owner}>{path}"
-            arrays[names[path]] = array
-            if is_shared:
+    prefix: str, members: BaseMembers, arrays: dict[str, ArrayOrShape], wanted: PathPredicate
+) -> list[_SavedKind]:
+    """Adds their arrays to `arrays`, and returns the entry of each kind in the index."""
+    entries: list[_SavedKind] = []
+    first_names: dict[tuple[str, int], str] = {}
+    for number, kind in enumerate(kinds_of(members)):
+        names, shared, structure = {}, [], kind.structure
+        for i, (path, array) in enumerate(zip(_unique(structure.paths), kind.arrays, strict=True)):
+            if array is None or not wanted(path):
+                continue
+            names[path] = f"{prefix}<kind {number}>{path}"
+            if kind.shared[i]:
+                origin = structure.origins[i], id(array)
+                names[path] = first_names.setdefault(origin, f"{prefix}<shared>{path}")
                 shared.append(path)
-    scalars = _scalars(kind.structure, wanted)
-    return {"members": kind.members, "arrays": names, "shared": shared, "scalars": scalars}
+            arrays[names[path]] = array
+        scalars = _scalars(structure, wanted)
+        entries.append(
+            {"members": kind.members, "arrays": names, "shared": shared, "scalars": scalars}
+        )
+    return entries
 
 
 def _read_members(file: Reader, name: str, like: BaseMembers, wanted: PathPredicate) -> BaseMembers:
@@ -228,6 +234,7 @@ def _read_members(file: Reader, name: str, like: BaseMembers, wanted: PathPredic
             f"{len(like)}."
         )
     kinds = []
+    read_once: dict[tuple[str | None, int], ArrayValue] = {}  # what several kinds share
     for kind in kinds_of(like):
         ours, paths = {m: row for row, m in enumerate(kind.members)}, _unique(kind.structure.paths)
         for entry in saved:
@@ -243,8 +250,12 @@ def _read_members(file: Reader, name: str, like: BaseMembers, wanted: PathPredic
                 if stored and shared != (path in entry["shared"]):
                     where = "`like`" if shared else "the file"
                     raise ValueError(f"{file.path}: {label} is shared only in {where}.")
-                if array is not None:
-                    array = _read_array(file, stored, label, array, None if shared else rows)
+                if array is not None and shared:
+                    if (key := (stored, id(array))) not in read_once:
+                        read_once[key] = _read_array(file, stored, label, array)
+                    array = read_once[key]
+                elif array is not None:
+                    array = _read_array(file, stored, label, array, rows)
                 arrays.append(array)
             _check_all_read(file, entry["arrays"].keys() - set(paths), wanted)
             structure = _with_scalars(file, kind.structure, entry["scalars"], wanted)

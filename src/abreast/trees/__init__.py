@@ -1,9 +1,18 @@
 """Members as pytrees. Internal: the public names are those that `abreast` exports."""
 
-from abreast.trees._arrays import as_key, as_weak, interleave, stack_arrays, take_row, take_rows
+from abreast.trees._arrays import (
+    as_key,
+    as_weak,
+    interleave,
+    stack_arrays,
+    take_row,
+    take_rows,
+    take_traced_rows,
+)
 from abreast.trees._base_members import (
     BaseMembers,
     check_predicate,
+    check_same_shared,
     from_kinds,
     kinds_of,
     with_arrays,

@@ -176,10 +176,10 @@ class BaseMembers:
         if isinstance(others, BaseMembers):
             added = kinds_of(others)
         elif isinstance(others, list | tuple):
-            added = sort_into_kinds(list(map(flatten, others)), _shared_arrays(kinds).__contains__)
+            added = _sharing_as(kinds, others)
         else:
             return NotImplemented
-        _check_same_shared(kinds, added, "the two sides of `+`")
+        check_same_shared(kinds, added, "the two sides of `+`")
         for kind in added:
             positions = tuple(len(self) + member for member in kind.members)
             kinds.append(dataclasses.replace(kind, members=positions))
@@ -200,8 +200,8 @@ class BaseMembers:
         Members(2 of 2 kinds)
         """
         position, kinds = self._position(index), kinds_of(self)
-        (new,) = sort_into_kinds([flatten(item)], _shared_arrays(kinds).__contains__)
-        _check_same_shared(kinds, [new], "`item` and the other members")
+        (new,) = _sharing_as(kinds, [item])
+        check_same_shared(kinds, [new], "`item` and the other members")
         k, row = self._layout.places[position]
         rest = [r for r in range(len(kinds[k].members)) if r != row]
         kinds[k] = kinds[k].select(rest, (kinds[k].members[r] for r in rest))
@@ -303,7 +303,18 @@ def _shared_arrays(kinds: Iterable[Kind]) -> dict[str, jax.Array]:
     return {path: array for column in columns for path, array, shared in column if shared}
 
 
-def _check_same_shared(old: Iterable[Kind], new: Iterable[Kind], who: str) -> None:
+def _sharing_as(kinds: Sequence[Kind], items: Sequence[PyTree]) -> list[Kind]:
+    """Those of `items`, which share what `kinds` do, even if one has wrapped it in an adapter."""
+    flat, paths = list(map(flatten, items)), set(_shared_arrays(kinds))
+    columns = (zip(k.structure.origins, k.arrays, k.shared, strict=True) for k in kinds)
+    held = {(origin, id(x)) for column in columns for origin, x, shared in column if shared}
+    for structure, arrays in flat:
+        triples = zip(structure.paths, structure.origins, arrays, strict=True)
+        paths.update(path for path, origin, x in triples if (origin, id(x)) in held)
+    return sort_into_kinds(flat, paths.__contains__)
+
+
+def check_same_shared(old: Iterable[Kind], new: Iterable[Kind], who: str) -> None:
     stored = _shared_arrays(old)
     for path, array in _shared_arrays(new).items():
         if path in stored:

@@ -85,13 +85,19 @@ class _Layout(Recomputing):
 
 
 def lay_out(kinds: Sequence[Kind]) -> tuple[_Layout, tuple[jax.Array, ...]]:
+    """A shared array is one leaf for all kinds, even for one that has wrapped it in an adapter."""
     layouts, leaves = [], []
     keys: list[LeafKey] = []
-    shared_leaves: dict[str, int] = {}
+    by_path: dict[str, int] = {}
+    by_origin: dict[tuple[str, int], int] = {}
     for kind in kinds:
         structure, places = kind.structure, []
         for i, (path, shared) in enumerate(zip(structure.paths, kind.shared, strict=True)):
-            places.append(shared_leaves.setdefault(path, len(keys)) if shared else len(keys))
+            place = len(keys)
+            if shared and path not in by_path:
+                earlier = by_origin.setdefault((structure.origins[i], id(kind.arrays[i])), place)
+                by_path[path] = place if earlier in places else earlier
+            places.append(by_path[path] if shared else place)
             if places[-1] == len(keys):
                 keys.append(LeafKey(path, structure.is_state[i]))
                 leaves.append(kind.arrays[i])

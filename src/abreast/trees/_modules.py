@@ -54,6 +54,8 @@ class NodeRules:
         refusal: what it is and what to use instead, if it cannot be one of a `Members`.
         is_closed: given its static data, whether a call reads only that and its leaves, and so no
             global. Then an equal one need not be traced again.
+        origin: given the path of an array under it, the path that a model without its wrappers,
+            such as adapters, would have for that array.
         notes: facts about the node, fit for JSON, that a saved file keeps beside its arrays.
     """
 
@@ -63,6 +65,7 @@ class NodeRules:
     counts_draws: bool = False
     refusal: Callable[[], str | None] = lambda: None
     is_closed: Callable[[PyTree], bool] = lambda static: False
+    origin: Callable[[str], str] = lambda path: path
     notes: Callable[[PyTree], object] = lambda node: None
 
 

@@ -77,6 +77,16 @@ class Structure(Recomputing):
         routes = (zip(ancestors[slot], self.key_paths[slot], strict=True) for slot in self.slots)
         return tuple(any(rules_for(cls).is_state(key) for cls, key in route) for route in routes)
 
+    @functools.cached_property
+    def origins(self) -> tuple[str, ...]:
+        """For each array, its path without the wrappers that a module has put around it."""
+        ancestors, origins = list(node_types(self.treedef)), []
+        for slot, path in zip(self.slots, self.paths, strict=True):
+            for cls in ancestors[slot]:
+                path = rules_for(cls).origin(path)
+            origins.append(path)
+        return tuple(origins)
+
     def leaves(self, arrays: Sequence[object]) -> list[object]:
         leaves = list(self.statics)
         for slot, array in zip(self.slots, arrays, strict=True):

@@ -54,7 +54,8 @@ def plan_blocks(
         return BlockLayout(size, False, f"a chunk of {options.chunk} was given")
     work = profile(program, [i < own for i in range(len(program.invars))])
     seconds_each = functools.partial(_seconds_each, work, hardware.for_one_lane())
-    by_chunk = {2**power: seconds_each(2**power) for power in range(13)}
+    most = max(1, options.memory / max(1, work.live_bytes)) if options.memory else math.inf
+    by_chunk = {2**power: seconds_each(2**power) for power in range(13) if 2**power <= most}
     best = min(by_chunk.values())
     batched = min(chunk for chunk, seconds in by_chunk.items() if seconds <= _NEARLY * best)
     wanted = max(batched, round(_CALL_SECONDS / max(repeats * best, 1e-9)))

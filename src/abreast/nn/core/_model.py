@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -243,6 +244,7 @@ register_node(
     NodeRules(
         is_state=lambda key: key == _STATE,
         is_closed=lambda static: static[0]._is_closed,
+        origin=lambda path: re.sub(r"\b(layer/)+(?=[^/]*$)", "", path),  # as under a LoRA
         notes=lambda model: {"input_signature": signature_to_json(model.input_signature)},
     ),
 )

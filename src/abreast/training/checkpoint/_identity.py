@@ -212,10 +212,14 @@ def _reals(array: jax.Array) -> np.ndarray:
 
 
 def _summary(tree: PyTree) -> Summary:
-    return [
-        list(projection(_reals(x))) if is_inexact(x) else digest([to_host(x).astype(np.int64)])
-        for x in jax.tree.leaves(tree)
-    ]
+    def of_one(x: jax.Array) -> list[float] | str:
+        if is_inexact(x):
+            return list(projection(_reals(x)))
+        return digest([to_host(x).astype(np.int64)])
+
+    arrays = jax.tree.leaves(tree)  # a shared backbone is among them once for each kind
+    found = {key: of_one(x) for key, x in {id(x): x for x in arrays}.items()}
+    return [found[id(x)] for x in arrays]
 
 
 def _distance(old: Summary | None, new: Summary | None) -> float:

@@ -234,7 +234,9 @@ class Driver:
         plans = [plan for pack in self.packs if (plan := pack.summary(lanes))]
         if not self.has_trained:
             return None
-        return dataclasses.replace(summarize(plans), kinds=len(self.cohorts), apart=self.apart)
+        whole = summarize(plans)
+        size = min(whole.bytes, self.roster.options.memory or whole.bytes)  # packs take turns
+        return dataclasses.replace(whole, kinds=len(self.cohorts), bytes=size, apart=self.apart)
 
     def copy(self) -> "Driver":
         packs, cohorts = [pack.copy() for pack in self.packs], list(self.cohorts)

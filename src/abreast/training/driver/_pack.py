@@ -57,7 +57,7 @@ class Pack:
         self.numbers, self.cohorts, self._bounds = tuple(numbers), list(cohorts), bounds
         self.options, self.placement = roster.options, roster.placement
         self.members = np.concatenate([cohort.members for cohort in cohorts])
-        self.shared = self.placement.whole(cohorts[0].shared)
+        self.shared = roster.placed(cohorts[0].shared)
         self.blocks: list[Block] = []
         self.layout, self.shares_cores = BlockLayout(self._padded(len(self.members)), False), False
         self._maps: dict[Hashable, BlockMap] = {}

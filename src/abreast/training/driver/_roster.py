@@ -59,6 +59,7 @@ class Roster:
         self._given_bytes = _bytes_in(members) / member_devices(options.mesh) + _bytes_in(data)
         self.beginnings: dict[Hashable, Beginning] = {}
         self.sketches: dict[Hashable, Sketch] = {}
+        self._placed: dict[int, tuple[jax.Array, jax.Array]] = {}
 
     def __len__(self) -> int:
         return len(self.members)
@@ -68,6 +69,13 @@ class Roster:
         state = sum(count * _bytes_in(types) for count, types in states)
         state /= member_devices(self.options.mesh)
         self.placement = self.placement.holding(state, self._given_bytes)
+
+    def placed(self, shared: Named) -> Named:
+        """Whole on every device, with one copy for all the packs that ask."""
+        for array in shared.values():
+            if id(array) not in self._placed:  # it is kept too, so that its id is not reused
+                self._placed[id(array)] = array, self.placement.whole(array)
+        return {name: self._placed[id(array)][1] for name, array in shared.items()}
 
     def types(self) -> PyTree:
         """Of one member's key and hyperparameters."""

@@ -1,16 +1,19 @@
 """Warnings for fits that would run, but very likely not do what was meant."""
 
+import collections
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import DictKey
 
-from abreast.support import warn
+from abreast.support import format_bytes, warn
 from abreast.training.driver import Named, Roles
 from abreast.training.learning._update import Update, offers
 from abreast.trees import PathPredicate, is_inexact, take_row
+
+_WORTH_SHARING = 256 << 20
 
 
 def warn_of_inference_mode(modes: Collection[tuple[str, bool]]) -> None:
@@ -40,6 +43,25 @@ def warn_of_roles(roles: Roles, trainable: PathPredicate | None) -> None:
                 "a fit. Leave it out of `trainable`, or give each member its own."
             )
             return
+
+
+def warn_of_copies(all_roles: Sequence[Roles]) -> None:
+    """Of a backbone that `trainable` has frozen, but that is not shared."""
+    by_path: dict[str, list[jax.Array]] = collections.defaultdict(list)
+    for roles in all_roles:
+        pairs = list(zip(roles.kind.structure.paths, roles.kind.arrays, strict=True))
+        for path, array in roles.pick(pairs, "frozen").values():
+            by_path[path].append(array)
+    sizes = {path: sum(array.nbytes for array in arrays) for path, arrays in by_path.items()}
+    if sum(sizes.values()) < _WORTH_SHARING:
+        return
+    largest = max(sizes, key=sizes.__getitem__)
+    arrays = by_path[largest]
+    if sum(map(len, arrays)) > 1 and jnp.array_equal(arrays[0][0], arrays[-1][-1]):
+        warn(
+            f"The members hold {format_bytes(sum(sizes.values()))} that never trains, and have equal "
+            f"copies of {largest}. Store such weights once, with `shared=` on `Members` or `search`."
+        )
 
 
 def warn_of_complex_ascent(update: Update, hyper: Named) -> None:

@@ -207,6 +207,8 @@ class Setup:
                 f"{', '.join(found[0][0].roles.kind.structure.paths) or 'none'}."
             )
         _pitfalls.warn_of_inference_mode(modes)
+        by_kind = {objective.roles.kind.members: objective.roles for objective, _ in found}
+        _pitfalls.warn_of_copies(list(by_kind.values()))
         return found
 
     def _common(self, member: int) -> Hashable:
