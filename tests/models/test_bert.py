@@ -32,7 +32,7 @@ def folder(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("memory", [None, "4MiB"])
+@pytest.mark.parametrize("memory", [None, "2MiB"])
 def test_equals_the_transformers_library(memory):
     check(load_bert(NAME, memory))
 

@@ -7,7 +7,7 @@ from abreast.mapping._maps import map, vmap
 from abreast.mapping._members import Members
 from abreast.mapping._multihead import check_multihead_limits, chunked_multihead_map
 from abreast.mapping._options import Options, Strategy, checked_options
-from abreast.mapping._route import route
+from abreast.mapping._route import checked_examples, checked_index, route
 from abreast.mapping.describe import is_mapped_specially, member_type, split_by_prefix
 from abreast.mapping.plan import (
     BlockLayout,

@@ -58,8 +58,8 @@ def route(
     [10, 3, 12]
     """
     experts = experts if isinstance(experts, Members) else Members(listed("experts", experts))
-    index = _checked_index(index, weights, len(experts))
-    x = _checked_examples(x, index.shape[0])
+    index = checked_index(index, weights, len(experts), "experts")
+    x = checked_examples(x, index.shape[0])
     apply = fn or (lambda expert, example: expert(example))
     choices, per_example = index.reshape(index.size), math.prod(index.shape[1:])
     can_loop = not isinstance(choices, jax.core.Tracer) and choices.size
@@ -193,7 +193,7 @@ def _check_agreement(earlier: PyTree | None, outputs: PyTree, kind: Kind) -> Non
         )
 
 
-def _checked_index(given: ArrayLike, weights: ArrayLike | None, experts: int) -> jax.Array:
+def checked_index(given: ArrayLike, weights: ArrayLike | None, count: int, noun: str) -> jax.Array:
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given))
     index = jnp.asarray(given) if is_traced else np.asarray(given)
     if index.dtype.kind not in "iu" or index.ndim not in (1, 2):
@@ -205,15 +205,15 @@ def _checked_index(given: ArrayLike, weights: ArrayLike | None, experts: int) ->
     if shape_of_weights != index.shape:
         found = "none were given" if weights is None else f"they have {shape_of_weights}"
         raise ValueError(f"`weights` must have the shape of `index`, {index.shape}, but {found}.")
-    if not is_traced and len(outside := np.argwhere((index < 0) | (index >= experts))):
+    if not is_traced and len(outside := np.argwhere((index < 0) | (index >= count))):
         raise IndexError(
-            f"index{outside[0].tolist()} is {index[tuple(outside[0])]}, but there are {experts} "
-            f"experts. Give 0 to {experts - 1}."
+            f"index{outside[0].tolist()} is {index[tuple(outside[0])]}, but there are {count} "
+            f"{noun}. Give 0 to {count - 1}."
         )
     return jnp.asarray(index).astype(int)
 
 
-def _checked_examples(x: PyTree, examples: int) -> PyTree:
+def checked_examples(x: PyTree, examples: int) -> PyTree:
     for path, leaf in jax.tree.leaves_with_path(x):
         if not is_array(leaf) or leaf.shape[:1] != (examples,):
             raise ValueError(

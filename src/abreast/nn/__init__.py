@@ -57,6 +57,7 @@ from abreast.nn.layers._recurrent import GRU, LSTM, GRUCell, LSTMCell
 from abreast.nn.many._ensemble import Ensemble
 from abreast.nn.many._experts import Experts, balance_loss
 from abreast.nn.many._members import Shared
+from abreast.nn.many._mixed_lora import mix_lora
 from abreast.nn.many._multihead import MultiHead
 from abreast.nn.many._repeat import Repeat
 from abreast.nn.many._reversible import Reversible
@@ -143,6 +144,7 @@ __all__ = [
     "grad",
     "jit",
     "lift",
+    "mix_lora",
     "named_call",
     "remat",
     "scan",

@@ -7,7 +7,7 @@ from abreast.nn.core._layer import Layer, Transformed, checked_layer, pack, unpa
 from abreast.nn.core._lift import Lifted, ScopeFunction, lift
 from abreast.nn.core._model import Model
 from abreast.nn.core._paths import is_under, join
-from abreast.nn.core._runnable import BALANCE_LOSS
+from abreast.nn.core._runnable import BALANCE_LOSS, Runnable
 from abreast.nn.core._scope import Scope
 from abreast.nn.core._settings import _Freezing
 from abreast.nn.core._shapes import eval_shape, fast_eval_shape, shapes_only

@@ -1,3 +1,5 @@
 """Layers that compute."""
 
-from abreast.nn.layers._linear import LECUN_NORMAL
+from abreast.nn.layers._linear import LECUN_NORMAL, Dense
+from abreast.nn.layers._lora import LoRA, layers_of_type, with_adapters
+from abreast.nn.layers._rotary import Rotary, frequencies

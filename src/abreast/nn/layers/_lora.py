@@ -2,15 +2,28 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from abreast.nn.core import Layer, Model, Scope, checked_layer, create, declare_for_creation, join
+from abreast.nn.core import (
+    Layer,
+    Model,
+    Runnable,
+    Scope,
+    checked_layer,
+    create,
+    declare_for_creation,
+    join,
+)
 from abreast.nn.layers._linear import LECUN_NORMAL, Dense
 from abreast.support import checked_count
+from abreast.trees import check_predicate, describe
+
+L = TypeVar("L", bound=Layer)
 
 
 class LoRA(Layer):
@@ -43,12 +56,15 @@ class LoRA(Layer):
         checked_layer("layer", self.layer)
         checked_count("rank", self.rank)
 
+    @property
+    def scale(self) -> float:
+        return 1 if self.alpha is None else self.alpha / self.rank
+
     def forward(self, scope: Scope, x: jax.Array) -> jax.Array:
         y: jax.Array = scope.run(self.layer, x)
         a = scope.weight("lora_a", (x.shape[-1], self.rank), LECUN_NORMAL)
         b = scope.weight("lora_b", (self.rank, y.shape[-1]), jax.nn.initializers.zeros)
-        scale = 1 if self.alpha is None else self.alpha / self.rank
-        return y + (scale * (jnp.asarray(x, y.dtype) @ a.astype(y.dtype))) @ b.astype(y.dtype)
+        return y + (self.scale * (jnp.asarray(x, y.dtype) @ a.astype(y.dtype))) @ b.astype(y.dtype)
 
 
 def add_lora(
@@ -75,15 +91,13 @@ def add_lora(
     >>> sorted(add_lora(Dense(3).init(jnp.ones(5)), rank=2).weights)
     ['layer/b', 'layer/w', 'lora_a', 'lora_b']
     """
-    dense = dict(_dense_layers(model.layer, ""))
-    adapted = {
-        id(layer): LoRA(dataclasses.replace(layer, name=None), rank, alpha, name=layer.name)
-        for path, layer in dense.items()
-        if where is None or where(path)
-    }
-    if not adapted:
-        raise ValueError(f"`where` selects none of the model's Dense layers, {list(dense)}.")
-    layer = copy.deepcopy(model.layer, adapted)
+    if not isinstance(model, Model):
+        raise TypeError(f"`model` must be one nn.Model, as `init` gives, not {describe(model)}.")
+    check_predicate("where", where)
+    dense = [path for path, _ in layers_of_type(Dense, model.layer)]
+    if not (ranks := {path: rank for path in dense if where is None or where(path)}):
+        raise ValueError(f"`where` selects none of the model's Dense layers, {dense}.")
+    layer = with_adapters(model.layer, ranks, alpha)
 
     weights, new = {}, []
     requests = declare_for_creation(layer, model.input_signature).requests
@@ -99,9 +113,20 @@ def add_lora(
     return model.replace(layer=layer, weights={**weights, **create(new, rng)[0]})
 
 
-def _dense_layers(layer: object, path: str) -> Iterator[tuple[str, Dense]]:
-    if isinstance(layer, Dense):
+def with_adapters(layer: Runnable, ranks: Mapping[str, int], alpha: float | None) -> Runnable:
+    """A copy with a `LoRA` of that rank over the `Dense` at each path."""
+    adapted = {
+        id(dense): LoRA(dataclasses.replace(dense, name=None), ranks[path], alpha, name=dense.name)
+        for path, dense in layers_of_type(Dense, layer)
+        if path in ranks
+    }
+    return copy.deepcopy(layer, adapted)
+
+
+def layers_of_type(cls: type[L], layer: object, path: str = "") -> Iterator[tuple[str, L]]:
+    """The outermost ones that stand in fields, with their paths."""
+    if isinstance(layer, cls):
         yield path, layer
     elif isinstance(layer, Layer):
         for name, child in layer._children:
-            yield from _dense_layers(child, join(path, name))
+            yield from layers_of_type(cls, child, join(path, name))
