@@ -25,6 +25,7 @@ SUITES = [
     "sweep_unpacked",
     "search",
     "housing",
+    "adapters",
 ]
 
 

@@ -19,10 +19,9 @@ from sklearn.datasets import load_digits
 
 import abreast
 from abreast import nn
-from benchmarks.timing import check, seconds, show
+from benchmarks.timing import TORCH_PYTHON, check, seconds, show
 
 CONFIGS, EXAMPLES = 64, 1437
-TORCH_PYTHON = os.environ.get("TORCH_PYTHON", sys.executable)
 HIGHEST_LOSS = 0.15
 
 

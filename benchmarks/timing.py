@@ -17,6 +17,7 @@ from unittest import mock
 import jax
 
 MIB = 2**20
+TORCH_PYTHON = os.environ.get("TORCH_PYTHON", sys.executable)
 
 
 def seconds(fn):

@@ -13,8 +13,13 @@ def snippets(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
+def marked(page):
+    trains_a_language_model = "SmolLM2" in "".join(snippets(page))
+    return pytest.param(page, marks=[pytest.mark.extended] * trains_a_language_model, id=page.name)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [p for p in PAGES if snippets(p)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if snippets(page)])
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
