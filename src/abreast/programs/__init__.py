@@ -4,7 +4,14 @@ from abreast.programs._cache import cached, cached_for, call_compiled, clear_cac
 from abreast.programs._costs import Product, Profile, Window, profile, size_in_bytes
 from abreast.programs._dependence import members_part_ways, only_calls, own_outputs, own_results
 from abreast.programs._fingerprint import Fingerprint
-from abreast.programs._gradients import FlatFunction, of_some, pull_back
+from abreast.programs._gradients import (
+    FlatFunction,
+    Tangents,
+    moving,
+    of_some,
+    pull_back,
+    push_forward,
+)
 from abreast.programs._hardware import Hardware, count_cores, hardware_of
 from abreast.programs._jax_versions import (
     HAS_PRODUCT_LIBRARY,
@@ -15,7 +22,6 @@ from abreast.programs._jax_versions import (
 )
 from abreast.programs._jaxprs import (
     LOWERED_AS,
-    contains,
     equations_under,
     inline_jits,
     inner_jaxprs,

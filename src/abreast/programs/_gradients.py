@@ -3,8 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
 
 FlatFunction = Callable[..., list[jax.Array]]
+# As a `custom_jvp` rule gets them, or the rule of a primitive.
+Tangents = Sequence[jax.Array | SymbolicZero | ad.Zero]
 
 
 def of_some(
@@ -12,6 +16,18 @@ def of_some(
 ) -> Callable[[Mapping[int, jax.Array]], list[jax.Array]]:
     """`fn` as a function of a dict, whose arrays stand in for the `inputs` at their positions."""
     return lambda chosen: fn(*(chosen.get(i, x) for i, x in enumerate(inputs)))
+
+
+def moving(tangents: Tangents) -> dict[int, jax.Array]:
+    """Those that are not known to be zero, by position."""
+    return {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero | ad.Zero)}
+
+
+def push_forward(
+    fn: FlatFunction, inputs: Sequence[jax.Array], moved: Mapping[int, jax.Array]
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """All outputs, and their tangents for those of some inputs."""
+    return jax.jvp(of_some(fn, inputs), ({i: inputs[i] for i in moved},), (dict(moved),))
 
 
 def pull_back(

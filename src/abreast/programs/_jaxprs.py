@@ -7,7 +7,7 @@ from typing import cast
 import jax
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
 
 from abreast.programs._jax_versions import constants, is_jaxpr, opened, with_equations
 from abreast.trees import is_key
@@ -32,10 +32,6 @@ def equations_under(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     for body in inner_jaxprs(eqn):
         for inner in body.eqns:
             yield from equations_under(inner)
-
-
-def contains(eqn: JaxprEqn, primitive: Primitive) -> bool:
-    return any(inner.primitive is primitive for inner in equations_under(eqn))
 
 
 def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:

@@ -1,7 +1,6 @@
 """From a function and its arguments to a `Job`."""
 
 from abreast.mapping.describe._arguments import (
-    Argument,
     RefColumn,
     axis_argument,
     common_size,

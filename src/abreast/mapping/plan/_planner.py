@@ -25,12 +25,15 @@ class Planner:
     def __init__(self, job: Job, options: Options, hardware: Hardware) -> None:
         self.job, self.options, self.hardware = job, options, hardware
         self._tasks = [_TaskPlanner(job, task, options, hardware) for task in job.tasks]
+        self._choices: dict[frozenset[int], list[list[Schedule]]] = {}
         if job.axis_name is not None:
             self._tasks[0].check_collectives()
 
     def choices(self, moved: Set[int]) -> list[list[Schedule]]:
         """For each task, the schedules that it may take, the best first."""
-        choices = [task.choices(moved) for task in self._tasks]
+        if (key := frozenset(moved)) not in self._choices:
+            self._choices[key] = [task.choices(moved) for task in self._tasks]
+        choices = self._choices[key]
         if is_symbolic(*self.job.tasks[0].sizes):  # then it is the only task
             return [[self._for_any_size(choices[0][0])]]
         return choices

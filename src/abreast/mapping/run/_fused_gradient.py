@@ -13,12 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from abreast.mapping.run._sweep import Sweep
-from abreast.programs import FlatFunction, of_some
+from abreast.programs import FlatFunction, Tangents, moving, of_some, push_forward
 from abreast.programs.passes import run_with_rules_kept
 
 _Tangent = Callable[..., jax.Array]
@@ -36,14 +35,14 @@ def with_fused_gradient(sweep: Sweep) -> FlatFunction:
 
 
 def _value_and_tangent(
-    sweep: Sweep, primals: Sequence[jax.Array], tangents: Sequence[jax.Array | SymbolicZero]
+    sweep: Sweep, primals: Sequence[jax.Array], tangents: Tangents
 ) -> tuple[list[jax.Array], list[jax.Array]]:
-    moved = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+    moved = moving(tangents)
     positions, count = list(moved), len(primals)
 
     def plainly(*operands: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
         inputs, directions = operands[:count], dict(zip(positions, operands[count:], strict=True))
-        return jax.jvp(of_some(sweep, inputs), ({i: inputs[i] for i in positions},), (directions,))
+        return push_forward(sweep, inputs, directions)
 
     is_summed = sweep.reductions[0] == "sum"
     if not moved or not (is_summed or all(sweep.mapped[i] for i in moved)):
@@ -77,11 +76,10 @@ def _evaluate(*operands: jax.Array, exact: _Tangent, count: int, aval: ShapedArr
 
 
 def _jvp(
-    operands: Sequence[jax.Array], tangents: Sequence[jax.Array | ad.Zero], **params: Any
+    operands: Sequence[jax.Array], tangents: Tangents, **params: Any
 ) -> tuple[jax.Array, jax.Array]:
-    moved = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    of_moved = of_some(lambda *arrays: [_evaluate(*arrays, **params)], operands)
-    (value,), (tangent,) = jax.jvp(of_moved, ({i: operands[i] for i in moved},), (moved,))
+    moved = moving(tangents)
+    (value,), (tangent,) = push_forward(lambda *xs: [_evaluate(*xs, **params)], operands, moved)
     return value, tangent
 
 

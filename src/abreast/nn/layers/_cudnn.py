@@ -16,7 +16,16 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from abreast.nn.layers._attend import Attend, Mask
-from abreast.programs import LOWERED_AS, Hardware, evaluate, hardware_of, of_some, trace
+from abreast.programs import (
+    LOWERED_AS,
+    Hardware,
+    Tangents,
+    evaluate,
+    hardware_of,
+    moving,
+    push_forward,
+    trace,
+)
 from abreast.support import is_symbolic
 
 _AMPERE = 8.0
@@ -100,12 +109,9 @@ def _eagerly(*operands: Array, **params: Any) -> Array:
     return (_on_cuda if hardware_of(operands).capability else _own_form)(*operands, **params)
 
 
-def _jvp(
-    operands: Sequence[Array], tangents: Sequence[Array | ad.Zero], **params: Any
-) -> tuple[Array, Array]:
-    moved = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    of_moved = of_some(lambda *arrays: [_own_form(*arrays, **params)], operands)
-    (y,), (tangent,) = jax.jvp(of_moved, ({i: operands[i] for i in moved},), (moved,))
+def _jvp(operands: Sequence[Array], tangents: Tangents, **params: Any) -> tuple[Array, Array]:
+    moved = moving(tangents)
+    (y,), (tangent,) = push_forward(lambda *arrays: [_own_form(*arrays, **params)], operands, moved)
     return y, tangent
 
 

@@ -10,10 +10,9 @@ from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 
-from abreast.programs._gradients import of_some, pull_back
+from abreast.programs._gradients import moving, of_some, pull_back, push_forward
 from abreast.programs._jaxprs import shape_of
 from abreast.programs._tracing import Staged, stage
 from abreast.programs._users_rules import caller_of
@@ -71,11 +70,11 @@ def _with_forward_rule(site: Site) -> Callable[..., Arrays]:
     inexact, count = _inexact_results(site), len(site.shapes)
 
     def rule(primals: Arrays, tangents: Arrays) -> tuple[Arrays, PyTree]:
-        moved = {i: t for i, t in enumerate(tangents[1:]) if not isinstance(t, SymbolicZero)}
+        moved = moving(tangents[1:])
 
         def derivative(eqn: JaxprEqn, operands: Arrays, directions: Arrays) -> Arrays:
-            given = {i: operands[i] for i in moved}, dict(zip(moved, directions, strict=True))
-            results, changes = jax.jvp(of_some(caller_of(eqn), operands), given[:1], given[1:])
+            given = dict(zip(moved, directions, strict=True))
+            results, changes = push_forward(caller_of(eqn), operands, given)
             return [*results, *(changes[i] for i in inexact)]
 
         shapes = [*site.shapes, *(site.shapes[i] for i in inexact)]

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from abreast.programs._gradients import FlatFunction
+from abreast.programs._gradients import FlatFunction, Tangents, moving
 from abreast.programs._rule_state import Sealed
-from abreast.programs.passes._kept_rules import Tangents, derivative_with_rules_kept, moving
+from abreast.programs.passes._kept_rules import derivative_with_rules_kept
 
 # Gets the positions of the inputs that move.
 Equivalent = Callable[[frozenset[int]], FlatFunction]

@@ -13,14 +13,12 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
-from abreast.programs._gradients import FlatFunction, of_some
+from abreast.programs._gradients import FlatFunction, Tangents, moving, push_forward
 from abreast.programs._jax_versions import SCAN_DROPS_RULES
 from abreast.programs._jaxprs import rewrite, zero_outputs
 from abreast.programs._tracing import evaluate, stage, trace
 from abreast.programs._users_rules import caller_of, has_users_rule
 from abreast.programs.passes._stand_ins import run_after
-
-Tangents = Sequence[jax.Array | SymbolicZero]
 
 
 def with_rules_kept(jaxpr: Jaxpr) -> Jaxpr:
@@ -48,16 +46,9 @@ def derivative_with_rules_kept(
     call: FlatFunction, primals: Sequence[jax.Array], tangents: Tangents
 ) -> tuple[list[jax.Array], Tangents]:
     """What a `custom_jvp` rule returns, for the derivative that `call` has anyway."""
-    moved = moving(tangents)
-    staged = stage(
-        lambda: jax.jvp(of_some(call, primals), ({i: primals[i] for i in moved},), (moved,))
-    )
+    staged = stage(lambda: push_forward(call, primals, moving(tangents)))
     program = with_rules_kept(staged.program)
     outputs, changes = staged.rebuild(evaluate(program, *staged.closed_over))
     # A zero that JAX does not know to be one would meet infinite slopes, and give NaN.
     pairs = zip(changes, staged.rebuild(zero_outputs(staged.program))[1], strict=True)
     return outputs, [SymbolicZero(jax.typeof(t)) if is_zero else t for t, is_zero in pairs]
-
-
-def moving(tangents: Tangents) -> dict[int, jax.Array]:
-    return {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}

@@ -1,7 +1,7 @@
 """The driver, which advances each member's state by a pure step."""
 
 from abreast.training.driver._arrays import array_names, named_leaves, stored
-from abreast.training.driver._block import Block, joined, joined_rows
+from abreast.training.driver._block import Block, joined_rows
 from abreast.training.driver._callback import Epoch
 from abreast.training.driver._cohort import Cohort, Either
 from abreast.training.driver._driver import Driver, Part, Started
