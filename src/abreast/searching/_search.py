@@ -138,18 +138,19 @@ def search(
     data, splits, examples = _split(data, folds, validation, key)
     functions = Functions(configs, make, loss, validation_loss, optimizer)
     check_takes_no_entries(predict, configs)
-    if validation_loss is None and monitor in (None, "validation"):
-        functions.validation_losses = functions.losses  # never rank by the training loss unasked
     count = (len(splits) if splits else 1) * seeds
     keys = fold_in_each(key, count)
 
     def for_members(values: Sequence[T]) -> list[T]:
         return [value for value in values for _ in range(count)]
 
+    losses, validation_losses = map(for_members, (functions.losses, functions.validation_losses))
+    if validation_loss is None and monitor in (None, "validation"):
+        validation_losses = losses  # never rank by the training loss unasked
     each_fold = [fold for fold in splits or () for _ in range(seeds)] * len(configs)
     request = Request(
         members=create_members(functions.makers, keys, shared),
-        losses=for_members(functions.losses),
+        losses=losses,
         optimizers=for_members(functions.optimizers),
         data=data,
         epochs=epochs,
@@ -160,7 +161,7 @@ def search(
         rows=[fold.training for fold in each_fold] or None,
         trainable=trainable,
         validation=data if splits else validation,
-        validation_losses=for_members(functions.validation_losses) or None,
+        validation_losses=validation_losses or None,
         validation_rows=[fold.held_out for fold in each_fold] or None,
         validation_batch_size=validation_batch_size,
         predict=predict,

@@ -238,3 +238,20 @@ def strictness():
         jax.numpy_dtype_promotion("strict"),
     ):
         yield
+
+
+def test_ranking_by_a_loss_with_dropout_on_is_a_warning(recwarn):
+    def make(key):
+        return nn.Serial(nn.Dropout(0.5), nn.Dense(1)).init(x, key)
+
+    def loss(model, x, key):
+        return model.apply(x, key, training=True)[0].sum()
+
+    x, optimizer = np.ones((4, 2), np.float32), optax.sgd(0.1)
+    given = {"epochs": 1, "validation": x, "progress": False}
+    ab.fit([make(0)], loss, optimizer, x, validation_loss=loss, **given)
+    assert not recwarn
+    with pytest.warns(RuntimeWarning, match="scored by `loss`, which runs Dropout in training"):
+        ab.fit([make(0)], loss, optimizer, x, **given)
+    with pytest.warns(RuntimeWarning, match="Give a `validation_loss`"):
+        ab.search(make, loss, optimizer, x, [{}], **given)

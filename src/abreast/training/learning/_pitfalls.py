@@ -26,6 +26,16 @@ def warn_of_inference_mode(modes: Collection[tuple[str, bool]]) -> None:
         )
 
 
+def warn_of_scoring_in_training_mode(modes: Collection[tuple[str, bool]]) -> None:
+    """For members that are ranked by `loss` itself, on held-out examples."""
+    if layers := sorted(layer for layer, training in modes if training):
+        warn(
+            f"Members are scored by `loss`, which runs {' and '.join(layers)} in training mode, so "
+            "their held-out scores are not those of inference. Give a `validation_loss` that calls "
+            "`model(inputs)`, or monitor one of `metrics`."
+        )
+
+
 def warn_of_roles(roles: Roles, trainable: PathPredicate | None) -> None:
     kind, structure = roles.kind, roles.kind.structure
     if trainable is None:
@@ -59,8 +69,9 @@ def warn_of_copies(all_roles: Sequence[Roles]) -> None:
     arrays = by_path[largest]
     if sum(map(len, arrays)) > 1 and jnp.array_equal(arrays[0][0], arrays[-1][-1]):
         warn(
-            f"The members hold {format_bytes(sum(sizes.values()))} that never trains, and have equal "
-            f"copies of {largest}. Store such weights once, with `shared=` on `Members` or `search`."
+            f"The members hold {format_bytes(sum(sizes.values()))} that never trains, and have "
+            f"equal copies of {largest}. Store such weights once, with `shared=` on `Members` or "
+            "`search`."
         )
 
 

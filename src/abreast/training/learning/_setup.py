@@ -207,6 +207,9 @@ class Setup:
                 f"{', '.join(found[0][0].roles.kind.structure.paths) or 'none'}."
             )
         _pitfalls.warn_of_inference_mode(modes)
+        scorers = self.request.validation_losses or self.request.losses
+        if self.goal.monitor == "validation" and scorers is self.request.losses:
+            _pitfalls.warn_of_scoring_in_training_mode(modes)
         by_kind = {objective.roles.kind.members: objective.roles for objective, _ in found}
         _pitfalls.warn_of_copies(list(by_kind.values()))
         return found
