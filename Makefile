@@ -7,7 +7,7 @@ NUMERICAL_CORE = tests/programs/passes tests/mapping/test_maps.py tests/mapping/
 RELIES_ON_PACKAGES = interop or checkpoint or storage or models or passes or test_seeded
 
 .PHONY: demo test test-quick test-extended test-core test-oldest test-optimized fuzz coverage lint \
-	bench clean
+	bench docs clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python -m abreast.demo
@@ -45,12 +45,21 @@ lint: $(VENV)/ready
 bench: $(VENV)/ready
 	$(VENV)/bin/python -m benchmarks $(ARGS)
 
-clean:
-	rm -rf .venv .venv-*
+# The site is built from a copy with the checkout's layout, so that the same links work in both.
+docs: .venv-docs/ready
+	rm -rf build/manual
+	mkdir -p build/manual/benchmarks build/manual/examples
+	cp -R *.md LICENSE docs build/manual
+	cp benchmarks/*.py build/manual/benchmarks
+	cp examples/*.py examples/*.md build/manual/examples
+	PATH=".venv-docs/bin:$$PATH" mkdocs build --strict
 
-.venv-demo/ready: pyproject.toml
-	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/python -m pip install --quiet --editable ".[demo]"
+clean:
+	rm -rf .venv .venv-* build site
+
+.venv-demo/ready .venv-docs/ready: .venv-%/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[$*]"
 	touch $@
 
 .venv-oldest/ready: PINS = $$(.ci/minimum-versions)

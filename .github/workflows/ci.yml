@@ -21,6 +21,7 @@ jobs:
           - { name: Oldest versions, python: "3.11", command: make test-oldest }
           - { name: JAX 0.11, python: "3.12", command: make test-core PINS="jax==0.11.2" }
           - { name: Lint, python: "3.12", command: make lint }
+          - { name: Docs, python: "3.12", command: make docs }
           - { name: Newest JAX, python: "3.12", command: make test }
           - { name: Extended, python: "3.12", command: make test-extended }
           - { name: Optimized, python: "3.12", command: make test-optimized }

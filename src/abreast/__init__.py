@@ -10,7 +10,7 @@ from abreast.storage import load, save
 from abreast.training import Epoch, Run, fit, isolate, iterate
 from abreast.trees import combine, partition, stack, unstack
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 restore_released_paths()
 
