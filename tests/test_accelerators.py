@@ -13,14 +13,12 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 import abreast as ab
 from abreast import nn
 from abreast.mapping import BlockMap
-from abreast.models._bert import bert
 from tests.hardware import GPU, TPU, pretending
 from tests.helpers import assert_close, keys, loop, normal
+from tests.models.tiny_models import tiny
 
 CARDS = {"cuda": {**GPU, "capability": 8.0}, "tpu": TPU}
 MASK = np.arange(6) < np.array([[6], [3]])
-BERT = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 8, "vocab_size": 9}
-BERT |= {"max_position_embeddings": 8, "num_hidden_layers": 2}
 WITH_CUDNN = mock.patch.object(cudnn, "check_cudnn_version", lambda: 91200)
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="there it all really runs")
 
@@ -116,14 +114,16 @@ def test_attention_in_a_map(platform, dtype, tokens, masked):
 
 
 @pytest.mark.slow
-def test_adapters_of_one_bert(platform, dtype):
+@pytest.mark.parametrize("name", ["bert", "llama3"])
+def test_adapters_of_one_backbone(platform, dtype, name):
     inputs = np.zeros((2, 6), np.int32), MASK
-    base = cast(bert(BERT, None).init(inputs), dtype)
+    base = cast(tiny(name), dtype)
     adapters = [nn.add_lora(base, 2, lambda path: path.endswith("query"), rng=i) for i in range(3)]
     members = ab.Members(adapters, shared=lambda path: "lora" not in path)
     plan = ab.explain(lambda members: members(inputs), members)[-1]
     assert plan.reason == "predicted fastest: one step"
     assert_lowers(platform, lambda members: members(inputs), members)
+    assert "dot_general" in text_for(platform, lambda m: nn.mix_lora(m, [2, 0], inputs), members)
 
 
 def test_cudnn_is_left_alone_on_an_old_card_or_where_it_is_missing():

@@ -145,7 +145,9 @@ def test_the_bare_model_costs_no_second_copy(tmp_path):
     ab.save(tmp_path / "f", members)
     loaded = ab.load(tmp_path / "f", jax.tree.map(jnp.zeros_like, members))
     added = ab.Members([base], is_backbone) + models
-    for each in members, members[::-1], added, loaded, load_file(tmp_path / "f"):
+    reloaded = loaded[[0, 2]] + [jax.device_get(base)]
+    on_host = ab.Members(jax.device_get(models), is_backbone)
+    for each in members, members[::-1], added, loaded, reloaded, on_host, load_file(tmp_path / "f"):
         assert backbone_bytes(each) == backbone_bytes(base)
     assert_close(loaded, members, 0)
     assert_close(list(members), models, 0)

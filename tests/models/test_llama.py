@@ -122,6 +122,18 @@ def test_tensors_that_the_config_leaves_out_are_a_warning(tmp_path):
         load_llama(edited("llama3", tmp_path, mlp_bias=False))
 
 
+def test_an_adapter_beside_the_model_is_a_warning(tmp_path):
+    (edited("tied", tmp_path) / "adapter_config.json").touch()
+    with pytest.warns(UserWarning, match="Add it with load_peft"):
+        load_llama(tmp_path)
+
+
+def test_the_first_context_at_the_top_of_the_config_wins(tmp_path):
+    name = "original_max_position_embeddings"
+    both = {"rope_parameters": LLAMA3 | {name: 8}, name: LLAMA3[name]}
+    assert load_llama(edited("llama3", tmp_path, **both)).layer == tiny("llama3").layer
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match="`dtype` must be a floating"):
         load_llama(TINY / "tied", "1GiB")
@@ -131,6 +143,8 @@ def test_bad_arguments():
         tiny("tied")((IDS.astype(np.float32), MASK))
     with pytest.raises(ValueError, match="`counted` needs the shape"):
         next_token_loss(tiny("tied"), IDS, MASK, MASK[:, 1:])
+    with pytest.raises(TypeError, match="labels != -100"):
+        next_token_loss(tiny("tied"), IDS, MASK, IDS)
     with pytest.raises(TypeError, match="from load_llama"):
         next_token_loss(tiny("bert"), IDS, MASK)
 
@@ -148,7 +162,9 @@ def test_the_loss_is_the_mean_over_the_tokens_that_count(name, seed, share):
         for row, t in np.argwhere(counted & (MASK > 0))
         if t and MASK[row, t - 1]
     ]
-    assert_close(LOSS(tiny(name), IDS, MASK, counted), np.mean(losses or 0), 1e-4)
+    assert_close(
+        LOSS(tiny(name), np.where(MASK, IDS, -100), MASK, counted), np.mean(losses or 0), 1e-4
+    )
 
 
 @pytest.mark.slow

@@ -83,6 +83,7 @@ def test_what_fills_an_uneven_adapter_has_no_gradient():
         {"modules_to_save": ["classifier"]},
         {"alora_invocation_tokens": [1]},
         {"layer_replication": [[0, 1]]},
+        {"kasa_config": {}},
         {"use_a_variant_yet_to_come": True},
     ],
     ids=str,
@@ -102,12 +103,28 @@ def test_other_variants_are_refused_by_name_before_any_weight_is_read(tmp_path, 
         ("tied", None, {"alpha_pattern": {"(": 1}}, "no regular expression"),
         ("tied", lambda t: {n: t[n] for n in sorted(t)[1:]}, {}, "lacks the tensor .*lora_A"),
         ("tied", lambda t: t | {"e.lora_embedding_A": np.ones(1)}, {}, "lora_embedding_A"),
-        ("tied", lambda t: {}, {}, "holds no adapter"),
+        ("tied", lambda t: {}, {"target_modules": ["x"]}, "holds no adapter"),
+        ("tied", None, {"target_modules": ["q_proj"]}, "v_proj.*does not target it"),
+        ("tied", None, {"layers_to_transform": 0}, r"layers\.1\..*does not target it"),
+        ("tied", None, {"exclude_modules": ".*2.*"}, r"layers\.2\..*does not target it"),
+        ("tied", None, {"target_modules": "all-linear"}, "lacks the tensor .*k_proj"),
     ],
 )
 def test_a_folder_that_does_not_suit_the_base(tmp_path, base, tensors, changes, message):
     with pytest.raises(ValueError, match=message):
         load_peft(tiny(base), edited("plain", tmp_path, tensors, **changes))
+
+
+def test_a_llama_with_no_head_and_copies_of_its_embeddings(tmp_path):
+    def headless(tensors):
+        return {name.replace(".model.model.", ".model."): x for name, x in tensors.items()}
+
+    base, names = tiny("tied"), ("model.embed_tokens", "lm_head")
+    table = np.asarray(base.weights["embeddings/w"], np.float16)
+    copies = {f"base_model.model.{name}.weight": table.copy() for name in names}
+    for change in headless, lambda tensors: tensors | copies:
+        loaded = load_peft(base, edited("plain", tmp_path, change))
+        assert_close(loaded, load_peft(base, TINY / "plain"), 0)
 
 
 def test_a_head_that_was_changed_is_refused():
@@ -122,9 +139,11 @@ def test_a_head_that_was_changed_is_refused():
 def test_bad_arguments_leave_an_old_folder_as_it_was(tmp_path):
     base = tiny("tied")
     model = load_peft(base, edited("plain", tmp_path))
+    with_a_head = nn.Serial(*tiny("bert").layer.layers, nn.Dense(2)).init((IDS, MASK))
     for bad, error, message in [
         (base, ValueError, "no adapters"),
         (nn.add_lora(model, 1), ValueError, "one adapter over another"),
+        (nn.add_lora(with_a_head, 1), ValueError, "no layer of the pretrained"),
         (ab.Members([model]), TypeError, "Pick one"),
         (nn.add_lora(nn.Dense(2).init(np.ones(2)), 1), TypeError, "ab.save"),
     ]:

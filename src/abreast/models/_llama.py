@@ -57,6 +57,8 @@ class Llama(nn.Layer):
     def _hidden(self, scope: nn.Scope, ids: Array, mask: Array | None) -> PyTree:
         if not jnp.issubdtype(ids.dtype, np.integer):
             raise TypeError(f"`ids` must be integers, as from a tokenizer, not {describe(ids)}.")
+        if mask is not None and mask.shape == ids.shape:  # padding may have any id, even -100
+            ids = jnp.where(jnp.asarray(mask, bool), ids, 0)
         hidden, _ = scope.run(self.decoder, (scope.run(self.embeddings, ids), mask))
         return scope.run(self.norm, hidden)
 
@@ -100,7 +102,7 @@ def next_token_loss(
         model: from `load_llama`, with any adapters.
         ids: `(batch, tokens)`.
         mask: the same shape; 0 or False on padding.
-        counted: the same shape; True on the tokens to be predicted, such as those of an answer.
+        counted: booleans of the same shape, True on the tokens to predict, such as an answer's.
         rng: as for `Model.apply`.
         training: as for `Model.apply`.
 
@@ -118,7 +120,11 @@ def next_token_loss(
     is_real = jnp.asarray(mask, bool)
     counts = is_real[..., 1:] & is_real[..., :-1]
     if counted is not None:
-        counts &= jnp.asarray(counted, bool)[..., 1:]
+        if (counted := jnp.asarray(counted)).dtype != bool:
+            raise TypeError(
+                f"`counted` must be booleans, such as `labels != -100`, not {describe(counted)}."
+            )
+        counts &= counted[..., 1:]
     parts = {field.name: getattr(model.layer, field.name) for field in dataclasses.fields(Llama)}
     losses, _ = model.replace(layer=_TokenLosses(**parts)).apply((ids, is_real), rng, training)
     return jnp.where(counts, losses, 0).sum() / jnp.maximum(counts.sum(dtype=losses.dtype), 1)

@@ -32,6 +32,7 @@ LLAMA = Naming(
     others={"embeddings": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"},
 )
 _TABLE, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_CONTEXT = "original_max_position_embeddings"
 _SIZES = DEPTH, "hidden_size", "intermediate_size", "vocab_size"
 # The only value of each that is implemented.
 _FIXED = {
@@ -71,6 +72,10 @@ def load_llama(
     config = Settings.read(find(name_or_folder, CONFIG), "load_llama")
     for name, value in _FIXED.items():
         config.choice(name, value)
+    if config.file.with_name("adapter_config.json").exists():
+        warnings.warn(
+            f"{name_or_folder} holds an adapter too. Add it with load_peft.", stacklevel=2
+        )
     layer = _described(config, dtype, memory)
     is_tied = layer.head is layer.embeddings
     with open_tensors(name_or_folder, WEIGHTS) as tensors:
@@ -142,10 +147,12 @@ def _rotary(config: Settings, head_size: int) -> Rotary:
         raise rope.refusal("high_freq_factor", "only a number above low_freq_factor")
     if (factor := rope.number("factor")) < 1:
         raise rope.refusal("factor", "only a number of at least 1")
-    longest = config.count("max_position_embeddings", 2048)
+    context = config.count(
+        _CONTEXT, rope.count(_CONTEXT, config.count("max_position_embeddings", 2048))
+    )
     # Pairs that turn under `low` times over the first context slow down, and blend up to `high`.
     plain = frequencies(base, head_size)
-    turns = plain * rope.count("original_max_position_embeddings", longest) / (2 * np.pi)
+    turns = plain * context / (2 * np.pi)
     return tuple((plain * np.interp(turns, [low, high], [1 / factor, 1])).tolist())
 
 

@@ -13,7 +13,7 @@ from abreast import nn
 from abreast.models._bert import BERT
 from abreast.models._folders import Settings, Tensors, find, open_tensors
 from abreast.models._llama_files import LLAMA
-from abreast.models._peft_config import CONFIG, Size, check_supported, size_at, written
+from abreast.models._peft_config import CONFIG, Size, check_supported, is_targeted, size_at, written
 from abreast.models._pretrained import Naming
 from abreast.nn.layers import layers_of_type
 from abreast.storage import FilePath, replacing, resolve
@@ -53,6 +53,11 @@ def save_peft(model: nn.Model, folder: FilePath, *, base_name: str | None = None
                 f"`model` has one adapter over another at {path}, which a PEFT folder cannot "
                 "hold. Give nn.add_lora a `where` that leaves out the layers adapted before."
             )
+        if not naming.knows(path):
+            raise ValueError(
+                f"`model` has an adapter at {path}, which is no layer of the pretrained model, so "
+                "PEFT has no place for it. Save such a model with ab.save."
+            )
         a, b = (_by_block(model.weights[f"{path}/lora_{x}"]) for x in "ab")
         alpha = float(adapter.rank if adapter.alpha is None else adapter.alpha)
         for module, *factors in zip(naming.modules(path, len(a)), a, b, strict=True):
@@ -84,7 +89,8 @@ def load_peft(base: nn.Model, folder: FilePath) -> nn.Model:
     check_supported(config)
     found = {}
     with open_tensors(folder, _WEIGHTS) as tensors:
-        for path, _ in layers_of_type(nn.Dense, base.layer):
+        _check_copies(base, naming, tensors)
+        for path in filter(naming.knows, dict(layers_of_type(nn.Dense, base.layer))):
             if factors := _read_layer(base.weights[f"{path}/w"], path, naming, config, tensors):
                 found[path] = factors
     _check_all_read(tensors, bool(found))
@@ -110,8 +116,8 @@ def _architecture(argument: str, model: object) -> tuple[Naming, str]:
     )
 
 
-def _tensor_names(module: str, prefix: str = _PREFIX) -> tuple[str, str]:
-    return f"{prefix}{module}.lora_A.weight", f"{prefix}{module}.lora_B.weight"
+def _tensor_names(module: str) -> tuple[str, str]:
+    return f"{_PREFIX}{module}.lora_A.weight", f"{_PREFIX}{module}.lora_B.weight"
 
 
 def _by_block(matrices: jax.Array) -> np.ndarray:
@@ -122,25 +128,40 @@ def _read_layer(
     w: jax.Array, path: str, naming: Naming, config: Settings, tensors: Tensors
 ) -> _Factors | None:
     """The adapters of the dense layer with the weights `w`, if it has any."""
-    # Under a task's head, such as a classifier, BERT's modules are inside one more.
-    inner = "bert." if any(name.startswith(f"{_PREFIX}bert.") for name in tensors.shapes) else ""
     (features, width), by_block = w.shape[-2:], {}
-    for block, module in enumerate(naming.modules(path, len(w))):
-        a, b = _tensor_names(inner + module)
-        if a in tensors.shapes or b in tensors.shapes:
-            size = size_at(config, inner + module)
-            factors = (
-                tensors.read(a, (size.rank, features)).T,
-                tensors.read(b, (width, size.rank)).T,
-            )
+    for block, usual in enumerate(naming.modules(path, len(w))):
+        module = _as_named_in(tensors, usual)
+        a, b = _tensor_names(module)
+        if is_targeted(config, module, block if naming.is_stacked(path) else None):
+            rank = (size := size_at(config, module)).rank
+            factors = tensors.read(a, (rank, features)).T, tensors.read(b, (width, rank)).T
             by_block[block] = _Factors(*factors, size)
-        # PEFT saves an adapted head's own weights too.
-        own = f"{_PREFIX}{module}.base_layer.weight"
-        if own in tensors.shapes and not naming.is_stacked(path):
-            saved = tensors.read(own, (width, features)).T
-            if not np.array_equal(saved.astype(w.dtype), to_host(w)):
-                raise ValueError(f"{tensors.file} has other weights at {own} than `base` has.")
     return _stacked(by_block, w.shape) if by_block else None
+
+
+def _as_named_in(tensors: Tensors, module: str) -> str:
+    """BERT under a task's head is one module deeper, and Llama with no head is one higher."""
+    tops = {name.removeprefix(_PREFIX).partition(".")[0] for name in tensors.shapes}
+    if "bert" in tops:
+        return f"bert.{module}"
+    return module.removeprefix("model.") if "layers" in tops else module
+
+
+def _check_copies(base: nn.Model, naming: Naming, tensors: Tensors) -> None:
+    """PEFT may save the embeddings and the head too, in the type that they were trained in."""
+    matrices = {
+        p: to_host(base.weights[f"{p}/w"]) for p in naming.others if f"{p}/w" in base.weights
+    }
+    if "head" in naming.others:
+        head = matrices.get("head")
+        matrices["head"] = matrices["embeddings"] if head is None else head.T
+    for path, own in matrices.items():
+        name = _PREFIX + _as_named_in(tensors, naming.others[path])
+        for copy in {f"{name}.weight", f"{name}.base_layer.weight"} & tensors.shapes.keys():
+            saved = tensors.read(copy, own.shape)
+            pairs = (saved.astype(own.dtype), own), (saved, own.astype(saved.dtype))
+            if not any(np.array_equal(*pair) for pair in pairs):
+                raise ValueError(f"{tensors.file} has other weights at {copy} than `base` has.")
 
 
 def _stacked(by_block: Mapping[int, _Factors], shape: Sequence[int]) -> _Factors:
@@ -163,8 +184,8 @@ def _check_all_read(tensors: Tensors, has_adapters: bool) -> None:
     if unread := sorted(name for name in tensors.unread if not re.search(r"\.pooler\.", name)):
         raise ValueError(
             f"{tensors.file} holds {unread[0]}, for which `base` has no place. Either it is for "
-            "another model, or it changes more than dense layers: embeddings, a head that is tied "
-            "to them, or a task's head."
+            f"another model; or {CONFIG} does not target it; or it changes more than dense "
+            "layers: embeddings, a head that is tied to them, or a task's head."
         )
     if not has_adapters:
         raise ValueError(f"{tensors.file} holds no adapter for any layer of `base`.")

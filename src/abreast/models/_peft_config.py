@@ -11,14 +11,19 @@ from abreast.models._folders import Settings
 CONFIG = "adapter_config.json"
 _READ = {
     *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "bias"),
-    "init_lora_weights",
+    *("init_lora_weights", "target_modules", "exclude_modules", "layers_to_transform"),
 }
 # These change no output, given the tensors. Any other setting must be off.
 _HARMLESS = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
     *("inference_mode", "lora_dropout", "fan_in_fan_out", "runtime_config", "eva_config"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("megatron_core", "qalora_group_size", "ensure_weight_tying"),
+    *(
+        "layers_pattern",
+        "loftq_config",
+        "megatron_core",
+        "qalora_group_size",
+        "ensure_weight_tying",
+    ),
 }
 _KEEP_THE_BASE = True, False, "gaussian", "eva", "orthogonal"  # PiSSA and others change it
 
@@ -35,8 +40,30 @@ def check_supported(config: Settings) -> None:
     config.choice("bias", "none")
     config.choice("init_lora_weights", *_KEEP_THE_BASE)
     for name, value in config.values.items():
-        if value and name not in _READ | _HARMLESS:
+        if value not in (False, []) and name not in _READ | _HARMLESS:
             raise config.refusal(name, "plain LoRA alone, and so only false or null")
+
+
+def is_targeted(config: Settings, module: str, block: int | None) -> bool:
+    """Whether PEFT would adapt that module, which is in that block, if any."""
+    targets, blocks = (
+        config.values.get("target_modules"),
+        config.values.get("layers_to_transform", []),
+    )
+    if not isinstance(targets, str | list):
+        raise config.refusal("target_modules", "only a list of names or a regular expression")
+    if _selects(config, config.values.get("exclude_modules", []), module):
+        return False
+    if targets == "all-linear":
+        return block is not None
+    is_in_blocks = blocks == [] or block in (blocks if isinstance(blocks, list) else [blocks])
+    return _selects(config, targets, module) and (is_in_blocks or module in list(targets))
+
+
+def _selects(config: Settings, names: str | list[str], module: str) -> bool:
+    if isinstance(names, str):
+        return _matches(config, names, module)
+    return any(f".{module}".endswith(f".{name}") for name in names)
 
 
 def size_at(config: Settings, module: str) -> Size:
@@ -51,10 +78,14 @@ def size_at(config: Settings, module: str) -> Size:
 
 def _matching_key(patterns: Settings, module: str) -> str | None:
     """The first that matches the end of the name, from a dot on."""
+    return next((p for p in patterns.values if _matches(patterns, rf"(.*\.)?({p})", module)), None)
+
+
+def _matches(config: Settings, pattern: str, module: str) -> bool:
     try:
-        return next((p for p in patterns.values if re.fullmatch(rf"(.*\.)?({p})", module)), None)
+        return bool(re.fullmatch(pattern, module))
     except re.error as error:
-        message = f"{patterns.file} has a pattern that is no regular expression: {error}."
+        message = f"{config.file} has a pattern that is no regular expression: {error}."
         raise ValueError(message) from None
 
 

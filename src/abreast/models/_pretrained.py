@@ -35,6 +35,9 @@ class Naming:
     def is_stacked(self, path: str) -> bool:
         return path.startswith(f"{self.stack}/")
 
+    def knows(self, path: str) -> bool:
+        return path in self.others or path.removeprefix(f"{self.stack}/") in self.in_blocks
+
     def modules(self, path: str, depth: int) -> list[str]:
         """Its name for the layer at `path` in each block, or for the one outside the blocks."""
         if not self.is_stacked(path):

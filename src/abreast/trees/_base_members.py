@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from abreast.trees._arrays import owned, take_traced_rows
 from abreast.trees._devices import checked_mesh
 from abreast.trees._from_keys import create_kind
-from abreast.trees._kinds import Kind, check_shared_equal, merge_kinds, sort_into_kinds
+from abreast.trees._kinds import Kind, check_shared_equal, known_equal, merge_kinds, sort_into_kinds
 from abreast.trees._layout import _Layout, lay_out
 from abreast.trees._leaves import describe
 from abreast.trees._modules import NodeRules, load_adapters, register_node, rules_of
@@ -307,10 +307,11 @@ def _sharing_as(kinds: Sequence[Kind], items: Sequence[PyTree]) -> list[Kind]:
     """Those of `items`, which share what `kinds` do, even if one has wrapped it in an adapter."""
     flat, paths = list(map(flatten, items)), set(_shared_arrays(kinds))
     columns = (zip(k.structure.origins, k.arrays, k.shared, strict=True) for k in kinds)
-    held = {(origin, id(x)) for column in columns for origin, x, shared in column if shared}
+    held = {origin: x for column in columns for origin, x, shared in column if shared}
     for structure, arrays in flat:
         triples = zip(structure.paths, structure.origins, arrays, strict=True)
-        paths.update(path for path, origin, x in triples if (origin, id(x)) in held)
+        renamed = ((path, held[o], x) for path, o, x in triples if o in held and path not in paths)
+        paths.update(path for path, old, new in renamed if known_equal(old, new))
     return sort_into_kinds(flat, paths.__contains__)
 
 

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from abreast.trees._arrays import interleave, owned, stack_arrays, take_row, take_rows
-from abreast.trees._leaves import signature, unwrapped
+from abreast.trees._leaves import is_array, signature, unwrapped
 from abreast.trees._structure import Structure
 from abreast.trees._types import ArrayValue, PathPredicate, PyTree
+
+_VALUELESS = jax.core.Tracer, jax.ShapeDtypeStruct
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,17 +93,18 @@ def sort_into_kinds(
 
 
 def check_shared_equal(path: str, one: ArrayValue, other: ArrayValue, who: str) -> None:
-    if one is not other and not _equal_arrays(one, other):
+    if not known_equal(one, other):
         raise ValueError(
             f"`shared` selects {path}, but {who} differ there (traced arrays count as equal only "
             "if they are one object). Give every member the same array, or narrow `shared`."
         )
 
 
-def _equal_arrays(one: ArrayValue, other: ArrayValue) -> bool:
-    is_traced = any(isinstance(array, jax.core.Tracer) for array in (one, other))
-    if is_traced or signature(one)[:2] != signature(other)[:2]:
-        return False
+def known_equal(one: ArrayValue, other: ArrayValue) -> bool:
+    """What has no value, such as a traced array, is known to equal only itself."""
+    has_values = (is_array(x) and not isinstance(x, _VALUELESS) for x in (one, other))
+    if one is other or not all(has_values) or signature(one)[:2] != signature(other)[:2]:
+        return one is other
     with jax.core.eval_context():
         return bool(jnp.array_equal(unwrapped(one), unwrapped(other), equal_nan=True))
 

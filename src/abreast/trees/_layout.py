@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import jax
 
-from abreast.trees._kinds import Kind
+from abreast.trees._kinds import Kind, known_equal
 from abreast.trees._structure import Recomputing, Structure
 
 BARE_ARRAY = "value"  # the name of a leaf with no path, which Orbax could not store
@@ -86,17 +86,19 @@ class _Layout(Recomputing):
 
 def lay_out(kinds: Sequence[Kind]) -> tuple[_Layout, tuple[jax.Array, ...]]:
     """A shared array is one leaf for all kinds, even for one that has wrapped it in an adapter."""
-    layouts, leaves = [], []
+    layouts = []
+    leaves: list[jax.Array] = []
     keys: list[LeafKey] = []
     by_path: dict[str, int] = {}
-    by_origin: dict[tuple[str, int], int] = {}
+    by_origin: dict[str, int] = {}
     for kind in kinds:
         structure, places = kind.structure, []
         for i, (path, shared) in enumerate(zip(structure.paths, kind.shared, strict=True)):
             place = len(keys)
             if shared and path not in by_path:
-                earlier = by_origin.setdefault((structure.origins[i], id(kind.arrays[i])), place)
-                by_path[path] = place if earlier in places else earlier
+                earlier = by_origin.setdefault(structure.origins[i], place)
+                is_same = earlier < place and known_equal(leaves[earlier], kind.arrays[i])
+                by_path[path] = earlier if is_same else place
             places.append(by_path[path] if shared else place)
             if places[-1] == len(keys):
                 keys.append(LeafKey(path, structure.is_state[i]))

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 
 import jax
 
@@ -54,8 +54,8 @@ class NodeRules:
         refusal: what it is and what to use instead, if it cannot be one of a `Members`.
         is_closed: given its static data, whether a call reads only that and its leaves, and so no
             global. Then an equal one need not be traced again.
-        origin: given the path of an array under it, the path that a model without its wrappers,
-            such as adapters, would have for that array.
+        origin: given the path of an array under it, and all paths of the tree, the path that the
+            array had before an adapter was put around it.
         notes: facts about the node, fit for JSON, that a saved file keeps beside its arrays.
     """
 
@@ -65,7 +65,7 @@ class NodeRules:
     counts_draws: bool = False
     refusal: Callable[[], str | None] = lambda: None
     is_closed: Callable[[PyTree], bool] = lambda static: False
-    origin: Callable[[str], str] = lambda path: path
+    origin: Callable[[str, Container[str]], str] = lambda path, paths: path
     notes: Callable[[PyTree], object] = lambda node: None
 
 

@@ -79,11 +79,11 @@ class Structure(Recomputing):
 
     @functools.cached_property
     def origins(self) -> tuple[str, ...]:
-        """For each array, its path without the wrappers that a module has put around it."""
-        ancestors, origins = list(node_types(self.treedef)), []
+        """For each array, the path that it had before any adapter was put around it."""
+        ancestors, paths, origins = list(node_types(self.treedef)), set(self.paths), []
         for slot, path in zip(self.slots, self.paths, strict=True):
             for cls in ancestors[slot]:
-                path = rules_for(cls).origin(path)
+                path = rules_for(cls).origin(path, paths)
             origins.append(path)
         return tuple(origins)
 

@@ -200,6 +200,12 @@ def test_the_smallest_budget_under_which_it_projects_whole_holds(examples, token
     assert scratch(gradient, layer.init(x), x) <= budget
 
 
+def test_a_budget_counts_the_copies_of_narrow_weights():
+    x = jnp.ones((1, 16, 1024))
+    for dtype, fits in (jnp.float32, True), (jnp.bfloat16, False):
+        assert nn.Attention(1024, 16, memory="6MiB", weight_dtype=dtype)._fits_whole(x, x) == fits
+
+
 @pytest.mark.parametrize(
     ("head_size", "rotary", "message"),
     [(3, 1e4, "must be even"), (4, True, "positive base"), (4, 0, "base"), (4, [1.0], "2 freq")],

@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import math
-import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -239,12 +238,18 @@ def signature_from_json(encoded: Mapping[str, Any]) -> PyTree:
     return (tuple if kind == "tuple" else list)(map(signature_from_json, content))
 
 
+def _before_adapting(path: str, paths: Container[str]) -> str:
+    """A `LoRA` holds its layer beside its factors."""
+    above, found, name = path.rpartition("layer/")
+    return above + name if found and "/" not in name and f"{above}lora_a']" in paths else path
+
+
 register_node(
     Model,
     NodeRules(
         is_state=lambda key: key == _STATE,
         is_closed=lambda static: static[0]._is_closed,
-        origin=lambda path: re.sub(r"\b(layer/)+(?=[^/]*$)", "", path),  # as under a LoRA
+        origin=_before_adapting,
         notes=lambda model: {"input_signature": signature_to_json(model.input_signature)},
     ),
 )

@@ -23,6 +23,8 @@ from abreast.trees import PyTree
 _CPU_SCORES, _ACCELERATOR_SCORES = 1 << 20, 1 << 26  # in one step
 _BUDGET_BYTES_A_SCORE = 64  # its few float32 copies then take under half of a budget
 _BUDGET_BYTES_A_FEATURE = 48  # likewise, for the inputs and all that is projected from them
+_BUDGET_BYTES_A_CAST_WEIGHT = 24  # and for the copies of matrices that are not float32
+_FLOAT32 = jnp.dtype("float32")
 
 _Inputs = tuple[Array, Array, Mask]  # x, the context and the mask
 
@@ -196,7 +198,13 @@ class Attention(_Attending):
         of_queries = x.shape[-1] + 2 * self.num_heads * self.size + self.width
         of_keys = context.shape[-1] + 2 * self.groups * self.size
         features = len(x) * (x.shape[1] * of_queries + context.shape[1] * of_keys)
-        return features * _BUDGET_BYTES_A_FEATURE <= self.budget
+        size = features * _BUDGET_BYTES_A_FEATURE
+        if {x.dtype, jnp.dtype(self.weight_dtype), jnp.dtype(self.dtype or x.dtype)} != {_FLOAT32}:
+            weights = (
+                self.num_heads * (x.shape[-1] + self.width) + 2 * self.groups * context.shape[-1]
+            )
+            size += weights * self.size * _BUDGET_BYTES_A_CAST_WEIGHT
+        return size <= self.budget
 
     def _biased(self, scope: Scope, name: str, y: Array) -> Array:
         if not self.use_bias:

@@ -57,7 +57,7 @@ def mix_lora(adapters: Members | Iterable[Model], index: ArrayLike, x: PyTree) -
     (4, 3)
     """
     if not isinstance(adapters, Members):
-        adapters = Members(listed("adapters", adapters), lambda path: "lora_" not in path)
+        adapters = _on_one_backbone(listed("adapters", adapters))
     if np.ndim(index) != 1:
         raise ValueError(f"`index` must have one integer for each example, not {describe(index)}.")
     chosen = checked_index(index, None, len(adapters), "adapters")
@@ -87,6 +87,17 @@ def mix_lora(adapters: Members | Iterable[Model], index: ArrayLike, x: PyTree) -
     rows = rows.at[chosen].get(mode="fill", fill_value=len(rows), wrap_negative_indices=False)
     taken = jax.tree.map(lambda array: take_traced_rows(array, rows), (own, own_state))
     return vmap(one, strategy="vmap")(*taken, x)
+
+
+def _on_one_backbone(models: Sequence[Model]) -> Members:
+    try:
+        return Members(models, lambda path: "lora_" not in path)
+    except ValueError as error:
+        error.add_note(
+            "A list of `adapters` shares all but their own weights. To pass them through jit or "
+            "grad, or to give each a head of its own, make a Members first."
+        )
+        raise
 
 
 class _Adapted:
@@ -131,8 +142,10 @@ class _Adapted:
             a, b = (self._weights[join(path, name)].stacked for name in ("lora_a", "lora_b"))
             return a, b * self.adapters[path].scale
         *stack, features, width = w.array.shape[not w.is_shared :]
-        count = len(self.members)
-        return jnp.zeros((count, *stack, features, 0)), jnp.zeros((count, *stack, 0, width))
+        stack = [len(self.members), *stack]
+        return jnp.zeros((*stack, features, 0), np.float32), jnp.zeros(
+            (*stack, 0, width), np.float32
+        )
 
 
 def _joined(by_kind: Sequence[Mapping[str, _Rows]]) -> tuple[Arrays, Arrays]:
