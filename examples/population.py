@@ -1,5 +1,7 @@
 """Population-based training: poor members copy good ones, and perturb their learning rates."""
 
+import argparse
+
 import jax
 import numpy as np
 import optax
@@ -30,6 +32,9 @@ def exploit_and_explore(epoch):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--epochs", type=int, default=24)
+    epochs = parser.parse_args().epochs
     images, labels = load_digits(return_X_y=True)
     parts = np.split(np.random.default_rng(0).permutation(len(labels)), [1400])
     train, validation = ((images[rows] / 16, labels[rows]) for rows in parts)
@@ -40,7 +45,7 @@ def main():
         loss,
         optax.adam,
         train,
-        epochs=24,
+        epochs=epochs,
         batch_size=100,
         hyper={"learning_rate": np.geomspace(1e-6, 1e-3, MEMBERS)},  # all too low
         validation=validation,

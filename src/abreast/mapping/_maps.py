@@ -57,7 +57,7 @@ def map(
     if not sequences:
         raise TypeError("ab.map needs at least one sequence of members after `fn`.")
     arguments = [sequence_argument(f"sequences[{i}]", s) for i, s in enumerate(sequences)]
-    size = common_size(arguments, None)
+    size = common_size(arguments, None, " Close over a value that all members share.")
     _check_entries("out_axes", out_axes, "sum", "mean")
     return run_map(Call(lambda values: fn(*values), arguments, out_axes), size, options, Members)
 

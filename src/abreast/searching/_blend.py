@@ -15,6 +15,8 @@ from abreast.training.data import as_numeric
 from abreast.training.learning import Predict
 from abreast.trees import PyTree, describe
 
+_FORM = "Give `batch` in the form of the search's data, such as (x, None)."
+
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Blend(Contents):
@@ -86,13 +88,17 @@ class Blend(Contents):
 
     def _outputs(self, batch: PyTree) -> PyTree:
         arrays = jax.device_put(as_numeric("batch", batch))  # as `predict` had them in the search
-        outputs = map_members(lambda member: self._predict(member, arrays), self.members)
+        try:
+            outputs = map_members(lambda member: self._predict(member, arrays), self.members)
+        except Exception as error:
+            error.add_note(_FORM)
+            raise
         lengths = [array.shape[:1] for array in jax.tree.leaves(arrays)]
         for output in jax.tree.leaves(outputs):
             if output.shape[1:2] not in lengths:
                 raise ValueError(
                     f"`predict` gives shape {output.shape[1:]}, not one output for each example "
-                    "of `batch`. Give it in the form of the search's data, such as (x, None)."
+                    f"of `batch`. {_FORM}"
                 )
         return outputs
 

@@ -19,7 +19,7 @@ from abreast.searching._making import create_members
 from abreast.searching._result import Blending, Search
 from abreast.searching._takers import BATCH_SIZE, Functions, check_takes_no_entries, defaults_of
 from abreast.storage import FilePath
-from abreast.support import checked_count, warn
+from abreast.support import checked_count
 from abreast.training import Epoch, Run, Watch, train
 from abreast.training.data import as_numeric, count_examples, is_stream
 from abreast.training.driver import Goal, Mode
@@ -30,11 +30,11 @@ from abreast.training.learning import (
     Predict,
     Request,
     Setup,
+    warn_if_rising,
 )
 from abreast.trees import PathPredicate, PyTree, as_key
 
 T = TypeVar("T")
-_RISES_TO_A_FALL = 9
 
 
 def search(
@@ -177,7 +177,7 @@ def search(
     }
     run, predictions = train(setup, _refereed(watch, referee, count), "search", **settings)
     if mode is None and monitor in setup.metrics:
-        _warn_if_rising(monitor, run.history[monitor])
+        warn_if_rising(monitor, run.history[monitor])
     blending = None
     if predict is not None:
         held_out = HeldOut.of(predictions, splits, seeds, examples)
@@ -226,16 +226,6 @@ def _refereed(watch: Watch, referee: Referee, members_a_config: int) -> Watch:
         return f"Members {members}, of configs {configs},"
 
     return dataclasses.replace(watch, callback=callback, naming=naming)
-
-
-def _warn_if_rising(name: str, history: np.ndarray) -> None:
-    """An accuracy that is taken for an error would rank the worst config first."""
-    rises, falls = ((sign * (history - history[0]) > 0).sum() for sign in (1, -1))
-    if rises > _RISES_TO_A_FALL * falls:
-        warn(
-            f"Training raised {name!r}, but the lowest ranks first. If the highest is best, give "
-            'mode="max"; if not, give mode="min".'
-        )
 
 
 def _by_config(

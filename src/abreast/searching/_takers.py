@@ -13,6 +13,7 @@ from abreast.training.learning import LossFunction, OptimizerLike, Predict, is_t
 from abreast.trees import PyTree, describe, positions_of_equals, static_key
 
 BATCH_SIZE = "batch_size"
+_FOR_ALL_CONFIGS = "epochs", "patience", "folds", "seeds", "steps_per_epoch"
 _LOSS_ARGUMENTS = "member", "batch", "key"
 
 
@@ -74,6 +75,7 @@ class Handout:
         if any(taker.takes_any for taker in self._takers):
             return
         for name in (name for name in config if name not in self._named):
+            self._check_not_misplaced(name)
             arguments = [taker.argument for taker in self._takers]
             nearest = _nearest(name, self._named - config.keys() or self._named)
             ready = " `optimizer` is made already: pass optax.adam, not optax.adam(1e-3)."
@@ -81,6 +83,16 @@ class Handout:
                 f"Nothing takes the entry {name!r} of config {index}. The nearest name is "
                 f"{nearest!r}, among {sorted(self._named)}. Rename it, or add that parameter to "
                 f"one of {arguments}.{'' if 'optimizer' in arguments else ready}"
+            )
+
+    def _check_not_misplaced(self, name: str) -> None:
+        if name in _FOR_ALL_CONFIGS:
+            raise TypeError(f"{name!r} cannot be in a config. Give `search` one for them all.")
+        make = self._takers[0]
+        if name != "key" and name in inspect.signature(make.fn).parameters:
+            raise TypeError(
+                f"`{make.argument}` gets a random key first, so {name!r} cannot take an entry. "
+                f"Write `{make.argument}(key, {name}, ...)`."
             )
 
     def _check_none_lacking(self, index: int, config: Config) -> None:

@@ -103,7 +103,9 @@ def save(path: FilePath, value: PyTree, *, only: PathPredicate | None = None) ->
     scalars = _scalars(structure, wanted)
     wanted.check_any("value", value)
     if not arrays and only is None and any(type(x) not in SCALARS for x in structure.statics):
-        raise TypeError(f"`value` is a {type(value).__name__} with no array in it to save.")
+        hint = " Save its `members`." if hasattr(value, "members") else ""
+        hint = " Use its own `save`." if hasattr(value, "save") else hint
+        raise TypeError(f"`value` is a {type(value).__name__} with no array in it to save.{hint}")
     notes = rules_of(value).notes(value)
     write(path, arrays, {"members": members, "scalars": scalars, "notes": notes})
 

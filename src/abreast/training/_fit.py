@@ -25,6 +25,7 @@ from abreast.training.learning import (
     Predictions,
     Request,
     Setup,
+    warn_if_rising,
 )
 from abreast.trees import PathPredicate, PyTree, listed
 
@@ -137,7 +138,10 @@ def fit(
     setup = Setup(
         request, checked_options(chunk, memory, strategy, mesh, pack, differentiable=False)
     )
-    return train(setup, watch)[0]
+    run, _ = train(setup, watch)
+    if mode == "min" and monitor in setup.metrics:
+        warn_if_rising(monitor, run.history[monitor])
+    return run
 
 
 def train(

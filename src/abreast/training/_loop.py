@@ -115,10 +115,10 @@ def _warn_of_failures(who: str, driver: Driver) -> None:
     when, what = f"epoch {ledger.epoch}", "weights"
     if driver.course.unit == "step":
         when, what = f"steps {ledger.done} to {ledger.done + ledger.length - 1}", "state"
-    warn(
-        f"{who} stopped being finite in {when}. They keep their last good {what}, and "
-        "the rest go on; see run.failed."
-    )
+    rest = "the rest go on; see run.failed."
+    if ledger.failed.all():
+        rest = "none is left. Look for NaN in the data, labels out of range, or too high a rate."
+    warn(f"{who} stopped being finite in {when}. They keep their last good {what}, and {rest}")
 
 
 def _show(driver: Driver, bar: "tqdm[NoReturn]") -> None:

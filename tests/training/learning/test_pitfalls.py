@@ -255,3 +255,52 @@ def test_ranking_by_a_loss_with_dropout_on_is_a_warning(recwarn):
         ab.fit([make(0)], loss, optimizer, x, **given)
     with pytest.warns(RuntimeWarning, match="Give a `validation_loss`"):
         ab.search(make, loss, optimizer, x, [{}], **given)
+
+
+def fit_a_line(data, loss=lambda m, batch, key: ((m["w"] - batch[0]) ** 2).mean(), **given):
+    members = [{"w": np.float32(0)}]
+    return ab.fit(members, loss, optax.sgd(0.1), data, epochs=3, progress=False, **given)
+
+
+def test_a_metric_that_broadcasts_or_is_ranked_backwards_is_a_warning(recwarn):
+    def scored(metric, **given):
+        def predict(member, batch):
+            return (member["w"] + batch[0])[:, None]
+
+        fit_a_line(data, validation=data, predict=predict, metrics={"m": metric}, **given)
+
+    data = (np.arange(4.0),)
+    scored(lambda outputs, data: np.abs(outputs[:, 0] - data[0]).mean())
+    scored(lambda outputs, data: outputs.mean(), monitor="m", mode="max")
+    assert not recwarn
+    with pytest.warns(RuntimeWarning, match=r"shape \(4, 1\).*broadcasts"):
+        scored(lambda outputs, data: np.abs(outputs - data[0]).mean())
+    with pytest.warns(RuntimeWarning, match="Training raised 'm'"):
+        scored(lambda outputs, data: outputs.mean(), monitor="m")
+
+
+def test_integers_that_would_wrap_around_are_a_warning(recwarn):
+    fit_a_line((np.ones(2), np.array([-(2**31), 2**31 - 1])))
+    assert not recwarn
+    with pytest.warns(RuntimeWarning, match=r"data\[1\] has integers that int32 cannot hold"):
+        fit_a_line((np.ones(2), np.array([0, 2**31])))
+
+
+def test_a_newcomers_mistakes_are_told_the_fix(tmp_path):
+    def search(make, config):
+        ab.search(
+            make, lambda m, x, key: 0.0, optax.sgd(1), np.ones(4), [config], epochs=1, folds=2
+        )
+
+    data = (np.ones(2),)
+    for mistake, message in [
+        (lambda: fit_a_line(data, lambda m, batch: 0.0), r"loss\(member, batch, key\)"),
+        (lambda: fit_a_line(data, lambda m, batch, key: (0.0, m, {})), "give `metrics`"),
+        (lambda: search(lambda width: {}, {"width": 1}), r"make\(key, width"),
+        (lambda: search(lambda key: {}, {"epochs": 1}), "one for them all"),
+        (lambda: ab.save(tmp_path / "f", fit_a_line(data)), "Save its `members`"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            mistake()
+    with pytest.warns(RuntimeWarning, match="none is left. Look for NaN in the data"):
+        fit_a_line((np.full(2, np.nan),))

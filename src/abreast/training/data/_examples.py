@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from abreast.support import warn
 from abreast.trees import PyTree, describe, is_array
 
 # For each member, the indices of its examples, as the caller gives them.
@@ -59,6 +60,18 @@ def _columns(data: PyTree) -> dict[tuple[object, ...], list[object]]:
     return {path: list(table.columns) for path, table in tables}
 
 
+def _warn_of_overflow(where: str, array: jax.Array | np.ndarray) -> None:
+    """Timestamps and ids are often too large for the 32 bits that JAX keeps."""
+    if not (isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.size):
+        return
+    kept = np.iinfo(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
+    if kept.bits < 8 * array.itemsize and (array.min() < kept.min or array.max() > kept.max):
+        warn(
+            f"{where} has integers that {kept.dtype} cannot hold, and they will wrap around. "
+            "Convert it to floats, or use jax.enable_x64."
+        )
+
+
 def count_examples(argument: str, data: PyTree) -> int:
     """The length of axis 0, which all arrays in `data` must agree on."""
     pairs = [(jax.tree_util.keystr(path), x) for path, x in jax.tree.leaves_with_path(data)]
@@ -71,6 +84,7 @@ def count_examples(argument: str, data: PyTree) -> int:
                 f"{argument}{path} is {describe(array)}, but must be a numeric array with "
                 "examples on axis 0. Use np.asarray, and numbers for labels."
             )
+        _warn_of_overflow(argument + path, array)
         if len(array) != len(first):
             raise ValueError(
                 f"{argument}{path} has {len(array)} examples but {argument}{first_path} has "

@@ -14,8 +14,10 @@ from abreast.trees import Kind, PyTree, describe, is_array, is_number
 
 # `(member, batch, key, **hyper)` gives a scalar, or a scalar and the member.
 LossFunction = Callable[..., PyTree]
+_NO_EXTRAS = "To record other numbers, give `metrics`."
 _ADVICE = (
-    "A second result must be the member, not metrics; and set modes such as train() before the fit."
+    f"A second result must be the member, not metrics. {_NO_EXTRAS} Set modes such as train() "
+    "before the fit."
 )
 
 
@@ -33,13 +35,18 @@ class Loss:
         """The loss, and the member afterwards, whether returned or changed in place."""
         member = kind.structure.build(arrays)
         with explaining_traces(self.argument, self.names, "Use jnp.where in place of `if`"):
-            value = self.fn(member, batch, key, **{name: hyper[name] for name in self.names})
+            try:
+                value = self.fn(member, batch, key, **{name: hyper[name] for name in self.names})
+            except Exception as error:
+                error.add_note(f"It is called as {self.argument}(member, batch, key).")
+                raise
         if isinstance(value, tuple) and len(value) == 2:
             value, member = value
+        advice = _NO_EXTRAS if isinstance(value, tuple | dict) else "Take the mean over the batch."
         if not (is_number(value) or is_array(value)) or np.shape(value) != ():
             raise TypeError(
                 f"`{self.argument}` must return a scalar or (scalar, member), but for member "
-                f"{kind.members[0]} it gives {describe(value)}. Take the mean over the batch."
+                f"{kind.members[0]} it gives {describe(value)}. {advice}"
             )
         value = jnp.asarray(value)
         is_floating = jnp.issubdtype(value.dtype, np.inexact)

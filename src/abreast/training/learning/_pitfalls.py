@@ -6,14 +6,17 @@ from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import DictKey
 
 from abreast.support import format_bytes, warn
 from abreast.training.driver import Named, Roles
+from abreast.training.learning._metrics import Metric, Predictions, score
 from abreast.training.learning._update import Update, offers
 from abreast.trees import PathPredicate, is_inexact, take_row
 
 _WORTH_SHARING = 256 << 20
+_RISES_TO_A_FALL = 9
 
 
 def warn_of_inference_mode(modes: Collection[tuple[str, bool]]) -> None:
@@ -33,6 +36,34 @@ def warn_of_scoring_in_training_mode(modes: Collection[tuple[str, bool]]) -> Non
             f"Members are scored by `loss`, which runs {' and '.join(layers)} in training mode, so "
             "their held-out scores are not those of inference. Give a `validation_loss` that calls "
             "`model(inputs)`, or monitor one of `metrics`."
+        )
+
+
+def warn_if_rising(name: str, history: np.ndarray) -> None:
+    """An accuracy that is taken for an error would rank the worst member first."""
+    rises, falls = ((sign * (history - history[:1]) > 0).sum() for sign in (1, -1))
+    if rises > _RISES_TO_A_FALL * falls:
+        warn(
+            f"Training raised {name!r}, but the lowest ranks first. If the highest is best, give "
+            'mode="max".'
+        )
+
+
+def warn_of_broadcasting(name: str, metric: Metric, given: Predictions, value: float) -> None:
+    """NumPy would compare every output of shape (n, 1) with every target of shape (n,)."""
+    shapes = {np.shape(array)[1:] for array in jax.tree.leaves(given.data)}
+    is_column = isinstance(given.outputs, np.ndarray) and given.outputs.shape[1:] == (1,)
+    if not is_column or () not in shapes or (1,) in shapes:
+        return
+    try:
+        flat = score(name, metric, given._replace(outputs=given.outputs[:, 0]), "a trial")
+    except Exception:  # so it was written for a column
+        return
+    if not np.isclose(flat, value, rtol=1e-4, equal_nan=True):
+        warn(
+            f"`predict` gives shape {given.outputs.shape}, and metrics[{name!r}] gives another "
+            "value without that last axis, so it likely broadcasts against the targets. Return "
+            "`outputs[:, 0]`, and look for the same in `loss`."
         )
 
 

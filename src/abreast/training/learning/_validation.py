@@ -13,6 +13,7 @@ from abreast.training.data import Dataset, HeldArrays
 from abreast.training.driver import Driver, Pack, Started
 from abreast.training.learning._examiner import Examiner
 from abreast.training.learning._metrics import Metric, Predictions, score
+from abreast.training.learning._pitfalls import warn_of_broadcasting
 from abreast.trees import PyTree, to_host
 
 _BATCHES_IN_FLIGHT = 2
@@ -30,7 +31,7 @@ class Validation:
     rows: Sequence[np.ndarray] | None
     examiners: list[Examiner]
     metrics: Mapping[str, Metric]
-    first_scores: Mapping[str, list[float]] = dataclasses.field(default_factory=dict)
+    first_scores: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
@@ -54,10 +55,14 @@ class Validation:
 
     def check_metrics(self, driver: Driver) -> None:
         """Tries them on a member of each cohort, so that a bad one costs no training."""
-        if self.metrics:
-            firsts = [cohort.members[0] for cohort in driver.cohorts]
-            scores = self.measure(driver, driver.mask("members", firsts))
-            self.first_scores = {name: scores[name][firsts].tolist() for name in self.metrics}
+        if not self.metrics:
+            return
+        firsts = [int(cohort.members[0]) for cohort in driver.cohorts]
+        found = dict(self._examine(driver, driver.mask("members", firsts), None, True)[1])
+        for name, metric in self.metrics.items():
+            scores = [score(name, metric, found[i], f"member {i}") for i in firsts]
+            warn_of_broadcasting(name, metric, found[firsts[0]], scores[0])
+            self.first_scores[name] = scores
 
     def measure(self, driver: Driver, is_chosen: np.ndarray) -> dict[str, np.ndarray]:
         losses, predictions = self._examine(driver, is_chosen, None, bool(self.metrics))
