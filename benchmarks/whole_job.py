@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits
 import abreast
 from benchmarks.contenders import BATCH, CHANNELS, EPOCHS, HIDDEN, MEMBERS
 from benchmarks.networks import random_arrays
-from benchmarks.timing import check, race, show
+from benchmarks.timing import TORCH_PYTHON, check, race, show
 
 EXAMPLES = 21 * BATCH
 PATIENCE_SECONDS = 45  # a contender that takes longer is stopped, and shown as inf
@@ -27,10 +27,8 @@ FLOPS = {
 
 
 def run(who, kind, path):
-    command, started = (
-        [sys.executable, "-m", "benchmarks.contenders", who, kind, path],
-        time.perf_counter(),
-    )
+    python = TORCH_PYTHON if who == "torch_func" else sys.executable
+    command, started = [python, "-m", "benchmarks.contenders", who, kind, path], time.perf_counter()
     try:
         done = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=PATIENCE_SECONDS)
     except subprocess.TimeoutExpired:
@@ -51,12 +49,8 @@ def main():
     images, labels = load_digits(return_X_y=True)
     train, test = np.split(np.random.default_rng(0).permutation(len(labels)), [EXAMPLES])
     images, rate = (images / 16).astype(np.float32).reshape(-1, 8, 8, 1), matmul_rate()
-    rivals = [
-        "equinox",
-        "nnx",
-        "one_at_a_time",
-        *["torch_func"] * bool(importlib.util.find_spec("torch")),
-    ]
+    has_torch = sys.executable != TORCH_PYTHON or importlib.util.find_spec("torch") is not None
+    rivals = ["equinox", "nnx", "one_at_a_time", *["torch_func"] * has_torch]
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/digits.npz"
         np.savez(
