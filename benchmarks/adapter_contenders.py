@@ -34,7 +34,7 @@ def serve(epoch, **figures):
         answer(seconds=time.perf_counter() - started, loss=float(loss))
 
 
-def abreast(ranks, memory):
+def abreast(ranks, memory, epochs=1):
     import jax
     import optax
 
@@ -65,7 +65,7 @@ def abreast(ranks, memory):
         loss,
         optax.adamw,
         ids,
-        epochs=1,
+        epochs=epochs,
         batch_size=SEQUENCES,
         rows=np.arange(len(ids)).reshape(len(ranks), -1),
         hyper={"learning_rate": [RATE] * len(ranks)},
@@ -73,7 +73,11 @@ def abreast(ranks, memory):
         progress=False,
     )
     # From the call of `fit`, through all tracing, until its longest compile ends.
-    serve(epoch, compiling=max(compiles)[1], programs=run.plan.programs)
+    serve(epoch, compiling=max(compiles)[1], programs=run.plan and run.plan.programs)
+
+
+def compile_only(ranks, memory):
+    abreast(ranks, memory, epochs=0)
 
 
 def peft(ranks, threads):
@@ -112,4 +116,4 @@ def peft(ranks, threads):
 
 if __name__ == "__main__":
     who, setting, *ranks = sys.argv[1:]
-    {"abreast": abreast, "peft": peft}[who](list(map(int, ranks)), json.loads(setting))
+    globals()[who](list(map(int, ranks)), json.loads(setting))

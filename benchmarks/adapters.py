@@ -11,7 +11,7 @@ from benchmarks.adapter_contenders import SEQUENCES, STEPS, TOKENS
 from benchmarks.timing import TORCH_PYTHON, check, show
 
 RANKS, BUDGET = [2, 4, 6, 8, 10, 12, 14, 16], "512MiB"
-ROUNDS = 3
+ROUNDS, COMPILE_ROUNDS = 3, 5
 
 
 class Contender:
@@ -40,10 +40,10 @@ class Contender:
 
 def compiling(ranks, budget):
     with contextlib.ExitStack() as stack:
-        return Contender(stack, "abreast", budget, ranks).answers[0]["compiling"]
+        return Contender(stack, "compile_only", budget, ranks).answers[0]["compiling"]
 
 
-def main():
+def training():
     with contextlib.ExitStack() as stack:
         contenders = {
             "abreast": Contender(stack, "abreast", BUDGET, RANKS),
@@ -70,9 +70,18 @@ def main():
         "peak memory of a process", {n: c.answers[-1]["peak"] for n, c in contenders.items()}, "MiB"
     )
     check("8 adapters / 1", many.answers[-1]["peak"] / one.answers[-1]["peak"], at_most=1.3)
-    for budget, name in (BUDGET, "abreast"), (None, "no budget"):
-        first, again = contenders[name].answers[0]["compiling"], compiling(RANKS, budget)
-        alone = min(compiling(RANKS[-1:], budget) for _ in range(2))
-        seconds = {"8 adapters": min(first, again), "1 adapter": alone}
-        show(f"tracing and compiling, with a budget of {budget}", seconds, "s")
-        check("8 adapters / 1", seconds["8 adapters"] / alone, at_most=1.3)
+
+
+def compile_times():
+    for budget in BUDGET, None:
+        turns = [
+            (compiling(RANKS, budget), compiling(RANKS[-1:], budget)) for _ in range(COMPILE_ROUNDS)
+        ]
+        many, one = map(min, zip(*turns, strict=True))
+        show(f"tracing and compiling, budget {budget}", {"8 adapters": many, "1 adapter": one}, "s")
+        check("8 adapters / 1", many / one, at_most=1.3)
+
+
+def main():
+    training()
+    compile_times()

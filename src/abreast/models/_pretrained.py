@@ -84,7 +84,8 @@ def filled(
         rows = array if naming.is_stacked(owner) else array[None]
         for row, module in zip(rows, naming.modules(owner, len(rows)), strict=True):
             stored = row if owner.startswith("embeddings") else row.T  # PyTorch's is (out, in)
-            stored[...] = tensor(f"{module}.{suffix}", stored.shape)
+            # A cast while transposing would take several times as long.
+            stored[...] = tensor(f"{module}.{suffix}", stored.shape).astype(like.dtype, copy=False)
         return array
 
     tokens = jax.ShapeDtypeStruct((1, 1), np.int32)
