@@ -67,10 +67,8 @@ class _TokenLosses(Llama):
     """The same weights, from `(ids, mask)` to the loss of every token but the first."""
 
     def forward(self, scope: nn.Scope, x: PyTree) -> PyTree:
-        head, vocabulary = (
-            nn.lift(scope, lambda s, h: s.run(self.head, h)),
-            self.embeddings.vocabulary,
-        )
+        head = nn.lift(scope, lambda scope, hidden: scope.run(self.head, hidden))
+        vocabulary = self.embeddings.vocabulary
 
         def token_loss(hidden: Array, target: Array) -> Array:
             logits = widened(head.here(hidden)[0])

@@ -149,15 +149,14 @@ def _as_named_in(tensors: Tensors, module: str) -> str:
 
 def _check_copies(base: nn.Model, naming: Naming, tensors: Tensors) -> None:
     """PEFT may save the embeddings and the head too, in the type that they were trained in."""
-    matrices = {
-        p: to_host(base.weights[f"{p}/w"]) for p in naming.others if f"{p}/w" in base.weights
-    }
-    if "head" in naming.others:
-        head = matrices.get("head")
-        matrices["head"] = matrices["embeddings"] if head is None else head.T
-    for path, own in matrices.items():
+    matrices = {p: base.weights[f"{p}/w"] for p in naming.others if f"{p}/w" in base.weights}
+    is_tied = "head" in naming.others and "head" not in matrices
+    if is_tied:
+        matrices["head"] = matrices["embeddings"]
+    for path, matrix in matrices.items():
         name = _PREFIX + _as_named_in(tensors, naming.others[path])
         for copy in {f"{name}.weight", f"{name}.base_layer.weight"} & tensors.shapes.keys():
+            own = to_host(matrix).T if path == "head" and not is_tied else to_host(matrix)
             saved = tensors.read(copy, own.shape)
             pairs = (saved.astype(own.dtype), own), (saved, own.astype(saved.dtype))
             if not any(np.array_equal(*pair) for pair in pairs):

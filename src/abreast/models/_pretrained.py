@@ -51,7 +51,7 @@ class Naming:
 
 
 def check_sizes(config: Settings, names: Sequence[str], tensors: Tensors, naming: Naming) -> None:
-    """Before the model is described, which takes memory for each layer and head."""
+    """Before the model is traced, which takes memory for each layer and head."""
     longest = max((size for shape in tensors.shapes.values() for size in shape), default=0)
     layers = len(set(map(naming.block_of, tensors.shapes)) - {None})
     for name in filter(config.values.__contains__, names):

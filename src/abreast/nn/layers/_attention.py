@@ -129,7 +129,8 @@ class Attention(_Attending):
         rotary: turns queries and keys by their positions, which count from 0 along `x` and along
             the context. A base, such as 10000.0, or `head_size / 2` frequencies. Feature `i` of a
             head pairs with feature `i + head_size / 2`.
-        memory: a budget for the layer's scratch, backward pass included, as for `ab.map`.
+        memory: a budget for the layer's scratch, backward pass included, as for `ab.map`. Inputs
+            that are small beside it run whole, by an estimate that the compiler does not check.
         dtype: to compute in; by default, what the input and the weights promote to.
         weight_dtype: in which the weights are stored.
 
@@ -224,11 +225,8 @@ class Attention(_Attending):
         sources = {"query": x, "key": context, "value": context}
         q, k, v = (self._biased(scope, name, project(name, a)) for name, a in sources.items())
         q, k, v = (a.reshape(*a.shape[:2], a.shape[2] // self.size, self.size) for a in (q, k, v))
-        q, k, attend = (
-            rotated(q, self.rotary),
-            rotated(k, self.rotary),
-            self._attend(q, self.budget),
-        )
+        q, k = rotated(q, self.rotary), rotated(k, self.rotary)
+        attend = self._attend(q, self.budget)
         if keys is None and self.memory is None and suits_cudnn(q, k, v, mask, hardware_of([q])):
             y = attend_by_cudnn(attend, q, k, v, mask)
         else:

@@ -131,8 +131,8 @@ class _Adapted:
                 if join(path, name) in weights:
                     weights[join(path, f"layer/{name}")] = weights.pop(join(path, name))
             a, b = self._factors(path, weights[join(path, "layer/w")])
-            room = [(0, 0)] * (a.ndim - 2), (0, rank - a.shape[-1])
-            a, b = jnp.pad(a, [*room[0], (0, 0), room[1]]), jnp.pad(b, [*room[0], room[1], (0, 0)])
+            stack, room = [(0, 0)] * (a.ndim - 2), (0, rank - a.shape[-1])
+            a, b = jnp.pad(a, [*stack, (0, 0), room]), jnp.pad(b, [*stack, room, (0, 0)])
             weights[join(path, "lora_a")] = _Rows(a, self.members, False)
             weights[join(path, "lora_b")] = _Rows(b, self.members, False)
         return weights

@@ -58,11 +58,14 @@ class Validation:
         if not self.metrics:
             return
         firsts = [int(cohort.members[0]) for cohort in driver.cohorts]
-        found = dict(self._examine(driver, driver.mask("members", firsts), None, True)[1])
-        for name, metric in self.metrics.items():
-            scores = [score(name, metric, found[i], f"member {i}") for i in firsts]
-            warn_of_broadcasting(name, metric, found[firsts[0]], scores[0])
-            self.first_scores[name] = scores
+        scores: dict[str, dict[int, float]] = {name: {} for name in self.metrics}
+        # One member at a time, since each has a copy of its own fold.
+        for member, given in self._examine(driver, driver.mask("members", firsts), None, True)[1]:
+            for name, metric in self.metrics.items():
+                scores[name][member] = score(name, metric, given, f"member {member}")
+                if member == firsts[0]:
+                    warn_of_broadcasting(name, metric, given, scores[name][member])
+        self.first_scores = {name: [each[i] for i in firsts] for name, each in scores.items()}
 
     def measure(self, driver: Driver, is_chosen: np.ndarray) -> dict[str, np.ndarray]:
         losses, predictions = self._examine(driver, is_chosen, None, bool(self.metrics))
