@@ -226,3 +226,18 @@ def test_a_changed_metric_warns(tmp_path):
     run(1)
     with pytest.warns(RuntimeWarning, match=r"metrics\['size'\]"):
         run(100)
+
+
+def test_the_arrays_that_a_run_keeps_come_back(tmp_path):
+    kept = {
+        "fold 0/a.__lock": np.arange(6).reshape(2, 3).T.astype(jnp.bfloat16),
+        "Fold 0/a": np.array(2**40),
+        "": np.zeros((0, 2), bool),
+    }
+    found = {}
+    count(tmp_path, 1, lambda epoch: epoch._driver.ledger.kept.update(kept))
+    count(tmp_path, 2, lambda epoch: found.update(epoch._driver.ledger.kept))
+    assert list(found) == list(kept)
+    for name, array in kept.items():
+        np.testing.assert_array_equal(found[name], array, strict=True)
+        assert found[name].flags.writeable

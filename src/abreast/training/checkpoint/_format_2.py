@@ -1,6 +1,7 @@
 """Checkpoint format 2: one Orbax folder a save, with an array for each name.
 
     ledger.<field>, history.<name>      the host's record, and `ledger.checksum` over both
+    ledger.<field>.index, .<n>          a dict in that record; see `_encoded`
     cohort<c>.block<b>.<part>.<name>    a row for each member; see `_parts` for the parts
     cohort<c>.block<b>.checksum         one a row, so that each host checks in its own rows
     ledger.cohort<c>.block<b>           which member each row is; -1 for padding
@@ -10,17 +11,20 @@ resumes on any number of devices or hosts, however it is packed.
 """
 
 import dataclasses
+import json
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from abreast.training.driver import Block, Driver, Ledger, array_names, joined_rows
 from abreast.trees import PyTree
 
 Saved = dict[str, np.ndarray]
-_FIELDS = [field.name for field in dataclasses.fields(Ledger) if field.name != "history"]
+_DICTS = ["kept"]
+_FIELDS = [f.name for f in dataclasses.fields(Ledger) if f.name not in ("history", *_DICTS)]
 
 
 class Damaged(Exception):
@@ -35,6 +39,8 @@ def snapshot(driver: Driver) -> PyTree:
     record = {f"ledger.{name}": np.array(getattr(ledger, name)) for name in _FIELDS}
     for name, rows in zip(array_names(ledger.history), ledger.history.values(), strict=True):
         record[f"history.{name}"] = rows[: ledger.epoch].copy()
+    for name in _DICTS:
+        record |= {f"ledger.{name}.{n}": x for n, x in _encoded(getattr(ledger, name)).items()}
     if is_shared_out:
         blocks = {pack.numbers[0]: pack.blocks for pack in driver.packs}
     else:
@@ -72,6 +78,8 @@ def restore(saved: Saved, driver: Driver) -> None:
         setattr(ledger, name, value.copy() if value.ndim else int(value))
     for plain, name in zip(array_names(ledger.history), list(ledger.history), strict=True):
         ledger.history[name] = saved.get(f"history.{plain}", ledger.history[name])
+    for name in _DICTS:
+        setattr(ledger, name, _decoded(_under(f"ledger.{name}.", saved)))
     by_cohort = []
     for c in range(len(driver.cohorts)):
         names = [name for name in _under("ledger.", saved) if name.startswith(f"cohort{c}.")]
@@ -113,6 +121,23 @@ def _parts(block: Block) -> dict[str, PyTree]:
         "best": block.state.best,
         "frozen": block.constants.arrays,
         "hyper": block.constants.hyper,
+    }
+
+
+def _encoded(arrays: Saved) -> Saved:
+    """Each array's bytes under its position, and an index in JSON of names, shapes and dtypes."""
+    index = json.dumps([(name, x.shape, str(x.dtype)) for name, x in arrays.items()]).encode()
+    contents = {str(i): x.tobytes() for i, x in enumerate(arrays.values())}
+    contents |= {"index": index} if arrays else {}
+    return {name: np.frombuffer(content, np.uint8) for name, content in contents.items()}
+
+
+def _decoded(encoded: Saved) -> Saved:
+    """The reverse of `_encoded`. The bytes of an empty array may be left out."""
+    index = json.loads(encoded["index"].tobytes()) if encoded else []
+    return {
+        name: np.frombuffer(bytearray(encoded.get(str(i), b"")), jnp.dtype(dtype)).reshape(shape)
+        for i, (name, shape, dtype) in enumerate(index)
     }
 
 

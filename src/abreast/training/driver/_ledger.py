@@ -52,6 +52,7 @@ class Ledger:
         lag: the units that it has sat out.
         epoch: how many epochs are complete.
         batch: how many batches of a stream the next one has had.
+        kept: other arrays that must outlast a resume, of any names, shapes and dtypes.
     """
 
     history: dict[str, np.ndarray]
@@ -67,6 +68,7 @@ class Ledger:
     paused: np.ndarray
     epoch: int = 0
     batch: int = 0
+    kept: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def empty(cls, members: int, reported: Sequence[str], measured: Sequence[str]) -> "Ledger":
