@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import jax
 import numpy as np
 
+from abreast.support import label as label
 from abreast.trees import describe
 
 if TYPE_CHECKING:
@@ -35,18 +36,6 @@ def checked_configs(configs: GivenConfigs, defaults: Mapping[str, object]) -> li
 def entry_names(configs: Sequence[Config]) -> list[str]:
     """Of all that any config has, in order."""
     return list(dict.fromkeys(name for config in configs for name in config))
-
-
-def label(value: object) -> str:
-    """Short, and the same in every process."""
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    if isinstance(value, list | tuple):
-        return f"({', '.join(map(label, value))})"
-    if isinstance(name := getattr(value, "__name__", None), str):
-        return name
-    text = " ".join(str(value).split())
-    return type(value).__name__ if " at 0x" in text else text
 
 
 def _records(frame: "DataFrame", defaults: Mapping[str, object]) -> list[Mapping[str, object]]:

@@ -6,5 +6,5 @@ from abreast.support._extras import needs_extra
 from abreast.support._garbage import collector_paused
 from abreast.support._precision import wide_dtype, widened
 from abreast.support._symbolic import covers, guessed, is_symbolic
-from abreast.support._tables import format_table
+from abreast.support._tables import distinct_labels, format_table, label, one_line
 from abreast.support._warning import warn
