@@ -1,9 +1,9 @@
 """What `fit` trains on: arrays, streams, each member's rows, and their order."""
 
+from abreast.training.data._conversion import Columns, as_numeric, columns_of
 from abreast.training.data._datasets import Dataset, HeldArrays, Stream, is_stream, opened_dataset
 from abreast.training.data._examples import (
     GivenRows,
-    as_numeric,
     check_same_columns,
     checked_rows,
     count_examples,

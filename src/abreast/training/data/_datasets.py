@@ -10,7 +10,8 @@ from contextlib import AbstractContextManager
 import jax
 import numpy as np
 
-from abreast.training.data._examples import as_numeric, count_examples
+from abreast.training.data._conversion import Columns, as_numeric, columns_of
+from abreast.training.data._examples import count_examples
 from abreast.training.driver import Placement, in_callers_settings
 from abreast.trees import PyTree, is_array
 
@@ -20,10 +21,16 @@ Batch = tuple[int, PyTree]
 
 
 class HeldArrays:
-    """All examples at once. `sample` is the arrays as given, and `placed` is on the devices."""
+    """All examples at once. `sample` is the arrays as given, and `placed` is on the devices.
 
-    def __init__(self, argument: str, data: PyTree, placement: Placement) -> None:
-        self.sample = as_numeric(argument, data)
+    `columns` names the columns of its tables. Those that are given decide their order.
+    """
+
+    def __init__(
+        self, argument: str, data: PyTree, placement: Placement, columns: Columns | None = None
+    ) -> None:
+        self.columns: Columns = {**columns_of(data), **(columns or {})}
+        self.sample = as_numeric(argument, data, columns)
         self.examples = count_examples(argument, self.sample)
         self.placed = placement.whole(self.sample)
 
@@ -32,9 +39,19 @@ class HeldArrays:
 
 
 class Stream:
-    """Batches, which a thread reads ahead. `sample` is the first, and `examples` its length."""
+    """Batches, which a thread reads ahead. `sample` is the first, and `examples` its length.
 
-    def __init__(self, argument: str, data: Iterable[PyTree], placement: Placement) -> None:
+    `columns` names the columns of its tables: those that are given, or else those that come first.
+    """
+
+    def __init__(
+        self,
+        argument: str,
+        data: Iterable[PyTree],
+        placement: Placement,
+        columns: Columns | None = None,
+    ) -> None:
+        self.columns: Columns = columns or {}
         self._argument, self._data, self._placement = argument, data, placement
         batches = iter(data)
         if not (first := list(itertools.islice(batches, 1))):
@@ -83,7 +100,8 @@ class Stream:
 
     def _copied(self, number: int, batch: PyTree) -> PyTree:
         """As arrays of our own, since a loader may refill its buffers while we read ahead."""
-        batch = as_numeric(f"{self._argument}[{number}]", batch)
+        self.columns = {**columns_of(batch), **self.columns}
+        batch = as_numeric(f"{self._argument}[{number}]", batch, self.columns)
         return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch)
 
 
@@ -91,17 +109,25 @@ Dataset = HeldArrays | Stream
 
 
 def opened_dataset(
-    argument: str, data: PyTree, is_read_again: bool, is_cut: bool, placement: Placement
+    argument: str,
+    data: PyTree,
+    is_read_again: bool,
+    is_cut: bool,
+    placement: Placement,
+    columns: Columns | None = None,
 ) -> Dataset:
-    """`is_cut` says whether the caller asked for batches or rows of it."""
+    """`is_cut` says whether the caller asked for batches or rows of it.
+
+    The columns of its tables are matched by name to `columns`.
+    """
     if not is_stream(argument, data, is_cut):
-        return HeldArrays(argument, data, placement)
+        return HeldArrays(argument, data, placement, columns)
     if isinstance(data, Iterator) and is_read_again:
         raise ValueError(
             f"`{argument}` is a one-shot iterator, which would be empty in the second epoch. "
             "Give a list, or an object whose __iter__ starts again."
         )
-    return Stream(argument, data, placement)
+    return Stream(argument, data, placement, columns)
 
 
 def is_stream(argument: str, data: PyTree, is_cut: bool) -> bool:

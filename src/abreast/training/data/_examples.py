@@ -1,44 +1,16 @@
 """Checking the examples and rows that `fit` is given."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from abreast.support import warn
+from abreast.support import check_integers_fit
 from abreast.trees import PyTree, describe, is_array
 
 # For each member, the indices of its examples, as the caller gives them.
 GivenRows = np.ndarray | jax.Array | Sequence[ArrayLike]
-
-
-def as_numeric(argument: str, tree: PyTree) -> PyTree:
-    """With a NumPy array for each DataFrame, Series, tensor or other leaf with `__array__`."""
-
-    def converted(path: tuple[object, ...], leaf: Any) -> object:
-        if isinstance(leaf, np.ndarray | jax.Array) or not hasattr(leaf, "__array__"):
-            return leaf
-        where, array = argument + jax.tree_util.keystr(path), np.asarray(leaf)
-        if is_array(array) or not hasattr(leaf, "items"):
-            return array
-        if array.ndim == 1:
-            return _column(where, leaf.name, leaf)
-        # A table of mixed types, such as floats and flags, gives objects.
-        return np.column_stack([_column(where, *pair) for pair in leaf.items()])
-
-    return jax.tree.map_with_path(converted, tree)
-
-
-def _column(where: str, name: object, column: Any) -> np.ndarray:
-    array = np.asarray(column)
-    if not is_array(array):
-        raise TypeError(
-            f"Column {name!r} of {where} has dtype {column.dtype}, but must hold plain numbers. "
-            "Drop it, convert it with astype, or encode it, as with pandas.get_dummies."
-        )
-    return array
 
 
 def check_same_columns(data: PyTree, validation: PyTree) -> None:
@@ -60,18 +32,6 @@ def _columns(data: PyTree) -> dict[tuple[object, ...], list[object]]:
     return {path: list(table.columns) for path, table in tables}
 
 
-def _warn_of_overflow(where: str, array: jax.Array | np.ndarray) -> None:
-    """Timestamps and ids are often too large for the 32 bits that JAX keeps."""
-    if not (isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.size):
-        return
-    kept = np.iinfo(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
-    if kept.bits < 8 * array.itemsize and (array.min() < kept.min or array.max() > kept.max):
-        warn(
-            f"{where} has integers that {kept.dtype} cannot hold, and they will wrap around. "
-            "Convert it to floats, or use jax.enable_x64."
-        )
-
-
 def count_examples(argument: str, data: PyTree) -> int:
     """The length of axis 0, which all arrays in `data` must agree on."""
     pairs = [(jax.tree_util.keystr(path), x) for path, x in jax.tree.leaves_with_path(data)]
@@ -84,7 +44,7 @@ def count_examples(argument: str, data: PyTree) -> int:
                 f"{argument}{path} is {describe(array)}, but must be a numeric array with "
                 "examples on axis 0. Use np.asarray, and numbers for labels."
             )
-        _warn_of_overflow(argument + path, array)
+        check_integers_fit(argument + path, array)
         if len(array) != len(first):
             raise ValueError(
                 f"{argument}{path} has {len(array)} examples but {argument}{first_path} has "
