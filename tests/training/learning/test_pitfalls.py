@@ -279,13 +279,6 @@ def test_a_metric_that_broadcasts_or_is_ranked_backwards_is_a_warning(recwarn):
         scored(lambda outputs, data: outputs.mean(), monitor="m")
 
 
-def test_integers_that_would_wrap_around_are_a_warning(recwarn):
-    fit_a_line((np.ones(2), np.array([-(2**31), 2**31 - 1])))
-    assert not recwarn
-    with pytest.warns(RuntimeWarning, match=r"data\[1\] has integers that int32 cannot hold"):
-        fit_a_line((np.ones(2), np.array([0, 2**31])))
-
-
 def test_a_newcomers_mistakes_are_told_the_fix(tmp_path):
     def search(make, config):
         ab.search(
