@@ -263,15 +263,6 @@ def test_a_later_round_compiles_no_program():
 
 
 @slow
-def test_a_metric_that_training_raises_warns_unless_the_mode_is_given(recwarn):
-    options = {"predict": lambda member, batch: member["w"] + batch, "monitor": "gain"}
-    options |= {"metrics": {"gain": lambda outputs, data: -outputs.mean()}, "epochs": 2}
-    line([1, 2], mode="min", **options)
-    assert not recwarn
-    with pytest.warns(RuntimeWarning, match="Training raised 'gain'"):
-        line([1, 2], **options)
-
-
 @slow
 @pytest.mark.parametrize(
     ("changes", "message"),
@@ -328,10 +319,10 @@ def test_a_validation_stream_that_cannot_be_read_again_is_refused_before_trainin
         search(epochs=1, validation=iter([DATA]), predict=predict)
 
 
-def test_validation_with_columns_in_another_order_is_refused():
-    frame = pd.DataFrame(X, columns=list("abc"))
-    with pytest.raises(ValueError, match=r"validation\[0\] has the columns \['c', 'b', 'a'\]"):
-        search(data=(frame, Y), validation=(frame[list("cba")], Y), epochs=1)
+def test_validation_with_columns_in_another_order_is_matched_by_name():
+    frame, given = pd.DataFrame(X, columns=list("abc")), {"configs": CONFIGS[:1], "epochs": 1}
+    by_name = search(data=(frame, Y), validation=(frame[list("cba")], Y), **given)
+    assert_close(by_name.scores, search(validation=DATA, **given).scores)
 
 
 def test_entries_are_plain_python_values():

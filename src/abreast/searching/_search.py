@@ -22,7 +22,7 @@ from abreast.storage import FilePath
 from abreast.support import checked_count
 from abreast.training import Epoch, Run, Watch, train
 from abreast.training.data import as_numeric, count_examples, is_stream
-from abreast.training.driver import Goal, Mode
+from abreast.training.driver import Mode
 from abreast.training.learning import (
     LossFunction,
     Metric,
@@ -30,7 +30,6 @@ from abreast.training.learning import (
     Predict,
     Request,
     Setup,
-    warn_if_rising,
 )
 from abreast.trees import PathPredicate, PyTree, as_key
 
@@ -97,14 +96,14 @@ def search(
             as the backbone under their adapters.
         trainable: as for `fit`.
         validation: as for `fit`, in place of `folds`.
-        validation_loss: as for `fit`. By default `loss`, or none if `monitor` names a metric.
+        validation_loss: as for `fit`.
         validation_batch_size: as for `fit`.
         predict: `predict(member, batch)` gives one output an example, for `metrics`, for
             `out_of_fold` and for a blend.
         metrics: as for `fit`.
-        monitor: what ranks configs and stops members: a metric, or by default "validation".
-        mode: whether the "min" or the "max" of `monitor` is best. By default "min", with a warning
-            if training raises the metric.
+        monitor: what ranks configs and stops members: by default the validation loss, or else the
+            only metric.
+        mode: as for `fit`.
         patience: as for `fit`, for each member.
         checkpoint: a folder to save to. The same call resumes from it.
         checkpoint_every: as for `fit`.
@@ -144,13 +143,10 @@ def search(
     def for_members(values: Sequence[T]) -> list[T]:
         return [value for value in values for _ in range(count)]
 
-    losses, validation_losses = map(for_members, (functions.losses, functions.validation_losses))
-    if validation_loss is None and monitor in (None, "validation"):
-        validation_losses = losses  # never rank by the training loss unasked
     each_fold = [fold for fold in splits or () for _ in range(seeds)] * len(configs)
     request = Request(
         members=create_members(functions.makers, keys, shared),
-        losses=losses,
+        losses=for_members(functions.losses),
         optimizers=for_members(functions.optimizers),
         data=data,
         epochs=epochs,
@@ -161,12 +157,14 @@ def search(
         rows=[fold.training for fold in each_fold] or None,
         trainable=trainable,
         validation=data if splits else validation,
-        validation_losses=validation_losses or None,
+        validation_losses=for_members(functions.validation_losses) or None,
         validation_rows=[fold.held_out for fold in each_fold] or None,
         validation_batch_size=validation_batch_size,
         predict=predict,
         metrics=metrics,
-        goal=Goal(monitor, mode or "min", patience),
+        monitor=monitor,
+        mode=mode,
+        patience=patience,
         keeps_predictions=predict is not None,
     )
     setup = Setup(request, options)
@@ -176,8 +174,6 @@ def search(
         "halving": halving and [halving, *referee.rungs, *setup.goal[:2]],
     }
     run, predictions = train(setup, _refereed(watch, referee, count), "search", **settings)
-    if mode is None and monitor in setup.metrics:
-        warn_if_rising(monitor, run.history[monitor])
     blending = None
     if predict is not None:
         held_out = HeldOut.of(predictions, splits, seeds, examples)

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -46,7 +47,8 @@ class Taker(NamedTuple):
             raise TypeError(f"`{argument}` must be {form}, but takes {signature}.") from None
         rest = [p for name, p in signature.parameters.items() if name not in filled]
         named = [p for p in rest if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        required = tuple(p.name for p in named if p.default is p.empty)
+        given = ["training"] if fixed is _LOSS_ARGUMENTS else []  # by the fit
+        required = tuple(p.name for p in named if p.default is p.empty and p.name not in given)
         takes_any = any(p.kind is p.VAR_KEYWORD for p in rest)
         return cls(argument, fn, tuple(p.name for p in named), required, takes_any)
 
@@ -125,6 +127,8 @@ class Functions:
         bound = {taker.argument: handout.bound(taker) for taker in takers}
         self.makers, self.made_from = bound["make"], handout.names_for(takers[0])
         self.losses, self.validation_losses = bound["loss"], bound.get("validation_loss", [])
+        if validation_loss is loss:
+            self.validation_losses = self.losses
         self.optimizers = [optimizer] * len(configs)
         for alike in positions_of_equals(bound.get("optimizer", [])):
             made = _checked_optimizer(bound["optimizer"][alike[0]](), alike[0], configs[alike[0]])
@@ -160,22 +164,27 @@ def _checked_optimizer(made: object, index: int, config: Config) -> OptimizerLik
     return optax.GradientTransformationExtraArgs(*map(_noting(index, config), parts))
 
 
+class _Bound(functools.partial[PyTree]):
+    """A function with its entries. An error in it names `config`, which is an index and a dict."""
+
+    config: tuple[int, Config]
+
+    def __call__(self, /, *args: PyTree, **kwargs: object) -> PyTree:
+        with _noting(*self.config):
+            return super().__call__(*args, **kwargs)
+
+
 def bound_to(
     fn: Callable[..., PyTree], configs: Sequence[Config], names: Collection[str]
 ) -> list[Callable[..., PyTree]]:
     """For each config, `fn` with its entries of those names. Equal entries give one object."""
 
-    def bind(index: int) -> Callable[..., PyTree]:
-        def call(*args: PyTree) -> PyTree:
-            with _noting(index, configs[index]):
-                return fn(*args, **entries[index])
-
-        return call
-
     entries = [{name: config[name] for name in names if name in config} for config in configs]
     found: dict[int, Callable[..., PyTree]] = {}
     for alike in positions_of_equals(map(static_key, entries)):
-        found |= dict.fromkeys(alike, bind(alike[0]))
+        bound = _Bound(fn, **entries[alike[0]])
+        bound.config = alike[0], configs[alike[0]]
+        found |= dict.fromkeys(alike, bound)
     return [found[index] for index in range(len(configs))]
 
 

@@ -14,7 +14,7 @@ from abreast.training._loop import Watch, start
 from abreast.training._run import Run, finished
 from abreast.training.checkpoint import Description
 from abreast.training.data import GivenRows
-from abreast.training.driver import Epoch, Goal, Mode, Seeds
+from abreast.training.driver import Epoch, Mode, Seeds
 from abreast.training.learning import (
     FitCourse,
     Hyper,
@@ -25,7 +25,6 @@ from abreast.training.learning import (
     Predictions,
     Request,
     Setup,
-    warn_if_rising,
 )
 from abreast.trees import PathPredicate, PyTree, listed
 
@@ -50,7 +49,7 @@ def fit(
     predict: Predict | None = None,
     metrics: Mapping[str, Metric] | None = None,
     monitor: str | None = None,
-    mode: Mode = "min",
+    mode: Mode | None = None,
     patience: int | None = None,
     checkpoint: FilePath | None = None,
     checkpoint_every: int | datetime.timedelta | None = None,
@@ -67,6 +66,7 @@ def fit(
     Args:
         members: a `Members`, or a list of members.
         loss: `loss(member, batch, key)` returns a scalar, or `(scalar, member)` to carry state.
+            A parameter named `training` gets True when it trains, and False when it scores.
         optimizer: an optax optimizer; with `hyper`, a factory such as `optax.adam`.
         data: a pytree of arrays or DataFrames with examples on axis 0, or a re-iterable of batches.
         epochs: passes over the data.
@@ -87,9 +87,10 @@ def fit(
         predict: `predict(member, batch)` gives one output an example, for `metrics`.
         metrics: each `metric(outputs, data)` gives a number, from NumPy arrays of a member's whole
             validation set.
-        monitor: the entry of the history that stops and ranks members. By default "validation" if
-            there is one, or else "loss".
-        mode: whether the "min" or the "max" of `monitor` is best.
+        monitor: the entry of the history that stops and ranks members. By default the validation
+            loss, or else the only metric; with no `validation`, "loss".
+        mode: whether the "min" or the "max" of `monitor` is best. It is needed unless the name
+            plainly says so, as "rmse" and "accuracy" do.
         patience: a member stops after this many epochs without a better score, and keeps its best.
         checkpoint: a folder to save to. The same call resumes from it.
         checkpoint_every: epochs or time between saves; by default one epoch. The last is saved.
@@ -132,16 +133,15 @@ def fit(
         validation_batch_size=validation_batch_size,
         predict=predict,
         metrics=metrics,
-        goal=Goal(monitor, mode, patience),
+        monitor=monitor,
+        mode=mode,
+        patience=patience,
     )
     watch = Watch(callback, progress, checkpoint, checkpoint_every)
     setup = Setup(
         request, checked_options(chunk, memory, strategy, mesh, pack, differentiable=False)
     )
-    run, _ = train(setup, watch)
-    if mode == "min" and monitor in setup.metrics:
-        warn_if_rising(monitor, run.history[monitor])
-    return run
+    return train(setup, watch)[0]
 
 
 def train(

@@ -49,7 +49,7 @@ def describe_fit(setup: Setup, driver: Driver) -> Description:
     is_old_call = (
         len(driver.cohorts) == len(probes["loss"])
         and len(set(sizes)) == 1
-        and not (setup.metrics or setup.steps_per_epoch or request.goal.monitor)
+        and not (setup.metrics or setup.steps_per_epoch or request.monitor)
         and not setup.losses[0].names
     )
     old_identity = functools.partial(identity_in_format_1, setup, driver, course.updates[0])

@@ -13,11 +13,11 @@ from abreast.training._loop import Watch, start
 from abreast.training._run import Run, finished
 from abreast.training._stepper import StepCourse, StepFunction, Stepper, call_step
 from abreast.training.checkpoint import Description, Probe
+from abreast.training.checks import checked_goal
 from abreast.training.driver import (
     Cohort,
     Driver,
     Epoch,
-    Goal,
     Ledger,
     Mode,
     Roster,
@@ -39,7 +39,7 @@ def iterate(
     rng: Seeds = 0,
     hyper: Hyper | None = None,
     monitor: str | None = None,
-    mode: Mode = "min",
+    mode: Mode | None = None,
     checkpoint: FilePath | None = None,
     checkpoint_every: int | datetime.timedelta | None = None,
     callback: Callable[[Epoch], object] | None = None,
@@ -60,7 +60,7 @@ def iterate(
         rng: as for `fit`. Step `t` gets `fold_in(member's key, t)`.
         hyper: for each keyword of `step`, one value a member.
         monitor: the reported number that ranks members; by default any "loss".
-        mode: whether the "min" or the "max" of `monitor` is best.
+        mode: as for `fit`.
         checkpoint: a folder to save to. The same call resumes from it.
         checkpoint_every: reports or time between saves; by default one report. The last is saved.
         callback: called with an `Epoch` after each report; it may log, stop or replace members.
@@ -91,8 +91,7 @@ def iterate(
     check_hyper_size(roster.hyper, len(members))
     steppers = _steppers(step, roster)
     names = steppers[0].names
-    goal = Goal(monitor or ("loss" if "loss" in names else None), mode)
-    goal.check(names)
+    goal = checked_goal(monitor, "loss" if "loss" in names else None, mode, names)
 
     cohorts = [Cohort(roster, s.roles, range(len(s.roles.kind.members))) for s in steppers]
     course = StepCourse(steppers, checked_count("report_every", every))

@@ -60,5 +60,14 @@ from abreast.trees._modules import (
 from abreast.trees._partition import combine, partition
 from abreast.trees._stacking import listed, stack, unstack
 from abreast.trees._structure import Structure, first_difference, flatten, node_types
-from abreast.trees._training_modes import note_mode, noting_modes
+from abreast.trees._training_modes import (
+    INFERENCE_MODES,
+    LayerMode,
+    ModelCall,
+    in_inference_mode,
+    model_call,
+    note_mode,
+    note_weight,
+    noting_calls,
+)
 from abreast.trees._types import ArrayOrShape, ArrayValue, PathPredicate, PyTree

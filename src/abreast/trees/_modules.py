@@ -16,6 +16,7 @@ _ADAPTERS = {"equinox": "abreast.interop.equinox", "flax": "abreast.interop.flax
 # These must be told of `Members` and of maps, whatever the members are.
 _HOSTS = {
     "flax.nnx": "abreast.interop.flax",
+    "flax.nnx.module": "abreast.interop._nnx_hooks",
     "flax.linen": "abreast.interop._linen_hooks",
     "haiku": "abreast.interop._haiku_hooks",
 }

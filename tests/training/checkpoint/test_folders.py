@@ -220,6 +220,7 @@ def test_a_changed_metric_warns(tmp_path):
             validation=np.ones(2),
             predict=lambda member, batch: member["w"] * batch,
             metrics={"size": lambda outputs, _: scale * outputs.mean()},
+            mode="min",
             checkpoint=tmp_path,
         )
 

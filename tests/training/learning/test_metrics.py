@@ -35,7 +35,12 @@ def scored(**changes):
     """A run, and its members after each epoch."""
     seen = []
     arguments = {"members": ITEMS, "loss": loss, "optimizer": SGD, "data": DATA, "epochs": 2}
-    arguments |= {"validation": DATA, "predict": predict, "metrics": METRICS, **changes}
+    arguments |= {"validation": DATA, "predict": predict, "metrics": METRICS}
+    if "metrics" in changes:
+        arguments["mode"] = "max"
+    elif "validation_loss" not in changes:
+        arguments["monitor"] = "r2"
+    arguments |= changes
     return fit(**arguments, callback=lambda epoch: seen.append(epoch.members)), seen
 
 
@@ -60,8 +65,9 @@ def test_metrics_see_a_members_whole_validation_set(changes):
     if "validation_loss" not in changes:
         del expected["validation"]
     assert_close({**run.history, "loss": None}, {**expected, "loss": None})
-    assert run.monitor == ("validation" if "validation" in expected else "loss")
-    assert_close(run.metrics, {name: expected[name][-1] for name in METRICS})
+    assert run.monitor == ("validation" if "validation" in expected else "r2")
+    last = {name: rows[-1] for name, rows in expected.items()}
+    assert_close({run.monitor: run.scores, **run.metrics}, last)
 
 
 def test_the_highest_metric_stops_ranks_and_is_shown(capsys, monkeypatch):
@@ -126,7 +132,7 @@ def test_predictions_are_cut_to_fit_in_silence():
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         run, _ = scored(members=items, validation=(x, x[:, 0]), metrics=metrics, memory=200_000)
     expected = [r2_score(x[:, 0], outputs_of(member, x)) for member in run.members]
-    assert_close(run.metrics["r2"], np.array(expected), 1e-4)
+    assert_close(run.scores, np.array(expected), 1e-4)
 
 
 def test_metrics_are_not_given_a_failed_members_outputs():
@@ -164,10 +170,11 @@ def sorting(outputs, data):
         ({"validation": iter(BATCHES), "epochs": 1}, "`validation` is a one-shot"),
         ({"validation": BATCHES, "validation_batch_size": 2}, "leave out `validation_batch_size`"),
         ({"validation_batch_size": 0}, "`validation_batch_size` must be at least 1"),
-        ({"monitor": "validation"}, r"`monitor` is 'validation'.*\['loss', 'r2', 'auc'\]"),
+        ({"monitor": "f1"}, r"`monitor` is 'f1'.*\['loss', 'r2', 'auc'\]"),
         ({"monitor": "r2", "mode": "highest"}, "`mode` must be"),
-        ({"mode": "max"}, "needs `monitor`"),
-        ({"patience": 2}, "`patience` needs `monitor`"),
+        ({"mode": "max", "validation_loss": loss}, "needs `monitor`"),
+        ({"monitor": None}, r"\['r2', 'auc'\] could rank.*`monitor='r2'`"),
+        ({"metrics": {"fit": METRICS["r2"]}, "mode": None}, 'Give mode="max"'),
     ],
 )
 def test_bad_input_raises_before_training(changes, message):

@@ -1,7 +1,6 @@
 """Fits that could easily run, and give something other than what was meant."""
 
 import contextlib
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,6 @@ from flax import linen, nnx
 from sklearn.model_selection import KFold
 
 import abreast as ab
-from abreast import nn
 from tests.helpers import assert_close, keys
 from tests.training.problems import DATA, fit, loss, network
 from tests.training.test_long_runs import walk
@@ -77,23 +75,6 @@ def test_a_stream_keeps_64_bits():
             [np.float64(0)], lambda w, x, key: -w * x.mean(), optax.sgd(1), batches, **arguments
         )
         assert_close((run.members[0], run.scores[0]), (4 + 6e-12, -4 - 12e-12), 1e-15)
-
-
-def test_layers_left_in_inference_mode_are_pointed_out():
-    def inferring(model, batch, key):
-        return (model(batch) ** 2).mean()
-
-    def training(model, batch, key):
-        outputs, model = model.apply(batch, key, training=True)
-        return (outputs**2).mean(), model
-
-    members = [nn.Serial(nn.Dense(2), nn.BatchNorm(), nn.Dropout(0.5)).init(X)]
-    with pytest.warns(RuntimeWarning, match="BatchNorm and Dropout in .*training=True") as caught:
-        fit(members, inferring, SGD, X, epochs=0)
-    assert caught[0].filename.endswith("problems.py")
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        fit(members, training, SGD, X, epochs=0, validation=X, validation_loss=inferring)
-    assert not caught
 
 
 @pytest.mark.slow
@@ -240,43 +221,9 @@ def strictness():
         yield
 
 
-def test_ranking_by_a_loss_with_dropout_on_is_a_warning(recwarn):
-    def make(key):
-        return nn.Serial(nn.Dropout(0.5), nn.Dense(1)).init(x, key)
-
-    def loss(model, x, key):
-        return model.apply(x, key, training=True)[0].sum()
-
-    x, optimizer = np.ones((4, 2), np.float32), optax.sgd(0.1)
-    given = {"epochs": 1, "validation": x, "progress": False}
-    ab.fit([make(0)], loss, optimizer, x, validation_loss=loss, **given)
-    assert not recwarn
-    with pytest.warns(RuntimeWarning, match="scored by `loss`, which runs Dropout in training"):
-        ab.fit([make(0)], loss, optimizer, x, **given)
-    with pytest.warns(RuntimeWarning, match="Give a `validation_loss`"):
-        ab.search(make, loss, optimizer, x, [{}], **given)
-
-
 def fit_a_line(data, loss=lambda m, batch, key: ((m["w"] - batch[0]) ** 2).mean(), **given):
     members = [{"w": np.float32(0)}]
     return ab.fit(members, loss, optax.sgd(0.1), data, epochs=3, progress=False, **given)
-
-
-def test_a_metric_that_broadcasts_or_is_ranked_backwards_is_a_warning(recwarn):
-    def scored(metric, **given):
-        def predict(member, batch):
-            return (member["w"] + batch[0])[:, None]
-
-        fit_a_line(data, validation=data, predict=predict, metrics={"m": metric}, **given)
-
-    data = (np.arange(4.0),)
-    scored(lambda outputs, data: np.abs(outputs[:, 0] - data[0]).mean())
-    scored(lambda outputs, data: outputs.mean(), monitor="m", mode="max")
-    assert not recwarn
-    with pytest.warns(RuntimeWarning, match=r"shape \(4, 1\).*broadcasts"):
-        scored(lambda outputs, data: np.abs(outputs - data[0]).mean())
-    with pytest.warns(RuntimeWarning, match="Training raised 'm'"):
-        scored(lambda outputs, data: outputs.mean(), monitor="m")
 
 
 def test_a_newcomers_mistakes_are_told_the_fix(tmp_path):

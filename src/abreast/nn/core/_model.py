@@ -78,7 +78,7 @@ class Model:
         self,
         x: PyTree = (),
         rng: ArrayLike | None = None,
-        training: bool = False,
+        training: bool | None = None,
         mesh: Mesh | None = None,
     ) -> tuple[PyTree, "Model"]:
         """The output, and the model with its new state.
@@ -86,7 +86,8 @@ class Model:
         Args:
             x: the packed input.
             rng: a seed or a key, if any layer draws.
-            training: whether to run in training mode, with dropout and batch statistics.
+            training: whether to run in training mode, with dropout and batch statistics. None runs
+                as False does, but `fit` refuses a loss that leaves such layers off unasked.
             mesh: axis 0 of every input is split over all its devices. Outputs, gradients and batch
                 statistics are those of one device.
 

@@ -13,7 +13,7 @@ from abreast.nn.core._frames import Arrays, Frame
 from abreast.nn.core._scope import Scope
 from abreast.nn.core._settings import LayerSettings
 from abreast.nn.core._shapes import run_for_shapes, shapes_only
-from abreast.trees import PyTree, as_key, is_array
+from abreast.trees import PyTree, as_key, is_array, model_call
 
 # State of this name sums over one call of a model, and starts each call from zero.
 BALANCE_LOSS = "balance_loss"
@@ -59,7 +59,7 @@ class Runnable(LayerSettings):
         weights: Arrays,
         state: Arrays,
         key: ArrayLike | None = None,
-        training: bool = False,
+        training: bool | None = None,
     ) -> tuple[PyTree, Arrays]:
         """The output and the new state, as a pure function for `jit` and `grad`.
 
@@ -68,7 +68,7 @@ class Runnable(LayerSettings):
             weights: by path, as in `Model.weights`.
             state: by path, as in `Model.state`.
             key: a seed or a key, if any layer draws.
-            training: whether to run in training mode.
+            training: as for `Model.apply`.
 
         Returns:
             The packed output, and all of the state, changed or not.
@@ -81,7 +81,8 @@ class Runnable(LayerSettings):
         if any(map(_is_numpy, jax.tree.leaves(x))):  # so that layers see what they would in a jit
             x = jax.tree.map(lambda leaf: jnp.asarray(leaf) if _is_numpy(leaf) else leaf, x)
         shapes = ShapeTrace() if shapes_only.value else None
-        y = Context(training, shapes, frame, self).run_root(x)
+        with model_call(weights, training):
+            y = Context(False if training is None else training, shapes, frame, self).run_root(x)
         return y, {**state, **frame.written}
 
     def output_signature(self, x: PyTree = (), training: bool = False) -> PyTree:

@@ -15,7 +15,7 @@ from abreast.nn.core._context import Context, Level, MemberTrace
 from abreast.nn.core._frames import Collection, DeclaringFrame, Initializer, Request
 from abreast.nn.core._paths import Paths, join
 from abreast.nn.core._settings import LayerSettings, check_name
-from abreast.trees import PyTree, describe, is_inexact, note_mode
+from abreast.trees import PyTree, describe, is_inexact, note_mode, note_weight
 
 
 class Scope:
@@ -64,14 +64,14 @@ class Scope:
         """`training`, for a layer that is useless in a fit without it.
 
         Args:
-            purpose: what needs it, such as "Dropout". `fit` names this in its warning about a loss
+            purpose: what needs it, such as "Dropout". `fit` names this when it refuses a loss
                 that leaves out `training=True`.
 
         Returns:
             Whether the model was called in training mode.
         """
         if not self.shapes_only:
-            note_mode(purpose, self.training)
+            note_mode(purpose, self.path)
         return self.training
 
     def weight(
@@ -89,7 +89,9 @@ class Scope:
         Returns:
             An array of that shape, which is a placeholder while `initializing`.
         """
-        return self._array("weights", name, shape, init, dtype)
+        array = self._array("weights", name, shape, init, dtype)
+        note_weight(join(self.path, name))
+        return array
 
     def state(
         self, name: str, shape: Sequence[int], init: Initializer, dtype: DTypeLike = jnp.float32

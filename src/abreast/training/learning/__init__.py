@@ -17,7 +17,6 @@ from abreast.training.learning._optimizer import (
     for_optax,
     is_transformation,
 )
-from abreast.training.learning._pitfalls import warn_if_rising
 from abreast.training.learning._returned import arrays_after
 from abreast.training.learning._setup import Request, Setup
 from abreast.training.learning._update import Update, offers

@@ -12,7 +12,7 @@ from abreast.training.data import take_examples
 from abreast.training.driver import Common, Constants, Named, Roles, Rows, State, as_reported
 from abreast.training.learning._learner import batch_of
 from abreast.training.learning._loss import Loss
-from abreast.trees import PyTree, describe, is_array
+from abreast.trees import PyTree, describe, in_inference_mode, is_array
 
 Predict = Callable[[PyTree, PyTree], PyTree]
 
@@ -49,7 +49,7 @@ class Examiner:
 
     def outputs(self, arrays: PyTree, batch: PyTree) -> PyTree:
         assert self.predict is not None
-        outputs = self.predict(self.roles.kind.structure.build(arrays), batch)
+        outputs = self.predict(in_inference_mode(self.roles.kind.structure.build(arrays)), batch)
         for leaf in jax.tree.leaves(outputs) or [outputs]:
             if not is_array(leaf) or leaf.shape[:1] != (_count(batch),):
                 raise ValueError(

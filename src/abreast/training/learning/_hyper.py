@@ -38,7 +38,7 @@ def check_hyper_size(hyper: Named, members: int) -> None:
 
 def required_keywords(fn: Callable[..., object]) -> tuple[str, ...]:
     """The keyword-only parameters with no default."""
-    required = (p for p in _parameters(fn) if p.kind is p.KEYWORD_ONLY and p.default is p.empty)
+    required = (p for p in parameters_of(fn) if p.kind is p.KEYWORD_ONLY and p.default is p.empty)
     return tuple(dict.fromkeys(parameter.name for parameter in required))
 
 
@@ -46,7 +46,7 @@ def accepted_names(
     fn: Callable[..., object], names: Iterable[str], taken: Iterable[str] = ()
 ) -> tuple[str, ...]:
     """Those of `names` that `fn` takes. Its `**kwargs` get only what is not `taken` elsewhere."""
-    parameters = _parameters(fn)
+    parameters = parameters_of(fn)
     named = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
     return tuple(name for name in names if name in named or (takes_any and name not in taken))
@@ -66,7 +66,7 @@ def explaining_traces(argument: str, names: Sequence[str], advice: str) -> Itera
         ) from error
 
 
-def _parameters(fn: Callable[..., object]) -> list[inspect.Parameter]:
+def parameters_of(fn: Callable[..., object]) -> list[inspect.Parameter]:
     """Of `fn` itself, and of what it wraps if it passes its keywords on."""
     own = list(inspect.signature(fn, follow_wrapped=False).parameters.values())
     passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own)

@@ -1,6 +1,7 @@
 """Calling the user's loss on one member."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -8,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from abreast.training.driver import Named
-from abreast.training.learning._hyper import explaining_traces, required_keywords
+from abreast.training.learning._hyper import explaining_traces, parameters_of, required_keywords
 from abreast.training.learning._returned import arrays_after
-from abreast.trees import Kind, PyTree, describe, is_array, is_number
+from abreast.trees import Kind, PyTree, describe, in_inference_mode, is_array, is_number
 
 # `(member, batch, key, **hyper)` gives a scalar, or a scalar and the member.
 LossFunction = Callable[..., PyTree]
+_NO_FLAG = object()
 _NO_EXTRAS = "To record other numbers, give `metrics`."
 _ADVICE = (
     f"A second result must be the member, not metrics. {_NO_EXTRAS} Set modes such as train() "
@@ -23,17 +25,23 @@ _ADVICE = (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Loss:
-    """A loss, the argument that it was given as, and the hyperparameters that it takes."""
+    """A loss, the argument that it was given as, and the hyperparameters that it takes.
+
+    One that `scores` gets its member in inference mode.
+    """
 
     argument: str
     fn: LossFunction
     names: tuple[str, ...]
+    scores: bool = False
 
     def value_and_member(
         self, kind: Kind, arrays: Sequence[object], batch: PyTree, key: jax.Array, hyper: Named
     ) -> tuple[jax.Array, PyTree]:
         """The loss, and the member afterwards, whether returned or changed in place."""
         member = kind.structure.build(arrays)
+        if self.scores:
+            member = in_inference_mode(member)
         with explaining_traces(self.argument, self.names, "Use jnp.where in place of `if`"):
             try:
                 value = self.fn(member, batch, key, **{name: hyper[name] for name in self.names})
@@ -59,9 +67,39 @@ class Loss:
         return arrays_after(self.argument, kind, member, _ADVICE, may_widen=True), value
 
 
-def checked_loss(argument: str, fn: LossFunction, hyper: Named) -> Loss:
+def training_loss(fn: LossFunction, hyper: Named) -> Loss:
+    """A parameter named `training` gets True, unless the caller has given it a value."""
+    names = _hyper_names("loss", fn, hyper)
+    # A default is left to apply by itself, since a jitted loss would trace the value.
+    if _training_default(fn) not in (_NO_FLAG, True) and not _is_bound(fn):
+        fn = functools.partial(fn, training=True)
+    return Loss("loss", fn, names)
+
+
+def scoring_loss(argument: str, fn: LossFunction, hyper: Named) -> Loss:
+    """A parameter named `training` gets False, unless `validation_loss` has a value for it."""
+    names = _hyper_names(argument, fn, hyper)
+    is_own_choice = argument == "validation_loss" and _is_bound(fn)
+    if _training_default(fn) is not _NO_FLAG and not is_own_choice:
+        names = tuple(name for name in names if name != "training")
+        if _training_default(fn) is not False:
+            fn = functools.partial(fn, training=False)
+    return Loss(argument, fn, names, scores=True)
+
+
+def _hyper_names(argument: str, fn: LossFunction, hyper: Named) -> tuple[str, ...]:
     if not callable(fn):
         raise TypeError(
             f"`{argument}` must be a function of (member, batch, key), not {describe(fn)}."
         )
-    return Loss(argument, fn, tuple(name for name in required_keywords(fn) if name in hyper))
+    return tuple(name for name in required_keywords(fn) if name in hyper)
+
+
+def _training_default(fn: LossFunction) -> object:
+    defaults = (p.default for p in parameters_of(fn) if p.name == "training")
+    return next(defaults, _NO_FLAG)
+
+
+def _is_bound(fn: LossFunction) -> bool:
+    """Whether `functools.partial` has given it `training`."""
+    return isinstance(fn, functools.partial) and ("training" in fn.keywords or _is_bound(fn.func))

@@ -2,7 +2,7 @@
 
 import collections
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,37 +16,6 @@ from abreast.training.learning._update import Update, offers
 from abreast.trees import PathPredicate, is_inexact, take_row
 
 _WORTH_SHARING = 256 << 20
-_RISES_TO_A_FALL = 9
-
-
-def warn_of_inference_mode(modes: Collection[tuple[str, bool]]) -> None:
-    """`modes` has each layer with a training mode that the loss ran, and whether it was on."""
-    if modes and not any(training for _, training in modes):
-        warn(
-            f"`loss` runs {' and '.join(sorted(layer for layer, _ in modes))} in inference mode, "
-            "so nothing is dropped and no statistics are learnt. To train them, write "
-            "`outputs, model = model.apply(inputs, key, training=True)` and return (loss, model)."
-        )
-
-
-def warn_of_scoring_in_training_mode(modes: Collection[tuple[str, bool]]) -> None:
-    """For members that are ranked by `loss` itself, on held-out examples."""
-    if layers := sorted(layer for layer, training in modes if training):
-        warn(
-            f"Members are scored by `loss`, which runs {' and '.join(layers)} in training mode, so "
-            "their held-out scores are not those of inference. Give a `validation_loss` that calls "
-            "`model(inputs)`, or monitor one of `metrics`."
-        )
-
-
-def warn_if_rising(name: str, history: np.ndarray) -> None:
-    """An accuracy that is taken for an error would rank the worst member first."""
-    rises, falls = ((sign * (history - history[:1]) > 0).sum() for sign in (1, -1))
-    if rises > _RISES_TO_A_FALL * falls:
-        warn(
-            f"Training raised {name!r}, but the lowest ranks first. If the highest is best, give "
-            'mode="max".'
-        )
 
 
 def warn_of_broadcasting(name: str, metric: Metric, given: Predictions, value: float) -> None:

@@ -9,21 +9,21 @@ import numpy as np
 
 from abreast.mapping import Members, Options
 from abreast.support import checked_count, collector_paused
+from abreast.training import checks
 from abreast.training.data import (
     Dataset,
     GivenRows,
     Stream,
-    check_same_columns,
     checked_rows,
     opened_dataset,
 )
-from abreast.training.driver import Cohort, Driver, Goal, Ledger, Roster, Seeds, find_roles
+from abreast.training.driver import Cohort, Driver, Goal, Ledger, Mode, Roster, Seeds, find_roles
 from abreast.training.learning import _pitfalls
 from abreast.training.learning._course import FitCourse
 from abreast.training.learning._examiner import Examiner, Predict
 from abreast.training.learning._hyper import Hyper, check_hyper_size, checked_hyper
 from abreast.training.learning._learner import Batches, batch_type
-from abreast.training.learning._loss import Loss, LossFunction, checked_loss
+from abreast.training.learning._loss import Loss, LossFunction, scoring_loss, training_loss
 from abreast.training.learning._metrics import Metric, checked_metrics
 from abreast.training.learning._optimizer import OptimizerLike, checked_optimizer
 from abreast.training.learning._update import Objective, Update
@@ -33,7 +33,6 @@ from abreast.trees import (
     PyTree,
     check_predicate,
     kinds_of,
-    noting_modes,
     positions_of_equals,
 )
 
@@ -67,7 +66,9 @@ class Request:
     validation_batch_size: int | None
     predict: Predict | None
     metrics: Mapping[str, Metric] | None
-    goal: Goal
+    monitor: str | None
+    mode: Mode | None
+    patience: int | None
     keeps_predictions: bool = False
 
 
@@ -80,7 +81,7 @@ class Setup:
         check_hyper_size(self.hyper, count)
         check_predicate("trainable", request.trainable)
         self.metrics = checked_metrics(request.metrics, request.predict, request.keeps_predictions)
-        self.losses = self._checked_losses("loss", request.losses)
+        self.losses = _once_each(lambda loss: training_loss(loss, self.hyper), request.losses)
         self.validation_losses = self._checked_validation_losses()
         losses = {*self.losses, *self.validation_losses}
         taken = [name for loss in losses if loss is not None for name in loss.names]
@@ -102,7 +103,6 @@ class Setup:
         self.validation: Dataset | None = None
         self.validation_rows: list[np.ndarray] | None = None
         if request.validation is not None:
-            check_same_columns(request.data, request.validation)
             self.validation, self.validation_rows = self._opened(
                 "validation", request.validation, "validation_rows", request.validation_rows
             )
@@ -131,9 +131,6 @@ class Setup:
         ledger = Ledger.empty(len(self.roster), ["loss"], validation.names if validation else [])
         return Driver(self.roster, cohorts, course, ledger, self.goal)
 
-    def _checked_losses(self, argument: str, losses: Sequence[LossFunction]) -> list[Loss]:
-        return _once_each(lambda loss: checked_loss(argument, loss, self.hyper), losses)
-
     def _checked_validation_losses(self) -> Sequence[Loss | None]:
         request = self.request
         given = {
@@ -145,22 +142,23 @@ class Setup:
         for name, value in given.items():
             if request.validation is None and value is not None:
                 raise ValueError(f"`{name}` needs `validation`: the data to judge members on.")
-        if request.validation is None or (request.validation_losses is None and self.metrics):
+        is_wanted = request.validation_losses or not self.metrics or request.monitor == "validation"
+        if request.validation is None or not is_wanted:
             return [None] * len(request.members)
-        return self._checked_losses("validation_loss", request.validation_losses or request.losses)
+        losses = request.validation_losses or request.losses
+        argument = "loss" if losses[0] is request.losses[0] else "validation_loss"
+        return _once_each(lambda loss: scoring_loss(argument, loss, self.hyper), losses)
 
     def _checked_goal(self) -> Goal:
-        goal, default = self.request.goal, "validation" if self.validation_losses[0] else "loss"
-        names = [*dict.fromkeys(["loss", default]), *self.metrics]
-        patience = _count_or_none("patience", goal.patience)
-        if patience is not None and goal.monitor is None and default == "loss":
-            raise ValueError(
-                f"`patience` needs `monitor`: one of {names}."
-                if self.metrics
-                else "`patience` needs `validation`: the data to judge members on."
-            )
-        goal.check(names)
-        return Goal(goal.monitor or default, goal.mode, patience)
+        request, has_loss = self.request, self.validation_losses[0] is not None
+        names = ["loss", *["validation"] * has_loss, *self.metrics]
+        patience, default = _count_or_none("patience", request.patience), "loss"
+        if request.monitor is None and request.validation is not None:
+            default = checks.default_monitor(has_loss, list(self.metrics))
+        elif request.monitor is None and patience is not None:
+            raise ValueError("`patience` needs `validation`: the data to judge members on.")
+        goal = checks.checked_goal(request.monitor, default, request.mode, names)
+        return goal._replace(patience=patience)
 
     def _opened(
         self, argument: str, data: PyTree, rows_argument: str, rows: GivenRows | None
@@ -172,8 +170,9 @@ class Setup:
         passes = request.epochs + more
         is_read_again = passes > 1 and not (is_training and self.steps_per_epoch)
         prefers_arrays = is_cut or request.batch_size is not None
+        columns = None if is_training else self.data.columns
         dataset = opened_dataset(
-            argument, data, is_read_again, prefers_arrays, self.roster.placement
+            argument, data, is_read_again, prefers_arrays, self.roster.placement, columns
         )
         if isinstance(dataset, Stream) and is_cut:
             raise ValueError(
@@ -192,24 +191,19 @@ class Setup:
         """One for each kind and loss, with the rows of the kind that have that loss."""
         (key, hyper), trainable = self.roster.types(), self.request.trainable
         found: list[tuple[Objective, Sequence[int]]] = []
-        with noting_modes() as modes:
-            for kind in kinds_of(self.request.members):
-                for places in positions_of_equals(self.losses[member] for member in kind.members):
-                    first = kind.members[places[0]]
-                    batch = batch_type(self.data.sample, self._batches(first).size)
-                    call = functools.partial(self.losses[first].arrays_and_value, kind)
-                    roles = find_roles("loss", call, kind, (batch, key, hyper), trainable)
-                    found.append((Objective(roles, self.losses[first]), places))
+        for kind in kinds_of(self.request.members):
+            for places in positions_of_equals(self.losses[member] for member in kind.members):
+                first = kind.members[places[0]]
+                batch = batch_type(self.data.sample, self._batches(first).size)
+                call = functools.partial(self.losses[first].arrays_and_value, kind)
+                roles = find_roles("loss", call, kind, (batch, key, hyper), trainable)
+                found.append((Objective(roles, self.losses[first]), places))
         if not any("weight" in objective.roles.each for objective, _ in found):
             raise ValueError(
                 "Nothing would train: no floating weight that is not shared"
                 f"{' passes `trainable`' if trainable else ' was found'}. The paths are "
                 f"{', '.join(found[0][0].roles.kind.structure.paths) or 'none'}."
             )
-        _pitfalls.warn_of_inference_mode(modes)
-        scorers = self.request.validation_losses or self.request.losses
-        if self.goal.monitor == "validation" and scorers is self.request.losses:
-            _pitfalls.warn_of_scoring_in_training_mode(modes)
         by_kind = {objective.roles.kind.members: objective.roles for objective, _ in found}
         _pitfalls.warn_of_copies(list(by_kind.values()))
         return found

@@ -129,7 +129,9 @@ class Validation:
         """That of a pack of one cohort, with its examiner's batches made small enough to fit."""
         (cohort,), (number,) = pack.cohorts, pack.numbers
         first, common = self.examiners[number], pack.common(*self.first_call)
-        examples = self.dataset.examples if self.rows is None else len(self.rows[cohort.members[0]])
+        examples = (
+            self.dataset.examples if self.rows is None else len(self.rows[int(cohort.members[0])])
+        )
         size, may_cut = examples, isinstance(self.dataset, HeldArrays) and not first.loss_batch
         while True:
             try:
