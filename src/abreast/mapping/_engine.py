@@ -14,7 +14,7 @@ from abreast.mapping.plan import Plan
 from abreast.mapping.run import tracing_for
 from abreast.programs import Fingerprint, hardware_of
 from abreast.support import is_symbolic
-from abreast.trees import NAMES_LAYERS_IN_TURN, BaseMembers, PyTree, load_adapters
+from abreast.trees import BaseMembers, PyTree, can_call_again
 
 
 def run_map(
@@ -56,12 +56,6 @@ def run_map(
 def is_jit_disabled() -> bool:
     """Whether a map should be a Python loop over values."""
     return bool(jax.config.values["jax_disable_jit"]) and not is_explaining()
-
-
-def can_call_again() -> bool:
-    """Whether calling a function for each member, and not once, leaves them the same layers."""
-    load_adapters()
-    return not any(is_inside() for is_inside in NAMES_LAYERS_IN_TURN)
 
 
 def _with_final_rows(call: Call, refs: Sequence[RefColumn]) -> Call:

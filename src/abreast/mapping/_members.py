@@ -8,6 +8,7 @@ from abreast.mapping._engine import run_map
 from abreast.mapping._options import Options
 from abreast.mapping.describe import Call, sequence_argument, unmapped_argument
 from abreast.programs import cached, hardware_of
+from abreast.support import check_integers_fit
 from abreast.trees import BaseMembers, PyTree, _Layout, is_array, package_of, rules_for
 
 
@@ -52,6 +53,8 @@ class Members(BaseMembers):
         if type(self) is Members and all(map(_is_concrete, [*self._leaves, *arrays])):
             device = hardware_of([*self._leaves, *arrays]).device
             if jitted := cached(_jitted_if_closed, self._layout, device):
+                for array in arrays:
+                    check_integers_fit("An argument of the members", array)
                 return jitted(self, args, kwargs)
         return _call_all(self, args, kwargs)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr
 
-from abreast.mapping._engine import can_call_again, execute, is_jit_disabled
+from abreast.mapping._engine import execute, is_jit_disabled
 from abreast.mapping._job import Reduction
 from abreast.mapping._options import checked_options
 from abreast.mapping.describe import (
@@ -23,9 +23,18 @@ from abreast.mapping.describe import (
     naming,
     split_by_prefix,
 )
-from abreast.programs import FlatFunction, evaluate, pull_back, trace, type_of
-from abreast.support import checked_count, is_symbolic
-from abreast.trees import PyTree, Structure, describe, flatten, is_inexact, is_module, is_number
+from abreast.programs import FlatFunction, evaluate, pull_back, refusing_draws, trace, type_of
+from abreast.support import check_integers_fit, checked_count, is_symbolic
+from abreast.trees import (
+    PyTree,
+    Structure,
+    can_call_again,
+    describe,
+    flatten,
+    is_inexact,
+    is_module,
+    is_number,
+)
 
 
 class _Leaf(NamedTuple):
@@ -96,7 +105,7 @@ def chunked_multihead_map(
         sizes = _common_size(given, arrays, "batch"), _common_size(given, arrays, "head")
         found = []
 
-        def one_pair(*arrays: jax.Array) -> list[jax.Array]:
+        def one_pair(fun: Callable[..., PyTree], *arrays: jax.Array) -> list[jax.Array]:
             values = structure.build(arrays)
             snapshot = Snapshot("args", values)
             result = fun(*values)
@@ -108,9 +117,10 @@ def chunked_multihead_map(
 
         can_loop = grad is None and not is_symbolic(*sizes) and all(sizes)
         if can_loop and is_jit_disabled() and can_call_again():
-            program, inputs = _ran_pairs(one_pair, inputs, sizes)
+            program, inputs = _ran_pairs(functools.partial(one_pair, fun), inputs, sizes)
         else:
-            program, inputs = _traced(one_pair, inputs)
+            checked = refusing_draws("`fun`", fun)
+            program, inputs = _traced(functools.partial(one_pair, checked), inputs)
         result_structure, returned = found[0]
         _check_axes(given, returned)
         moved = [i for i, array in enumerate(arrays) if is_inexact(array) and grad is not None]
@@ -167,6 +177,7 @@ def _flagged(
     head = _flag_of_each_array(f"{side}_has_head_dim", name, prefixes[1], tree)
     leaves = list(map(_Leaf, [name + path for path in structure.paths], batch, head))
     for leaf, array in zip(leaves, arrays, strict=True):
+        check_integers_fit(leaf.name, array)
         if side == "in" and array.ndim < leaf.has_batch + leaf.has_head:
             raise ValueError(
                 f"{leaf.name} is {describe(array)}, which has too few axes for its flags "

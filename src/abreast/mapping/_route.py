@@ -15,12 +15,22 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from abreast.mapping._engine import can_call_again, is_jit_disabled
+from abreast.mapping._engine import is_jit_disabled
 from abreast.mapping._maps import vmap
 from abreast.mapping._members import Members
-from abreast.programs import cached
-from abreast.support import guessed, is_symbolic
-from abreast.trees import Kind, PyTree, describe, is_array, is_inexact, is_key, kinds_of, listed
+from abreast.programs import cached, refusing_draws
+from abreast.support import check_integers_fit, guessed, is_symbolic
+from abreast.trees import (
+    Kind,
+    PyTree,
+    can_call_again,
+    describe,
+    is_array,
+    is_inexact,
+    is_key,
+    kinds_of,
+    listed,
+)
 
 # As multiples of an expert's mean load: a cold expert, an even share with its noise, and hot ones.
 _BATCH_SIZES = (0.1875, 1.0625, 1.25, 2, 4)
@@ -68,9 +78,11 @@ def route(
         chosen = jax.tree.map(lambda a: a[rows], x)
         result = vmap(lambda e, example: apply(experts[int(e)], example))(choices, chosen)
     else:
+        apply = refusing_draws("An expert", apply)
         result = _run_in_batches(apply, experts, choices, per_example, x)
     if weights is None:
         return result
+    check_integers_fit("`weights`", weights)
     return jax.tree.map(functools.partial(_weighted_sum, jnp.asarray(weights)), result)
 
 
@@ -220,4 +232,5 @@ def checked_examples(x: PyTree, examples: int) -> PyTree:
                 f"x{jax.tree_util.keystr(path)} is {describe(leaf)}, but `index` has {examples} "
                 "examples. Every array in `x` needs that many on axis 0."
             )
+        check_integers_fit(f"x{jax.tree_util.keystr(path)}", leaf)
     return jax.tree.map(jnp.asarray, x)

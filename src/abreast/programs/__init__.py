@@ -4,6 +4,7 @@ from abreast.programs._cache import cached, cached_for, call_compiled, clear_cac
 from abreast.programs._costs import Product, Profile, Window, profile, size_in_bytes
 from abreast.programs._dependence import members_part_ways, only_calls, own_outputs, own_results
 from abreast.programs._fingerprint import Fingerprint
+from abreast.programs._fixed_draws import refusing_draws
 from abreast.programs._gradients import (
     FlatFunction,
     Tangents,
@@ -22,6 +23,7 @@ from abreast.programs._jax_versions import (
 )
 from abreast.programs._jaxprs import (
     LOWERED_AS,
+    constants_in,
     equations_under,
     inline_jits,
     inner_jaxprs,

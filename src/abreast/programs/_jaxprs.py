@@ -10,7 +10,7 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
 
 from abreast.programs._jax_versions import constants, is_jaxpr, opened, with_equations
-from abreast.trees import is_key
+from abreast.trees import is_key, unwrapped
 
 Atom = Var | Literal
 MOST_BYTES_HELD = 256 << 10  # by one part of a cached program, which keeps its arrays alive
@@ -39,6 +39,17 @@ def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
         for value in param if isinstance(param, tuple) else (param,):
             if is_jaxpr(value):
                 yield opened(value)
+
+
+def constants_in(program: Jaxpr, closed_over: Sequence[jax.Array]) -> list[np.ndarray]:
+    """The values that a trace has fixed: its literals, and the known arrays that it closed over."""
+    equations = (eqn for outer in program.eqns for eqn in equations_under(outer))
+    atoms = [*(atom for eqn in equations for atom in eqn.invars), *program.outvars]
+    values = [*(atom.val for atom in atoms if isinstance(atom, Literal)), *closed_over]
+    known = (x for x in values if not isinstance(x, jax.core.Tracer | jax.Ref))
+    readable = (x for x in known if not isinstance(x, jax.Array) or x.is_fully_addressable)
+    with jax.core.eval_context():
+        return [np.asarray(unwrapped(x) if isinstance(x, jax.Array) else x) for x in readable]
 
 
 def rewrite(jaxpr: Jaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> Jaxpr:

@@ -34,7 +34,7 @@ from abreast.trees._equality import (
     static_key,
     whole_state,
 )
-from abreast.trees._from_keys import draws_as_in_a_loop
+from abreast.trees._from_keys import can_call_again, draws_as_in_a_loop
 from abreast.trees._kinds import Kind, check_shared_equal, positions_of_equals, sort_into_kinds
 from abreast.trees._layout import BARE_ARRAY, LeafKey, _KindLayout, _Layout
 from abreast.trees._leaves import (
@@ -45,6 +45,7 @@ from abreast.trees._leaves import (
     is_key,
     is_number,
     signature,
+    unwrapped,
 )
 from abreast.trees._modules import (
     AROUND_TRACES,

@@ -1,12 +1,13 @@
 """Stacking and picking along the member axis, without a compilation for each member."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from abreast.support import check_integers_fit
 from abreast.trees._leaves import describe, is_array, is_key, is_number, signature
 from abreast.trees._types import ArrayValue
 
@@ -31,6 +32,17 @@ def stack_arrays(values: Sequence[Any]) -> jax.Array:
     dtype = jnp.result_type(*{type(v) if is_number(v) else signature(v)[1] for v in values})
     stacked: jax.Array = jax.device_put(np.array([np.asarray(value, dtype) for value in values]))
     return as_weak(stacked) if all(is_number(v) or signature(v)[2] for v in values) else stacked
+
+
+def check_column_fits(path: str, members: Iterable[int], values: Sequence[object]) -> None:
+    """Refuses integers that would wrap when the members' values at `path` are stacked."""
+    if float in map(type, values):  # then all become floats
+        return
+    for member, value in zip(members, values, strict=True):
+        if type(value) is int and abs(value) >= 1 << 31:
+            value = np.asarray(value)
+        if isinstance(value, np.ndarray | np.integer):
+            check_integers_fit(f"Member {member}{' at ' + path if path else ''}", value)
 
 
 def owned(array: ArrayValue) -> jax.Array:

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from abreast.support import check_integers_fit
 from abreast.trees._arrays import owned, take_traced_rows
 from abreast.trees._devices import checked_mesh
-from abreast.trees._from_keys import create_kind
+from abreast.trees._from_keys import create_kinds
 from abreast.trees._kinds import Kind, check_shared_equal, known_equal, merge_kinds, sort_into_kinds
 from abreast.trees._layout import _Layout, lay_out
 from abreast.trees._leaves import describe
@@ -45,7 +46,9 @@ class BaseMembers:
         *,
         mesh: jax.sharding.Mesh | None = None,
     ) -> Self:
-        """One member for each key, from a single trace of the pure function `make(key)`.
+        """One member for each key, from a single trace of `make(key)`.
+
+        A `make` that draws from NumPy's or Python's generators is called for each member in turn.
 
         Args:
             make: builds one member from one key.
@@ -54,7 +57,7 @@ class BaseMembers:
             mesh: creates each member on its own device, if the first axis divides the members.
 
         Returns:
-            A `Members` of one kind, whose member `i` is `make(keys[i])`.
+            A `Members` whose member `i` is `make(keys[i])`.
 
         >>> from abreast import Members
         >>> keys = jax.random.split(jax.random.key(0), 8)
@@ -62,7 +65,7 @@ class BaseMembers:
         8
         """
         check_predicate("shared", shared)
-        return from_kinds(cls, [create_kind(make, keys, shared, checked_mesh(mesh))])
+        return from_kinds(cls, create_kinds(make, keys, shared, checked_mesh(mesh)))
 
     @classmethod
     def from_stacked(cls, tree: PyTree) -> Self:
@@ -82,6 +85,8 @@ class BaseMembers:
         structure, arrays, size = flatten_stacked(tree)
         if not size:
             raise ValueError("`tree` has no rows on axis 0; give at least one member.")
+        for path, array in zip(structure.paths, arrays, strict=True):
+            check_integers_fit(f"tree{path}", array)
         kind = Kind(
             structure, tuple(range(size)), tuple(map(owned, arrays)), (False,) * len(arrays)
         )

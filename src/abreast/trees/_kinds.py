@@ -7,7 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from abreast.trees._arrays import interleave, owned, stack_arrays, take_row, take_rows
+from abreast.trees._arrays import (
+    check_column_fits,
+    interleave,
+    owned,
+    stack_arrays,
+    take_row,
+    take_rows,
+)
 from abreast.trees._leaves import is_array, signature, unwrapped
 from abreast.trees._structure import Structure
 from abreast.trees._types import ArrayValue, PathPredicate, PyTree
@@ -81,6 +88,7 @@ def sort_into_kinds(
         columns = zip(*(flat_members[member][1] for member in members), strict=True)
         arrays = []
         for path, is_shared, column in zip(structure.paths, flags, columns, strict=True):
+            check_column_fits(path, members, column)
             if is_shared:
                 owner, value = stored.setdefault(path, (members[0], column[0]))
                 if path not in copies:

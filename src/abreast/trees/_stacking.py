@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from abreast.support import is_symbolic
-from abreast.trees._arrays import stack_arrays, take_row
+from abreast.trees._arrays import check_column_fits, stack_arrays, take_row
 from abreast.trees._leaves import describe, is_array, is_number, signature
 from abreast.trees._structure import Structure, first_difference, flatten
 from abreast.trees._types import PyTree
@@ -40,7 +40,9 @@ def stack(trees: Iterable[PyTree]) -> PyTree:
             both_arrays = is_array(a) and is_array(b)
             if np.shape(a) != np.shape(b) or (both_arrays and signature(a)[1] != signature(b)[1]):
                 raise ValueError(_mismatch(member, path or "the root", describe(b), describe(a)))
-    columns = zip(*(leaves for _, leaves in flat), strict=True)
+    columns = list(zip(*(leaves for _, leaves in flat), strict=True))
+    for path, column in zip(structure.paths, columns, strict=True):
+        check_column_fits(path, range(len(flat)), column)
     return structure.build([stack_arrays(column) for column in columns])
 
 

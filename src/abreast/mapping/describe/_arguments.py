@@ -15,7 +15,7 @@ from abreast.mapping.describe._unusual_arguments import (
     is_mapped_specially,
     sliced_by_its_rule,
 )
-from abreast.support import is_symbolic
+from abreast.support import check_integers_fit, is_symbolic
 from abreast.trees import (
     BaseMembers,
     Identity,
@@ -44,6 +44,7 @@ class ArrayColumn:
     labels: np.ndarray | None = None
 
     def __init__(self, name: str, array: jax.Array, axis: int) -> None:
+        check_integers_fit(name, array)
         self.name, self.array, self.axis = name, array, axis % array.ndim
         self.size: int = array.shape[axis]
 
@@ -99,11 +100,16 @@ Column = ArrayColumn | KindsColumn
 
 
 class Argument(NamedTuple):
-    """Part of a call: its mapped values, and how one member's share of each makes the part."""
+    """Part of a call: its mapped values, and how one member's share of each makes the part.
+
+    Attributes:
+        integers: the 64-bit NumPy integers that all members get as they are, by name.
+    """
 
     name: str
     columns: list[Column]
     build: Callable[[Sequence[PyTree]], PyTree]
+    integers: Sequence[tuple[str, np.ndarray]] = ()
 
 
 def _is_sequence_of_members(value: object) -> bool:
@@ -116,7 +122,17 @@ def unmapped_argument(name: str, value: PyTree) -> Argument:
     if (flat := try_flatten(value)) is None:
         return Argument(name, [], lambda _: value)
     structure, arrays = flat
-    return Argument(name, [], lambda _: structure.build(arrays))
+    integers = [
+        (name + structure.paths[i], np.asarray(x))
+        for i, x in enumerate(arrays)
+        if _is_64_bit_int(x)
+    ]
+    return Argument(name, [], lambda _: structure.build(arrays), integers)
+
+
+def _is_64_bit_int(array: object) -> bool:
+    is_numpys = isinstance(array, np.ndarray | np.generic)
+    return is_numpys and np.asarray(array).dtype in (np.int64, np.uint64)
 
 
 def sequence_argument(name: str, sequence: object) -> Argument:
@@ -126,7 +142,11 @@ def sequence_argument(name: str, sequence: object) -> Argument:
 def _sequence_column(name: str, sequence: Any) -> Column:
     """A list, tuple, object array, `Members` or array, with one member at each position."""
     if isinstance(sequence, BaseMembers):
-        return KindsColumn(name, kinds_of(sequence))
+        kinds = kinds_of(sequence)
+        for kind in kinds:  # a tree map may have put NumPy's arrays there
+            for path, array in zip(kind.structure.paths, kind.arrays, strict=True):
+                check_integers_fit(name + path, array)
+        return KindsColumn(name, kinds)
     if has_vmap_rule(sequence):
         return _column_by_rule(name, sequence, 0)
     if isinstance(sequence, jax.Ref) and sequence.ndim:

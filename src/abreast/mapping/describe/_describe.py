@@ -20,7 +20,7 @@ from abreast.mapping.describe._kinds import (
 )
 from abreast.mapping.describe._merging import merge_alike
 from abreast.mapping.describe._unusual_arguments import rebuilder
-from abreast.programs import needs_member_order, own_outputs, shape_of
+from abreast.programs import needs_member_order, own_outputs, refusing_draws, shape_of
 from abreast.support import is_symbolic
 from abreast.trees import (
     BaseMembers,
@@ -63,14 +63,16 @@ def describe_map(
 def _traced_kinds(call: Call, size: int, axis_name: Hashable | None) -> list[TracedKind]:
     groups = group_members(call.arguments, size)
     axis_env = None if axis_name is None else [(axis_name, size)]
+    # A member that has a trace of its own gets the draws that the loop would make for it.
+    for_many = call._replace(fn=refusing_draws("The mapped function", call.fn))
     if len(groups) == 1:
-        return [trace_kind(call, groups[0], axis_env)]
+        return [trace_kind(call if size == 1 else for_many, groups[0], axis_env)]
 
     @functools.cache
     def traced(members: tuple[int, ...]) -> TracedKind:
         others = f", the first of {len(members)} of its kind" if len(members) > 1 else ""
         with naming(f"member {members[0]}{others}"):
-            return trace_kind(call, members, axis_env)
+            return trace_kind(for_many if others else call, members, axis_env)
 
     kinds = list(map(traced, groups))
     if any(needs_member_order(kind.program) for kind in kinds):

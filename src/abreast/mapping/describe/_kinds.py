@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, mapped_aval
 from jax.tree_util import PyTreeDef
@@ -14,7 +15,8 @@ from abreast.mapping._job import OutAxis
 from abreast.mapping.describe._arguments import Argument, split_by_prefix
 from abreast.mapping.describe._builder import Input
 from abreast.mapping.describe._lost_changes import Snapshot, check_no_draw_is_lost
-from abreast.programs import trace
+from abreast.programs import constants_in, trace
+from abreast.support import check_integers_fit
 from abreast.trees import (
     AROUND_TRACES,
     PyTree,
@@ -104,8 +106,21 @@ def trace_kind(
             stack.enter_context(context())
         program, closed_over = trace(flat, types, axis_env)
     check_no_draw_is_lost(flat.lost_counts, program)
+    _check_no_integer_wrapped(call.arguments, program, closed_over)
     inputs = [*flat.inputs, *map(Input, closed_over)]
     return TracedKind(members, program, inputs, *flat.result, flat.is_function)
+
+
+def _check_no_integer_wrapped(
+    arguments: Sequence[Argument], program: Jaxpr, closed_over: Sequence[jax.Array]
+) -> None:
+    """A function may use unmapped 64-bit integers in NumPy, but not hand large ones to JAX."""
+    for name, array in (pair for argument in arguments for pair in argument.integers):
+        narrowed = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+        wrapped = np.extract(narrowed != array, narrowed)
+        held = constants_in(program, closed_over) if wrapped.size else []
+        if any(x.dtype == wrapped.dtype and np.isin(x, wrapped).any() for x in held):
+            check_integers_fit(name, array)
 
 
 def run_member(call: Call, member: int) -> TracedKind:
@@ -149,6 +164,7 @@ def _flatten_result(
     outputs = []
 
     def output(array: jax.Array) -> int:
+        check_integers_fit("A result of the mapped function", array)
         outputs.append(array)
         return len(outputs) - 1
 
