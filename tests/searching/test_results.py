@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,6 +18,8 @@ from hypothesis import strategies as st
 import abreast as ab
 from abreast import nn
 from abreast.searching._blend_file import _decoded, _encoded
+from abreast.searching._configs import checked_configs
+from abreast.searching._folds import Fold
 from abreast.searching._held_out import HeldOut
 from tests.helpers import assert_close
 from tests.searching.problem import CONFIGS, X, Y, error, found, line, make, predict, search
@@ -68,6 +71,32 @@ def test_the_plot_has_the_score_against_each_entry(tmp_path):
 
 
 @slow
+def test_reports_keep_unlike_entries_apart_and_as_they_were(tmp_path):
+    configs = [
+        {"decay": 0.99999, "limit": None, "a\nb": "$_$"},
+        {"decay": 0.999999, "limit": 2, "a\nb": "$x$", "depth": 3},
+        {"decay": 1.0, "a\nb": ""},
+    ]
+    result = search(
+        pd.DataFrame(configs, dtype=object),
+        lambda key, **_: make(key, width=2),
+        optimizer=optax.sgd(0.0),
+        epochs=1,
+        folds=2,
+    )
+    assert repr(result.configs) == repr(configs)
+    assert repr(checked_configs(result.to_frame().iloc[:, :4], {})) == repr(configs)
+    heading, *lines = (line.split() for line in result.table().splitlines())
+    assert heading[:4] == ["config", "decay", "limit", r"a\nb"]
+    shown = sorted(line[:3] for line in lines)
+    assert shown == [["0", "0.99999", "None"], ["1", "0.999999", "2"], ["2", "1", "''"]]
+    ticks = [
+        [t.get_text() for t in a.get_xticklabels()] for a in result.plot(tmp_path / "a.png").axes
+    ]
+    assert ticks[:2] == [["0.99999", "0.999999", "1"], ["2", "(not given)", "None"]]
+
+
+@slow
 @pytest.mark.parametrize("config", [3, "width", {"width": 9}, True])
 def test_a_config_that_is_not_there_is_refused(config):
     with pytest.raises((IndexError, TypeError, ValueError), match="`config`"):
@@ -75,19 +104,60 @@ def test_a_config_that_is_not_there_is_refused(config):
 
 
 @given(st.integers(1, 6), st.integers(1, 8), st.integers(0, 999))
-def test_greedy_picks_are_those_of_a_loop(configs, size, seed):
+def test_greedy_picks_and_their_cross_fitted_score_are_those_of_a_loop(configs, size, seed):
     outputs = np.random.default_rng(seed).standard_normal((configs, 2, 3, 5))  # folds, seeds, rows
 
-    def score(picks):
-        return np.mean(outputs[picks].mean((0, 2)) ** 2)
+    def score(picks, folds):
+        return np.mean(outputs[picks].mean((0, 2))[folds] ** 2)
 
-    picks = []
-    for _ in range(size):
-        picks.append(min(range(configs), key=lambda config: score([*picks, config])))
-    held_out = HeldOut([list(map(list, each)) for each in outputs], [None] * 2, None, 0)
+    def picked(folds):
+        picks = []
+        for _ in range(size):
+            picks.append(min(range(configs), key=lambda config: score([*picks, config], folds)))
+        return min((picks[: n + 1] for n in range(size)), key=lambda start: score(start, folds))
+
+    folds = [Fold(None, np.arange(5)), Fold(None, np.arange(5, 10))]
+    held_out = HeldOut([list(map(list, each)) for each in outputs], [None] * 2, folds, 10)
     actual, reached = held_out.greedy_picks(range(configs), size, lambda p: np.mean(p.outputs**2))
-    assert actual == picks[: len(actual)]
-    assert_close([reached, score(actual)], [min(score(picks[: n + 1]) for n in range(size))] * 2)
+    assert_close(score(actual, [0, 1]), score(picked([0, 1]), [0, 1]))
+    assert_close(reached, (score(picked([0]), [1]) + score(picked([1]), [0])) / 2)
+
+
+ROWS = np.arange(200)
+HALVES = [Fold(None, ROWS[:100]), Fold(None, ROWS[100:])]
+
+
+@pytest.mark.parametrize(
+    "folds",
+    [None, HALVES, HALVES + HALVES[::-1], [Fold(None, rows) for rows in ROWS.reshape(-1, 20)]],
+    ids=["validation", "two", "repeated", "ten"],
+)
+def test_the_score_of_a_blend_of_guesses_is_that_of_a_guess(folds):
+    rng = np.random.default_rng(0)
+    labels, guesses = ROWS % 2 == 0, rng.standard_normal((24, 200))
+    parts = [fold.held_out for fold in folds] if folds else [ROWS]
+
+    def badness(predictions):
+        outputs, rows = predictions
+        assert len(rows) == len(parts[0])
+        return -np.mean(outputs[labels[rows], None] > outputs[~labels[rows]])  # the AUC
+
+    def blend(guesses):
+        outputs = [[[guess[rows]] for rows in parts] for guess in guesses]
+        return HeldOut(outputs, parts, folds, 200).greedy_picks(range(24), 6, badness)
+
+    picks, reached = blend(guesses)
+    own = np.mean([badness((guesses[picks].mean(0)[rows], rows)) for rows in parts])
+    assert abs(reached + 0.5) < 0.1 < abs(own + 0.5)  # the AUC of a guess has a deviation of 0.04
+    guesses[7] = labels
+    assert blend(guesses) == ([7], -1)
+
+
+@pytest.mark.parametrize("folds", [None, [Fold(None, ROWS[:1]), Fold(None, ROWS[1:2])]])
+def test_one_held_out_example_is_enough_for_a_score(folds):
+    count = len(folds) if folds else 1
+    held_out = HeldOut([[[np.full(1, x)]] * count for x in (1.0, 3.0)], [None] * count, folds, 2)
+    assert held_out.greedy_picks([1, 0], 2, lambda p: p.outputs.sum()) == ([0], 1)
 
 
 def offsets(starts, **options):
@@ -132,13 +202,6 @@ def test_a_blend_predicts_as_a_loop_and_exports_for_any_batch_size():
     mean = np.average(each, 0, blend.weights)
     spread = np.average((each - mean) ** 2, 0, blend.weights) ** 0.5
     assert_close((blend.predict((X, None)), blend.spread((X, None))), (mean, spread))
-    with pytest.raises(ValueError, match=r"such as \(x, None\)"):
-        blend.predict(X)
-
-    shares = np.bincount([CONFIGS.index(config) for config in blend.configs], blend.weights, 3)
-    held_out = shares @ [found().out_of_fold(config) for config in range(3)]
-    by_fold = [error(held_out[rows], (None, Y[rows])) for _, rows in found().folds]
-    assert_close(blend.score, np.mean(by_fold))
 
     inputs = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 3"), np.float32)
     exported = jax.export.export(jax.jit(lambda x: blend.predict((x, None))))(inputs)

@@ -189,6 +189,13 @@ def test_a_config_that_diverges_ranks_last_and_the_others_go_on():
 
 
 @slow
+def test_a_failed_config_does_not_make_each_epoch_read_the_history(monkeypatch):
+    monkeypatch.delattr(ab.Epoch, "history")
+    with pytest.warns(RuntimeWarning, match="stopped being finite"):
+        assert line([1, 1], [0.5, 1e30], epochs=4).failed == [1]
+
+
+@slow
 def test_one_failed_fold_stops_its_config():
     x = np.vstack([X[:1] * 1e30, X[:1] * -1e30, X[2:]])
     folds = [(range(10), range(20, 23)), (range(10, 20), range(20, 23))]
@@ -208,19 +215,21 @@ def test_folds_that_leave_examples_out_or_hold_them_out_twice():
 
 
 @slow
-def test_with_a_validation_set_and_metrics_but_no_monitor_it_ranks_by_the_held_out_loss():
+def test_a_search_that_ranks_by_the_held_out_loss_blends_by_a_metric():
     options = {
         "predict": lambda m, batch: m["w"] + 0 * batch,
-        "metrics": {"top": lambda y, _: y[0]},
+        "metrics": dict.fromkeys(["top", "reward"], lambda y, _: y.mean()),
+        "monitor": "validation",
     }
     result = line([2, 6, 4], epochs=1, validation=np.full(3, 3, np.float32), **options)
     assert (result.run.monitor, result.ranking, result.folds) == ("validation", [1, 2, 0], None)
     assert_close(result.out_of_fold(2), np.full(3, 2))
-    with pytest.raises(ValueError, match=r"Give `monitor`, one of \['top'\], and `mode`"):
+    with pytest.raises(ValueError, match=r"Give `monitor`, one of \['top', 'reward'\]"):
         result.ensemble()
-    with pytest.raises(ValueError, match="Give `mode`"):
+    with pytest.raises(ValueError, match="does not say which way"):
         result.ensemble(monitor="top")
     assert result.ensemble(monitor="top", mode="min").score == 1
+    assert result.ensemble(monitor="reward").score == 3
 
 
 @slow

@@ -1,21 +1,20 @@
 """`Blend`: a weighted mean of members."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from abreast.mapping import map as map_members
 from abreast.searching._blend_file import Contents, read_blend, write_blend
+from abreast.searching._blend_probe import check_probe, probe_of
+from abreast.searching._predictor import Predictor
 from abreast.storage import FilePath
 from abreast.support import wide_dtype
-from abreast.training.data import as_numeric
 from abreast.training.learning import Predict
 from abreast.trees import PyTree, describe
-
-_FORM = "Give `batch` in the form of the search's data, such as (x, None)."
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -26,8 +25,8 @@ class Blend(Contents):
         members: those of each config that was picked, with all its folds and seeds.
         weights: one for each member. They add up to 1.
         configs: each member's config.
-        score: the metric that it was picked by, on the held-out examples that it was picked on. So
-            it is optimistic: judge a blend on examples that the search never saw.
+        score: an estimate of the metric that it was picked by, for new examples. Each half of the
+            held-out examples is scored by the blend that the other half picks.
     """
 
     _predict: Predict
@@ -36,12 +35,14 @@ class Blend(Contents):
         """The weighted mean of the members' outputs. It can be jitted and exported.
 
         Args:
-            batch: as the `predict` of the search takes it. Targets that it ignores may be None.
+            batch: any number of examples in the form of the search's data, or a stream of such
+                batches. Targets may be None. If the search's `predict` reads only one array, that
+                array will do. The columns of a DataFrame are matched by name.
 
         Returns:
-            What that function gives for one member.
+            What the search's `predict` gives for one member, with a row for each example.
         """
-        return jax.tree.map(self._mean, self._outputs(batch))
+        return self._predictor(batch, self._mean)
 
     def spread(self, batch: PyTree) -> PyTree:
         """The weighted standard deviation of the members' outputs.
@@ -56,7 +57,7 @@ class Blend(Contents):
         def deviation(outputs: jax.Array) -> jax.Array:
             return jnp.sqrt(self._mean(jnp.abs(outputs - self._mean(outputs)[None]) ** 2))
 
-        return jax.tree.map(deviation, self._outputs(batch))
+        return self._predictor(batch, deviation)
 
     def save(self, path: FilePath) -> None:
         """Writes the members, with their weights and configs, to one file, as `ab.save` does.
@@ -64,7 +65,7 @@ class Blend(Contents):
         Args:
             path: a local file, which is replaced if it exists. Missing folders are created.
         """
-        write_blend(path, self)
+        write_blend(path, self, probe_of(self._predictor))
 
     @classmethod
     def load(cls, path: FilePath, make: Callable[..., PyTree], predict: Predict) -> "Blend":
@@ -76,31 +77,26 @@ class Blend(Contents):
             predict: as given to `search`.
 
         Returns:
-            A `Blend` with the same predictions.
+            A `Blend` with the same predictions. Functions that would give others are refused.
         """
         for argument, fn in ("make", make), ("predict", predict):
             if not callable(fn):
                 raise TypeError(f"`{argument}` must be the search's function, not {describe(fn)}.")
-        return cls(**vars(read_blend(path, make)), _predict=predict)
+        contents, probe = read_blend(path, make)
+        blend = cls(**vars(contents), _predict=predict)
+        if probe is not None:
+            check_probe(path, blend._predictor, probe)
+        return blend
 
     def __repr__(self) -> str:
         return f"Blend({len(self.members)} members, score {self.score:.4g})"
 
-    def _outputs(self, batch: PyTree) -> PyTree:
-        arrays = jax.device_put(as_numeric("batch", batch))  # as `predict` had them in the search
-        try:
-            outputs = map_members(lambda member: self._predict(member, arrays), self.members)
-        except Exception as error:
-            error.add_note(_FORM)
-            raise
-        lengths = [array.shape[:1] for array in jax.tree.leaves(arrays)]
-        for output in jax.tree.leaves(outputs):
-            if output.shape[1:2] not in lengths:
-                raise ValueError(
-                    f"`predict` gives shape {output.shape[1:]}, not one output for each example "
-                    f"of `batch`. {_FORM}"
-                )
-        return outputs
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_predictor"}
+
+    @functools.cached_property
+    def _predictor(self) -> Predictor:
+        return Predictor(self.members, self._predict, self._form)
 
     def _mean(self, outputs: jax.Array) -> jax.Array:
         dtype = wide_dtype(outputs.dtype)

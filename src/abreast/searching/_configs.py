@@ -1,4 +1,4 @@
-"""Configs as users give them, as dicts of plain Python values, and as text."""
+"""Configs as users give them, and as dicts of plain Python values."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import jax
 import numpy as np
 
-from abreast.support import label as label
 from abreast.trees import describe
 
 if TYPE_CHECKING:
@@ -39,7 +38,7 @@ def entry_names(configs: Sequence[Config]) -> list[str]:
 
 
 def _records(frame: "DataFrame", defaults: Mapping[str, object]) -> list[Mapping[str, object]]:
-    """An empty cell is an entry that its config lacks."""
+    """An empty cell, such as NaN, is an entry that its config lacks. None is a value."""
     if frame.columns.has_duplicates:
         name = frame.columns[frame.columns.duplicated()][0]
         raise ValueError(f"`configs` has two columns named {name!r}. Drop one.")
@@ -48,9 +47,9 @@ def _records(frame: "DataFrame", defaults: Mapping[str, object]) -> list[Mapping
         # Empty cells have turned a column of whole numbers into floats.
         may_be_whole = column.hasnans and not isinstance(defaults.get(name), float)
         cells = column.convert_dtypes() if may_be_whole else column
-        for record, cell, is_empty in zip(records, cells, cells.isna(), strict=True):
-            if not is_empty:
-                record[name] = cell
+        for record, given, cell, is_empty in zip(records, column, cells, cells.isna(), strict=True):
+            if given is None or not is_empty:
+                record[name] = None if given is None else cell
     return list(records)
 
 

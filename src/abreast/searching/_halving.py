@@ -38,13 +38,14 @@ class Referee:
         rungs = {math.ceil(self.epochs / self.halving**power) for power in (2, 1)}
         return sorted(rungs - {self.epochs})
 
-    def stop_losers(self, epoch: Epoch) -> None:
+    def stop_losers(self, epoch: Epoch, members_a_config: int) -> None:
         """Stops the configs that are cut, and the other members of one that has failed."""
-        if epoch.failed or epoch.number + 1 in self.rungs:
-            history = epoch.history
-            has_failed, cuts = self.standings(history, epoch.failed)
-            members = history["loss"].shape[1] // self.configs
-            epoch.stop(np.repeat(has_failed | (cuts > 0), members))
+        is_out = np.zeros(self.configs, bool)
+        is_out[np.array(epoch.failed, int) // members_a_config] = True
+        if epoch.number + 1 in self.rungs:  # only a cut needs the history, which is costly to read
+            is_out |= self.standings(epoch.history, epoch.failed).cuts > 0
+        if is_out.any():
+            epoch.stop(np.repeat(is_out, members_a_config))
 
     def standings(self, history: Mapping[str, np.ndarray], failed: Sequence[int]) -> Standings:
         """After all epochs of `history`. `failed` lists members."""
@@ -78,4 +79,4 @@ class Referee:
             last = (~np.isnan(history["loss"][:epochs])).cumsum(0).argmax(0)
             scores = values[last, np.arange(len(last))]
         means = scores.reshape(self.configs, -1).mean(1)
-        return np.where(is_failed | ~np.isfinite(means), np.nan, means)
+        return np.asarray(np.where(is_failed | ~np.isfinite(means), np.nan, means))

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,9 @@ from abreast.searching._folds import Fold
 from abreast.support import wide_dtype
 from abreast.training.learning import Predictions
 from abreast.trees import PyTree, describe, positions_of_equals
+
+# A metric of one fold, with the sign that makes lower better.
+Badness = Callable[[Predictions], float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,33 +61,92 @@ class HeldOut:
         return jax.tree.map(in_order, *self._by_fold(config))
 
     def greedy_picks(
-        self, configs: Sequence[int], size: int, badness: Callable[[Predictions], float]
+        self, configs: Sequence[int], size: int, badness: Badness
     ) -> tuple[list[int], float]:
-        """The best start of `size` greedy picks among `configs`, and its mean over the folds.
+        """The best start of `size` greedy picks among `configs`, and its cross-fitted badness.
 
-        A tie goes to the config that was picked least, and then to the earlier in `configs`.
+        The picks are the best on these very examples, so their own badness would be too low. For
+        the one that is returned, each half of the examples gets the blend that the other picks.
         """
         outputs = {config: jax.tree.map(_summable, self._by_fold(config)) for config in configs}
         _check_alike(outputs)
-        picks: list[int] = []
-        totals, reached = jax.tree.map(np.zeros_like, outputs[configs[0]]), []
 
-        def with_added(config: int) -> float:
-            count = len(picks) + 1
-            means = jax.tree.map(lambda a, b: (a + b) / count, totals, outputs[config])
-            mean = np.mean([badness(Predictions(*p)) for p in zip(means, self.data, strict=True)])
+        def mean_badness(means: Sequence[PyTree], folds: Iterable[int]) -> float:
+            mean = np.mean([badness(Predictions(means[fold], self.data[fold])) for fold in folds])
             return np.inf if np.isnan(mean) else float(mean)
 
-        for _ in range(size):
-            tried, counts = {c: with_added(c) for c in configs}, collections.Counter(picks)
-            picks.append(min(configs, key=lambda config: (tried[config], counts[config])))
-            totals = jax.tree.map(np.add, totals, outputs[picks[-1]])
-            reached.append(tried[picks[-1]])
-        best = int(np.argmin(reached))
-        return picks[: best + 1], reached[best]
+        def blended(picks: Sequence[int]) -> list[PyTree]:
+            return list(jax.tree.map(_mean, *(outputs[config] for config in picks)))
+
+        all_folds = range(len(self.data))
+        picks = _greedy(outputs, size, lambda means: mean_badness(means, all_folds))
+        whole = blended(picks)
+
+        def picked_by(half: list[np.ndarray]) -> list[PyTree]:
+            # A metric may need a whole fold, as AUC needs both classes. So the examples of the
+            # other half stay in, with outputs that are the same for every candidate.
+            folds = [fold for fold in all_folds if half[fold].any()]
+
+            def on_half(means: list[PyTree]) -> float:
+                return mean_badness(_where(half, means, whole), folds) if folds else 0.0
+
+            # The order of `configs` comes from all examples, so here it must not break ties.
+            return blended(_greedy(dict(sorted(outputs.items())), size, on_half))
+
+        first = self._first_half()
+        crossed = _where(first, picked_by([~rows for rows in first]), picked_by(first))
+        return picks, mean_badness(crossed, all_folds)
+
+    def _first_half(self) -> list[np.ndarray]:
+        """For each fold, a mask of its examples. No example is in both halves."""
+        if self.folds is None:
+            held_out = [np.arange(len(jax.tree.leaves(self.outputs[0][0][0])[0]))]
+        else:
+            held_out = [fold.held_out for fold in self.folds]
+        rows = np.concatenate(held_out)
+        examples = np.unique(rows)
+        if len(held_out) > 1 and len(examples) == len(rows):
+            # Whole folds keep together whatever the user's splitter did, such as groups.
+            return [np.full(len(part), number % 2 == 0) for number, part in enumerate(held_out)]
+        chosen = np.random.default_rng(0).permutation(examples)[::2]
+        return [np.isin(part, chosen) for part in held_out]
 
     def _by_fold(self, config: int) -> list[PyTree]:
         return [jax.tree.map(_mean, *seeds) for seeds in self.outputs[config]]
+
+
+def _greedy(
+    outputs: Mapping[int, list[PyTree]], size: int, badness: Callable[[list[PyTree]], float]
+) -> list[int]:
+    """A tie goes to the config that was picked least, and then to the earlier in `outputs`."""
+    if len(outputs) == 1:
+        return list(outputs)
+    picks: list[int] = []
+    totals, reached = jax.tree.map(np.zeros_like, next(iter(outputs.values()))), []
+
+    def with_added(config: int) -> float:
+        count = len(picks) + 1
+        return badness(jax.tree.map(lambda a, b: (a + b) / count, totals, outputs[config]))
+
+    for _ in range(size):
+        tried, counts = {c: with_added(c) for c in outputs}, collections.Counter(picks)
+        picks.append(min(outputs, key=lambda config: (tried[config], counts[config])))
+        totals = jax.tree.map(np.add, totals, outputs[picks[-1]])
+        reached.append(tried[picks[-1]])
+    return picks[: int(np.argmin(reached)) + 1]
+
+
+def _where(masks: Sequence[np.ndarray], ones: list[PyTree], others: list[PyTree]) -> list[PyTree]:
+    """For each fold, the examples of its mask from `ones`, and the rest from `others`."""
+
+    def mixed(mask: np.ndarray, one: PyTree, other: PyTree) -> PyTree:
+        if mask.all() or not mask.any():
+            return one if mask.all() else other
+        return jax.tree.map(
+            lambda a, b: np.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b), one, other
+        )
+
+    return list(map(mixed, masks, ones, others))
 
 
 def _summed_type(array: np.ndarray) -> np.dtype:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from abreast.searching._configs import Config, entry_names, label
+from abreast.searching._configs import Config, entry_names
 from abreast.searching._folds import Fold
 from abreast.storage import FilePath
-from abreast.support import format_table, needs_extra
+from abreast.support import distinct_labels, format_table, label, needs_extra, one_line
 from abreast.training import Run, finish_figure, panels
 
 if TYPE_CHECKING:
@@ -59,6 +59,13 @@ def frame(found: Results) -> "DataFrame":
     measures = [(str(found.run.monitor), found.scores), *_metrics(found).items()]
     endings = {"epochs": _epochs(found), "status": _statuses(found)}
     columns = pd.DataFrame(found.configs, index=pd.RangeIndex(len(found.configs), name="config"))
+    for name in entry_names(found.configs):
+        given = [config[name] for config in found.configs if name in config]
+        # pandas would turn None into NaN, and integers beside NaN into floats.
+        has_gaps = len(given) < len(found.configs)
+        if any(value is None or (has_gaps and type(value) is int) for value in given):
+            cells = [config.get(name, np.nan) for config in found.configs]
+            columns[name] = pd.Series(cells, columns.index, object)
     for name, values in *scores.items(), *endings.items(), *measures:
         columns[f"search.{name}" if name in columns else name] = values
     return columns
@@ -66,7 +73,7 @@ def frame(found: Results) -> "DataFrame":
 
 def plot(found: Results, path: FilePath | None) -> "Figure":
     configs = found.configs
-    names = [n for n in entry_names(configs) if len({repr(c.get(n)) for c in configs}) > 1]
+    names = [n for n in entry_names(configs) if len(set(_labels(configs, n))) > 1]
     if not names:
         raise ValueError("There is nothing to plot, since no entry differs between the configs.")
     figure, all_axes = panels("Search.plot", len(names), (4.5, 3.2))
@@ -77,32 +84,43 @@ def plot(found: Results, path: FilePath | None) -> "Figure":
         "best": ([best], "tab:red"),
     }
     for axes, name in zip(all_axes, names, strict=True):
-        places = _places(axes, [config.get(name) for config in configs])
+        places = _places(axes, configs, name)
         for title, (chosen, color) in groups.items():
             if chosen:
                 points = places[chosen], found.scores[chosen], found.spreads[chosen]
                 axes.errorbar(*points, fmt="o", color=color, elinewidth=0.6, label=title)
         is_log = found.run.mode == "min" and _spans_decades(found.scores)
-        axes.set(xlabel=name, ylabel=found.run.monitor, yscale="log" if is_log else "linear")
+        axes.set(xlabel=one_line(name), ylabel=found.run.monitor)
+        axes.set_yscale("log" if is_log else "linear")
     all_axes[0].legend(fontsize="small")
     if found.failed:
         figure.suptitle(f"{len(found.failed)} of {len(configs)} configs failed, and are not shown")
     return finish_figure(figure, path)
 
 
-def _places(axes: "Axes", values: Sequence[object]) -> np.ndarray:
-    """Where the values are along the axis, which it sets up for numbers or for names."""
-    if all(type(value) in (int, float) for value in values if value is not None):
-        numbers = np.array(values, float)
+def _places(axes: "Axes", configs: Sequence[Config], name: str) -> np.ndarray:
+    """Where the configs are along the entry's axis, which it sets up for numbers or for names."""
+    values = [config.get(name) for config in configs]
+    numbers = np.array(
+        [value if type(value) in (int, float) else np.nan for value in values], float
+    )
+    if np.isfinite(numbers[[name in config for config in configs]]).all():
         axes.set_xscale("log" if _spans_decades(numbers) else "linear")
         if len(ticks := np.unique(numbers[np.isfinite(numbers)])) <= _MOST_TICKS:
-            axes.set_xticks(ticks, list(map(label, ticks)))
+            axes.set_xticks(ticks, distinct_labels(ticks))
             axes.minorticks_off()
         return numbers
-    names, places = np.unique(list(map(label, values)), return_inverse=True)
-    axes.set_xticks(range(len(names)), names)
+    labels = _labels(configs, name)
+    names = list(dict.fromkeys(labels[i] for i in np.lexsort([np.array(labels), numbers])))
+    axes.set_xticks(range(len(names)), [text or "(not given)" for text in names])
     axes.set_xlim(-0.5, len(names) - 0.5)
-    return places
+    return np.array(list(map(names.index, labels)))
+
+
+def _labels(configs: Sequence[Config], name: str) -> list[str]:
+    """Of each config's entry of that name. Only a config that lacks it has an empty one."""
+    labels = iter(distinct_labels(config[name] for config in configs if name in config))
+    return [(next(labels) or "''") if name in config else "" for config in configs]
 
 
 def _spans_decades(values: np.ndarray) -> bool:
@@ -118,9 +136,9 @@ def _rows(found: Results, shown: int) -> list[list[str]]:
         columns.append(("spread", found.spreads))
     columns += [*_metrics(found).items(), ("epochs", _epochs(found)), ("status", _statuses(found))]
     rows = [["config", *names, *(name for name, _ in columns)]]
+    labels = [_labels(found.configs, name) for name in names]
     for index in found.ranking[:shown]:
-        config = found.configs[index]
-        entries = [label(config[name]) if name in config else "" for name in names]
+        entries = [column[index] for column in labels]
         rows.append([str(index), *entries, *(label(values[index]) for _, values in columns)])
     return rows
 

@@ -11,10 +11,13 @@ import numpy as np
 from abreast.mapping import Members
 from abreast.searching import _reports
 from abreast.searching._blend import Blend
+from abreast.searching._form import Form
 from abreast.searching._held_out import HeldOut
 from abreast.searching._reports import Results
 from abreast.storage import FilePath
 from abreast.support import checked_count
+from abreast.training.checks import mode_of
+from abreast.training.data import Columns
 from abreast.training.driver import Goal, Mode
 from abreast.training.learning import Metric, Predict, Predictions, score
 from abreast.trees import PyTree, describe, is_array, static_key
@@ -33,6 +36,7 @@ class Blending(NamedTuple):
     predict: Predict
     metrics: Mapping[str, Metric]
     made_from: list[str]
+    columns: Columns | None = None  # the pickles of 0.2.0 have none
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -83,17 +87,19 @@ class Search(Results):
         """Picks configs greedily, with replacement, by a metric of their mean held-out outputs.
 
         It keeps the picks up to the one that scores best, so on those examples a blend is at least
-        as good as any one config. Failed configs are left out, and halved ones are not.
+        as good as any one config. Its `score` is cross-fitted, so that the picking does not flatter
+        it. Failed configs are left out, and halved ones are not.
 
         Args:
             max_size: the most picks. Each brings all folds and seeds of its config.
             monitor: the entry of `metrics` to pick by; by default the search's.
-            mode: whether its "min" or its "max" is best. Another `monitor` needs it.
+            mode: whether its "min" or its "max" is best. It is needed only for another `monitor`
+                whose name does not say.
 
         Returns:
             A `Blend`, in which a config weighs as often as it was picked.
         """
-        held_out, predict, metrics, made_from = self._needing_predict("ensemble")
+        held_out, predict, metrics, made_from, columns = self._needing_predict("ensemble")
         size, (name, sign) = checked_count("max_size", max_size), self._aim(metrics, monitor, mode)
         if not (candidates := [config for config in self.ranking if config not in self.failed]):
             raise ValueError("Every config has failed, so there is nothing to blend.")
@@ -111,6 +117,7 @@ class Search(Results):
             configs=[dict(self.configs[config]) for config in configs],
             score=sign * reached,
             _made_from=made_from,
+            _form=Form.of(held_out.data[0], columns or {}),
             _predict=predict,
         )
 
@@ -181,16 +188,14 @@ class Search(Results):
         """The metric to pick by, and the sign that makes lower better."""
         name = monitor or self.run.monitor
         if name is None or name not in metrics:
-            fix = f"Give `monitor`, one of {list(metrics)}, and `mode`."
+            fix = f"Give `monitor`, one of {list(metrics)}."
             raise ValueError(
                 f"`ensemble` needs a metric to score mean outputs, and {name!r} is none. "
                 + (fix if metrics else "Give `search` `metrics`, and one of them as `monitor`.")
             )
-        if mode is None and name != self.run.monitor:
-            raise ValueError(f'Give `mode`: whether the "min" or the "max" of {name!r} is best.')
-        goal = Goal(name, mode or self.run.mode)
-        goal.check(list(metrics))
-        return name, goal.sign
+        if mode is None and name == self.run.monitor:
+            mode = self.run.mode
+        return name, Goal(name, mode_of(name, mode)).sign
 
 
 def _equal(one: object, other: object) -> bool:

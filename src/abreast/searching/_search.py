@@ -11,7 +11,7 @@ import numpy as np
 
 from abreast.mapping import Strategy, checked_options
 from abreast.programs.passes import fold_in_each
-from abreast.searching._configs import Config, GivenConfigs, checked_configs, label
+from abreast.searching._configs import Config, GivenConfigs, checked_configs
 from abreast.searching._folds import Fold, GivenFolds, checked_folds
 from abreast.searching._halving import Referee
 from abreast.searching._held_out import HeldOut
@@ -19,9 +19,9 @@ from abreast.searching._making import create_members
 from abreast.searching._result import Blending, Search
 from abreast.searching._takers import BATCH_SIZE, Functions, check_takes_no_entries, defaults_of
 from abreast.storage import FilePath
-from abreast.support import checked_count
+from abreast.support import checked_count, label
 from abreast.training import Epoch, Run, Watch, train
-from abreast.training.data import as_numeric, count_examples, is_stream
+from abreast.training.data import as_numeric, columns_of, count_examples, is_stream
 from abreast.training.driver import Mode
 from abreast.training.learning import (
     LossFunction,
@@ -134,6 +134,7 @@ def search(
     batch_sizes = _batch_sizes(configs, batch_size)
     if BATCH_SIZE in defaults and batch_size is not None:
         configs = [c | {BATCH_SIZE: size} for c, size in zip(configs, batch_sizes, strict=True)]
+    columns = {} if folds is None else columns_of(data)  # which `_split` turns into arrays
     data, splits, examples = _split(data, folds, validation, key)
     functions = Functions(configs, make, loss, validation_loss, optimizer)
     check_takes_no_entries(predict, configs)
@@ -177,7 +178,9 @@ def search(
     blending = None
     if predict is not None:
         held_out = HeldOut.of(predictions, splits, seeds, examples)
-        blending = Blending(held_out, predict, setup.metrics, functions.made_from)
+        assert setup.validation is not None
+        columns = columns or setup.validation.columns
+        blending = Blending(held_out, predict, setup.metrics, functions.made_from, columns)
     return _by_config(run, configs, splits, referee, blending)
 
 
@@ -213,7 +216,7 @@ def _split(
 
 def _refereed(watch: Watch, referee: Referee, members_a_config: int) -> Watch:
     def callback(epoch: Epoch) -> None:
-        referee.stop_losers(epoch)
+        referee.stop_losers(epoch, members_a_config)
         if watch.callback is not None:
             watch.callback(epoch)
 
