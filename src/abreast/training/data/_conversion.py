@@ -48,6 +48,11 @@ def as_numeric(argument: str, data: PyTree, columns: Columns | None = None) -> P
     return jax.tree.map_with_path(converted, data)
 
 
+def is_unnamed(names: Sequence[str]) -> bool:
+    """Whether the columns are 0, 1, 2 and so on, as in a table that was made from an array."""
+    return list(names) == list(map(str, range(len(names))))
+
+
 def _is_table(value: object) -> bool:
     return hasattr(value, "columns") and hasattr(value, "__array__")
 
@@ -77,11 +82,10 @@ def _places(where: str, names: list[str], wanted: Sequence[str] | None) -> list[
 
 
 def _only_one_is_named(names: Sequence[str], others: Sequence[str]) -> bool:
-    """A table that was made from an array has the columns 0, 1, 2 and so on, and is like one."""
-    numbers = list(map(str, range(len(names))))
-    return any(
-        list(unnamed) == numbers and len(named) == len(numbers) and not "".join(named).isdigit()
-        for unnamed, named in [(names, others), (others, names)]
+    """Whether two tables of one width have no names to match, so that position decides."""
+    return len(names) == len(others) and any(
+        is_unnamed(one) and not "".join(other).isdigit()
+        for one, other in [(names, others), (others, names)]
     )
 
 

@@ -1,6 +1,7 @@
 """The two forms of data: arrays held whole, and batches read as they are needed."""
 
 import contextlib
+import dataclasses
 import itertools
 import queue
 import threading
@@ -12,8 +13,9 @@ import numpy as np
 
 from abreast.training.data._conversion import Columns, as_numeric, columns_of
 from abreast.training.data._examples import count_examples
+from abreast.training.data._lists import is_stream
 from abreast.training.driver import Placement, in_callers_settings
-from abreast.trees import PyTree, is_array
+from abreast.trees import PyTree
 
 _PREFETCHED = 2
 # How many examples there are, and their arrays on the devices.
@@ -32,16 +34,27 @@ class HeldArrays:
         self.columns: Columns = {**columns_of(data), **(columns or {})}
         self.sample = as_numeric(argument, data, columns)
         self.examples = count_examples(argument, self.sample)
-        self.placed = placement.whole(self.sample)
+        self.placed = placement.examples(self.sample)
 
     def one_pass(self) -> AbstractContextManager[Iterable[Batch]]:
         return contextlib.nullcontext([(self.examples, self.placed)])
+
+
+@dataclasses.dataclass
+class _Pass:
+    """One reading of a stream. It is spoiled once another may have moved its iterator."""
+
+    iterator: Iterator[PyTree]
+    has_gone_on: bool = False  # past the first batch
+    is_spoiled: bool = False
 
 
 class Stream:
     """Batches, which a thread reads ahead. `sample` is the first, and `examples` its length.
 
     `columns` names the columns of its tables: those that are given, or else those that come first.
+    Held-out batches are told of the `training` stream, since the two may share an iterator, as
+    those of a PyTorch loader with persistent workers do.
     """
 
     def __init__(
@@ -50,16 +63,30 @@ class Stream:
         data: Iterable[PyTree],
         placement: Placement,
         columns: Columns | None = None,
+        training: "Stream | None" = None,
     ) -> None:
-        self.columns: Columns = columns or {}
+        self._given_columns: Columns = columns or {}
+        self.columns = self._given_columns
         self._argument, self._data, self._placement = argument, data, placement
-        batches = iter(data)
-        if not (first := list(itertools.islice(batches, 1))):
-            raise ValueError(f"`{argument}` has no batches.")
-        self.sample = self._copied(0, first[0])
-        self.examples = count_examples(f"{argument}[0]", self.sample)
-        self._started: Iterator[PyTree] | None = itertools.chain([self.sample], batches)
+        # The latest pass of this stream and of its partner, by argument.
+        self._passes: dict[str, _Pass] = {} if training is None else training._passes
         self._cursor: tuple[int, Iterator[tuple[int, PyTree]]] | None = None
+        self._started: _Pass | None = None  # a pass that has given only `sample`
+        self._has_same_source = training is not None and training._data is data
+        if training is not None and self._has_same_source:
+            if isinstance(data, Iterator):
+                raise ValueError(
+                    f"`{training._argument}` and `{argument}` are one iterator, so each would take "
+                    "the other's batches. Give a list of the batches, or an iterator for each."
+                )
+            self.sample: PyTree = training.sample
+            self.columns = training.columns
+        else:
+            self._started = self._new_pass()
+            if not (first := list(itertools.islice(self._started.iterator, 1))):
+                raise ValueError(f"`{argument}` has no batches.")
+            self.sample = self._copied(0, first[0])
+        self.examples = count_examples(f"{argument}[0]", self.sample)
 
     def one_pass(self, skip: int = 0) -> AbstractContextManager[Iterable[Batch]]:
         return _read_ahead(self._checked(itertools.islice(self._numbered(), skip, None)))
@@ -82,12 +109,34 @@ class Stream:
 
         return _read_ahead(read())
 
+    def _new_pass(self) -> _Pass:
+        new = _Pass(iter(self._data))
+        for argument, other in list(self._passes.items()):
+            # A generator may hide a shared iterator, and a pass that just began is cheap to redo.
+            may_share = self._has_same_source and not other.has_gone_on
+            if argument != self._argument and (other.iterator is new.iterator or may_share):
+                other.is_spoiled = True
+        self._passes[self._argument] = new
+        return new
+
     def _numbered(self) -> Iterator[tuple[int, PyTree]]:
-        batches, self._started = self._started or iter(self._data), None
-        number = -1
-        for number, batch in enumerate(batches):
-            yield number, batch
-        if number < 0:
+        current, self._started, count = self._started, None, 0
+        if current is None or current.is_spoiled:
+            current = self._new_pass()
+        else:
+            yield 0, self.sample
+            count = 1
+        batches = current.iterator
+        while True:
+            if current.is_spoiled:
+                current = self._new_pass()
+                batches = itertools.islice(current.iterator, count, None)
+            current.has_gone_on = True
+            if not (found := list(itertools.islice(batches, 1))):
+                break
+            yield count, found[0]
+            count += 1
+        if not count:
             raise ValueError(
                 f"`{self._argument}` gave no batches when read again; it must restart, or be "
                 "long enough."
@@ -100,8 +149,16 @@ class Stream:
 
     def _copied(self, number: int, batch: PyTree) -> PyTree:
         """As arrays of our own, since a loader may refill its buffers while we read ahead."""
-        self.columns = {**columns_of(batch), **self.columns}
-        batch = as_numeric(f"{self._argument}[{number}]", batch, self.columns)
+        where, own = f"{self._argument}[{number}]", columns_of(batch)
+        self.columns = {**own, **self.columns}
+        batch = as_numeric(where, batch, self.columns)
+        for path in own.keys() - self._given_columns.keys():
+            if len(own[path]) > len(self.columns[path]):
+                added = [name for name in own[path] if name not in self.columns[path]]
+                raise ValueError(
+                    f"{where}{path} has the columns {added}, which the first batch lacks. Give all "
+                    "batches the same columns."
+                )
         return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch)
 
 
@@ -115,38 +172,22 @@ def opened_dataset(
     is_cut: bool,
     placement: Placement,
     columns: Columns | None = None,
+    training: Dataset | None = None,
 ) -> Dataset:
     """`is_cut` says whether the caller asked for batches or rows of it.
 
-    The columns of its tables are matched by name to `columns`.
+    The columns of its tables are matched by name to `columns`. Held-out data is given the
+    `training` data, which it may share a loader with.
     """
-    if not is_stream(argument, data, is_cut):
+    if not is_stream(argument, data, is_cut, None if training is None else training.sample):
         return HeldArrays(argument, data, placement, columns)
     if isinstance(data, Iterator) and is_read_again:
         raise ValueError(
             f"`{argument}` is a one-shot iterator, which would be empty in the second epoch. "
             "Give a list, or an object whose __iter__ starts again."
         )
-    return Stream(argument, data, placement, columns)
-
-
-def is_stream(argument: str, data: PyTree, is_cut: bool) -> bool:
-    if type(data) is not list:
-        is_leaf = not jax.tree_util.is_tree_node(type(data)) and not hasattr(data, "__array__")
-        return is_leaf and isinstance(data, Iterable) and not isinstance(data, str | bytes)
-    if not data or not all(hasattr(item, "__array__") for item in data):
-        return True
-    # `[x, y]` is one pytree if it cannot be batches, or if it is to be cut into batches.
-    if not all(map(is_array, data)):
-        return len(set(map(np.ndim, data))) == 1 and not (is_cut and argument == "data")
-    if is_cut or len({(x.shape[1:], x.dtype) for x in data}) > 1:
-        return False
-    if len(data) in (2, 3) and len({x.shape for x in data}) == 1:
-        raise ValueError(
-            f"`{argument}` is a list of {len(data)} like arrays, which could be inputs and "
-            "targets, or batches. Give (x, y) for the first, or [(a,), (b,)] for batches."
-        )
-    return True
+    partner = training if isinstance(training, Stream) else None
+    return Stream(argument, data, placement, columns, partner)
 
 
 @contextlib.contextmanager
@@ -170,10 +211,12 @@ def _read_ahead(batches: Iterator[Batch]) -> Iterator[Iterable[Batch]]:
                 raise batch
             yield batch
 
-    threading.Thread(target=in_callers_settings(), args=[read], daemon=True).start()
+    reader = threading.Thread(target=in_callers_settings(), args=[read], daemon=True)
+    reader.start()
     try:
         yield received()
     finally:
         is_closed.set()
         while not ready.empty():  # frees a reader that waits for room
             ready.get()
+    reader.join()  # or it could take a batch from the next pass over the same iterator

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import mmap
+import tempfile
 from typing import cast
 
 import jax
@@ -14,6 +16,7 @@ from abreast.support import format_bytes
 from abreast.trees import PyTree, from_host, member_sharding, to_host, with_auto_axes
 
 _ALIGNMENT = 64  # at which JAX takes a NumPy array on the CPU without a copy
+_BYTES_AT_ONCE = 8 << 20  # of a mapped file that is converted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +88,10 @@ class Placement:
         everywhere = jax.NamedSharding(with_auto_axes(self.mesh), jax.P())
         return jax.tree.map(lambda x: _sharded(x, everywhere), tree)
 
+    def examples(self, tree: PyTree) -> PyTree:
+        """As `whole`. On a CPU, an array that is mapped from a file stays out of memory."""
+        return self.whole(jax.tree.map(_usable_in_place, tree) if self.has_lanes else tree)
+
     def for_caller(self, array: np.ndarray) -> jax.Array:
         """With several hosts, each gets all members."""
         return cast(jax.Array, jax.device_put(array) if self.spans_hosts else self.rows(array))
@@ -111,6 +118,27 @@ def _sharded(array: jax.Array, sharding: jax.NamedSharding) -> jax.Array:
         return array
     placed: jax.Array = from_host(to_host(array), array, sharding)
     return placed
+
+
+def _usable_in_place(array: np.ndarray | jax.Array) -> np.ndarray | jax.Array:
+    """A mapped array that JAX would copy into memory is converted into a temporary file instead."""
+    if not (isinstance(array, np.ndarray) and array.nbytes > _BYTES_AT_ONCE and _is_mapped(array)):
+        return array
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    if array.dtype == dtype and array.flags.c_contiguous and not array.ctypes.data % _ALIGNMENT:
+        return array
+    rows = max(1, _BYTES_AT_ONCE * len(array) // array.nbytes)
+    with tempfile.TemporaryFile() as file:  # the mapping keeps it until the array is freed
+        for start in range(0, len(array), rows):
+            file.write(array[start : start + rows].astype(dtype).tobytes())
+        file.flush()
+        return np.memmap(file, dtype, "r", shape=array.shape)
+
+
+def _is_mapped(array: object) -> bool:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
