@@ -1,6 +1,7 @@
 """Flax NNX modules and Linen variables as members, and `Members` inside NNX modules."""
 
 import contextlib
+import contextvars
 import dataclasses
 import itertools
 import operator
@@ -28,7 +29,11 @@ with needs_extra("flax", "Working with Flax"):
     from flax import core, nnx
     from flax.typing import Key
 
+    from abreast.interop._nnx_walks import Inside, path_text
+
 _MARK = "of_members"
+# A module's structure is compared, pickled and checkpointed, so `Inside` is kept out of it.
+_IS_OPENING = contextvars.ContextVar("is_opening", default=False)
 _Path = tuple[Key, ...]
 _Static = tuple[nnx.GraphDef[object], tuple[_Path, ...], tuple[LeafKey, ...]]
 
@@ -45,12 +50,13 @@ class _Graph(Opened):
 
     @classmethod
     def of(cls, module: object) -> Self:
-        graph, state = nnx.split(module)
+        context = contextvars.copy_context()
+        context.run(_IS_OPENING.set, True)
+        graph, state = context.run(lambda: nnx.split(module))
         flat = dict(nnx.to_flat_state(state))
         keys = []
         for path, variable in flat.items():
-            text = "".join(f".{part}" if isinstance(part, str) else f"[{part}]" for part in path)
-            keys.append(LeafKey(text, is_state=not isinstance(variable, nnx.Param)))
+            keys.append(LeafKey(path_text(path), is_state=not isinstance(variable, nnx.Param)))
             if _holds_members(variable):  # files name that array without the variable's `.value`
                 flat[path] = variable.get_raw_value()
         return cls(graph, tuple(flat), tuple(keys), tuple(flat.values()))
@@ -104,8 +110,9 @@ def _nested(variables: list[tuple[_Path, PyTree]]) -> PyTree:
 class _InVariables(Sequence[jax.Array]):
     """The leaves of a `Members`, in variables that NNX can filter, and update in place."""
 
-    def __init__(self, variables: list[PyTree]) -> None:
+    def __init__(self, members: Members, variables: list[PyTree]) -> None:
         self.variables = variables
+        self.inside = Inside(members)  # it must outlast a walk, which knows nodes by their id
 
     def __len__(self) -> int:
         return len(self.variables)
@@ -122,8 +129,13 @@ def _holds_members(variable: object) -> bool:
 def _variables_of(members: Members) -> tuple[list[tuple[Key, PyTree]], _Layout]:
     layout = members._layout
     if not isinstance(members._leaves, _InVariables):
-        members._leaves = _InVariables(_new_variables(members._leaves, layout))
-    return sorted(zip(_names(layout), members._leaves.variables, strict=True)), layout
+        members._leaves = _InVariables(members, _new_variables(members._leaves, layout))
+    children: list[tuple[Key, PyTree]] = []
+    children += sorted(zip(_names(layout), members._leaves.variables, strict=True))
+    if not _IS_OPENING.get():
+        # NNX walks into a static child, but takes no state from it.
+        children.append(("inside", nnx.graphlib.StaticElem(members._leaves.inside)))
+    return children, layout
 
 
 def _names(layout: _Layout) -> list[str]:
@@ -156,7 +168,7 @@ def _new_variables(leaves: Sequence[jax.Array], layout: _Layout) -> list[PyTree]
 
 def _members_of(variables: Sequence[tuple[Key, PyTree]], layout: _Layout) -> Members:
     members, by_name = Members.tree_unflatten(layout, ()), dict(variables)
-    members._leaves = _InVariables([by_name[name] for name in _names(layout)])
+    members._leaves = _InVariables(members, [by_name[name] for name in _names(layout)])
     return members
 
 
