@@ -53,3 +53,15 @@ def test_bad_input():
         ab.isolate(optax.sgd)
     with pytest.raises(TypeError, match="`params` is a dict"):
         ab.isolate(optax.sgd(1.0)).init({})
+
+
+@pytest.mark.slow
+def test_noise_from_an_rbg_key_is_that_of_the_optimizer_alone():
+    optimizer = optax.noisy_sgd(0.1, eta=1.0, key=jax.random.key(0, impl="rbg"))
+    items = [{"w": jnp.full(3, float(i))} for i in range(3)]
+    members, isolated = ab.Members(items), ab.isolate(optimizer)
+    state, states = isolated.init(members), [optimizer.init(item) for item in items]
+    for update in (isolated.update, jax.jit(isolated.update)):
+        updates, state = update(members, state)
+        expected, states = zip(*map(optimizer.update, items, states), strict=True)
+        assert_close(list(updates), list(expected))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from abreast import mapping
 from abreast.mapping import Members
 from abreast.training.driver import Named, rows_of, trains_alone
 from abreast.training.learning import (
@@ -58,9 +59,7 @@ def isolate(
 
     def init(params: Members) -> tuple[PyTree, ...]:
         return tuple(
-            jax.vmap(own.init, axis_size=len(kind.members))(
-                _weights(kind, kind.arrays), rows_of(values, kind.members)
-            )
+            _each(kind, own.init, _weights(kind, kind.arrays), rows_of(values, kind.members))
             for kind in kinds("params", params)
         )
 
@@ -74,12 +73,11 @@ def isolate(
         triples = zip(gradients, state, members, strict=True)
         for number, (kind, old_state, old) in enumerate(triples):
             rows = {n: _rows(x, number, kind) for n, x in extra.items() if n not in functions}
-            axes = None if old is None else tuple(0 if flag else None for flag in old.stacked)
             one = functools.partial(update_member, old, functions)
-            each = jax.vmap(one, (axes, 0, 0, 0, 0), axis_size=len(kind.members))
-            old_arrays = () if old is None else tuple(old.arrays)
+            pairs = () if old is None else zip(old.arrays, old.stacked, strict=True)
+            stacked = [array if is_stacked else None for array, is_stacked in pairs]
             gradient, own_hyper = _weights(kind, kind.arrays), rows_of(values, kind.members)
-            new, new_state = each(old_arrays, gradient, old_state, rows, own_hyper)
+            new, new_state = _each(kind, one, stacked, gradient, old_state, rows, own_hyper)
             arrays.append(_with_zeros(kind, jax.tree.leaves(new)))
             states.append(new_state)
         return with_arrays(updates, arrays), tuple(states)
@@ -87,7 +85,7 @@ def isolate(
     def update_member(
         kind: Kind | None,
         functions: dict[str, Callable[..., PyTree]],
-        arrays: Sequence[jax.Array],
+        stacked: Sequence[jax.Array | None],
         gradient: PyTree,
         state: PyTree,
         extra: dict[str, PyTree],
@@ -95,11 +93,29 @@ def isolate(
     ) -> PyTree:
         weights = None
         if kind is not None:
+            pairs = zip(stacked, kind.arrays, strict=True)
+            arrays = [shared if row is None else row for row, shared in pairs]
             weights = _weights(kind, arrays)
             functions = {n: _of_weights(n, fn, kind, arrays) for n, fn in functions.items()}
         return own.update(gradient, state, weights, hyper, [{**extra, **functions}])
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _each(kind: Kind, fn: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """As `jax.vmap`, but one member at a time where a batch would differ, as for `rbg` keys."""
+    # The map gets bare arrays, so that it takes nothing in an optimizer's state for a module.
+    leaves, inputs = jax.tree.flatten(arguments)
+    outputs = []
+
+    def on_leaves(_: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
+        results, structure = jax.tree.flatten(fn(*jax.tree.unflatten(inputs, leaves)))
+        outputs.append(structure)
+        return list(map(jnp.asarray, results))
+
+    rows = np.arange(len(kind.members))  # since there may be no other array to count
+    results = mapping.map(on_leaves, rows, *leaves, strategy="vmap")
+    return jax.tree.unflatten(outputs[-1], results)
 
 
 def _is_function(value: object) -> bool:
