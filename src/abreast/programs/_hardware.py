@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax
+import proclimits
 from jax.sharding import Mesh
 
 from abreast.programs import _rates
@@ -73,10 +74,10 @@ def hardware_of(arrays: Iterable[object] = (), mesh: Mesh | None = None) -> Hard
 
 
 def count_cores() -> int:
-    """The cores of the CPU that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The cores of the CPU that this process may use, within any quota of its container or job."""
+    can_be_pinned = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if can_be_pinned else os.cpu_count() or 1
+    return min(cores, math.ceil(proclimits.get_cpu_limit() or cores))
 
 
 @functools.cache
@@ -119,10 +120,5 @@ def _cache_bytes(level: int) -> int:
 
 
 def _host_memory() -> float:
-    limits = [math.inf]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for container_limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(ValueError, OSError):
-            limits.append(int(Path("/sys/fs/cgroup", container_limit).read_text()))
-    return min(limits)
+    budget = proclimits.get_memory_budget()
+    return budget.limit if budget else proclimits.get_machine_memory_bytes() or math.inf

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import proclimits
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -26,6 +27,7 @@ ITEMS = [network(i) for i in range(7)]
 
 def use_cores(patch, count):
     patch.setattr(os, "sched_getaffinity", lambda _: set(range(count)), raising=False)
+    patch.setattr(proclimits, "get_cpu_limit", lambda: None)
 
 
 @pytest.fixture(autouse=True, scope="module")
