@@ -4,8 +4,11 @@ import argparse
 import importlib
 import os
 import platform
+import sys
 
 import jax
+
+from benchmarks import timing
 
 SUITES = [
     "maps",
@@ -38,8 +41,13 @@ def main():
     device = jax.devices()[0].device_kind
     print(f"JAX {jax.__version__}, Python {platform.python_version()}, {device}", end=", ")
     print(f"{os.cpu_count()} cores")
+    missed = []
     for suite in suites:
         importlib.import_module(f"benchmarks.{suite}").main()
+        missed += [f"  {suite}: {label}" for label in timing.MISSED]
+        timing.MISSED.clear()
+    if missed:
+        sys.exit("\n".join(["These targets were missed:", *missed]))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ import jax
 
 MIB = 2**20
 TORCH_PYTHON = os.environ.get("TORCH_PYTHON", sys.executable)
+MISSED = []  # the label of each target that this process has missed
 
 
 def seconds(fn):
@@ -133,3 +134,5 @@ def check(label, ratio, *, at_most=None, at_least=None):
     met = ratio <= at_most if at_least is None else ratio >= at_least
     target = f"<= {at_most:.3g}" if at_least is None else f">= {at_least:.3g}"
     print(f"  {label}: {ratio:.2f} (target {target}) {'ok' if met else 'MISSED'}", flush=True)
+    if not met:
+        MISSED.append(label)

@@ -12,13 +12,14 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import abreast as ab
 from abreast import nn
-from abreast.mapping import BlockMap
+from abreast.mapping import BlockMap, _block_map
 from tests.hardware import GPU, TPU, pretending
 from tests.helpers import assert_close, keys, loop, normal
 from tests.models.tiny_models import tiny
 
 CARDS = {"cuda": {**GPU, "capability": 8.0}, "tpu": TPU}
 MASK = np.arange(6) < np.array([[6], [3]])
+CPU_MARK = "inlineable"  # on the calls that keep the CPU's compiler from fusing
 WITH_CUDNN = mock.patch.object(cudnn, "check_cudnn_version", lambda: 91200)
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="there it all really runs")
 
@@ -52,7 +53,14 @@ def assert_lowers(platform, fn, weights):
     for transformed in (fn, jax.grad(total), lambda w: jax.jvp(fn, (w,), (w,))):
         text = text_for(platform, transformed, weights)
         assert "stablehlo.dot_general" in text or "stablehlo.convolution" in text or "fmha" in text
-        assert "xla_cpu" not in text and "inlineable" not in text
+        assert CPU_MARK not in text
+
+
+def test_what_is_planned_for_a_cpu_has_the_mark_that_the_others_must_lack():
+    def draws(keys):
+        return ab.map(lambda key: jax.random.normal(key, (64,)), keys, strategy="vmap")
+
+    assert CPU_MARK in text_for("cpu", draws, keys(5))
 
 
 @pytest.mark.parametrize("options", [{}, {"chunk": 2}, {"strategy": "loop"}])
@@ -95,10 +103,14 @@ def test_the_step_of_a_fit(platform, dtype, widths):
         texts.append(traced.lower(lowering_platforms=(platform,)).as_text())
         program.compile_seconds = 0
 
-    with mock.patch.object(BlockMap, "compile", lower_instead):
+    # Compiler options are not part of the text, so they are checked where they are made.
+    with (
+        mock.patch.object(BlockMap, "compile", lower_instead),
+        mock.patch.object(_block_map, "_cpu_options", return_value=()) as cpu_options,
+    ):
         run = ab.fit(cast(nets, dtype), loss, optax.adam(0.1), x, epochs=1, batch_size=4)
     assert run.plan.programs == 1 and any("stablehlo.dot_general" in text for text in texts)
-    assert not any("inlineable" in text for text in texts)
+    assert not any(CPU_MARK in text for text in texts) and not cpu_options.called
 
 
 @pytest.mark.parametrize("tokens", [5, 6])

@@ -97,6 +97,15 @@ def test_no_test_imports_a_benchmark():
 
 
 def test_few_types_are_any():
-    count = sum(node.id == "Any" for file in FILES for node in nodes(file, ast.Name))
-    lines = sum(len(file.read_text().splitlines()) for file in FILES)
-    assert 1000 * count / lines <= 25
+    """The limits are uses in 1,000 lines. An alias of `Any`, such as `PyTree`, checks as little."""
+    assignments = [node for file in FILES for node in nodes(file, ast.Assign, ast.AnnAssign)]
+    aliases = {
+        ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)
+        for node in assignments
+        if isinstance(node.value, ast.Name) and node.value.id in ("Any", "PyTree")
+    }
+    names = [node.id for file in FILES for node in nodes(file, ast.Name)]
+    thousands = sum(len(file.read_text().splitlines()) for file in FILES) / 1000
+    assert "PyTree" in aliases
+    assert sum(map(names.count, {"Any", *aliases} - {"PyTree"})) / thousands <= 6
+    assert names.count("PyTree") / thousands <= 32
