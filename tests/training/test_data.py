@@ -130,7 +130,9 @@ def test_integers_that_would_wrap_are_refused():
 
 
 class Tensor:
-    """As PyTorch's, it gives NumPy no bfloat16."""
+    """As PyTorch's, it gives NumPy no bfloat16, and it has a name as a Series does."""
+
+    name = None
 
     def __init__(self, values, dtype="torch.float32"):
         self.values, self.dtype, self.shape, self.ndim = values, dtype, values.shape, values.ndim
@@ -148,8 +150,8 @@ class Tensor:
 
 
 def test_a_tensor_of_bfloat16_keeps_its_type():
-    array = as_numeric("data", Tensor(VALUES, "torch.bfloat16"))
-    assert array.dtype == jnp.bfloat16 and array.tolist() == VALUES.tolist()
+    array = as_numeric("data", Tensor(VALUES[0], "torch.bfloat16"))
+    assert array.dtype == jnp.bfloat16 and array.tolist() == [0, 1, 2]
 
 
 def test_a_list_of_two_columns_is_inputs_and_targets():

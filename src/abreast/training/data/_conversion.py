@@ -39,10 +39,10 @@ def as_numeric(argument: str, data: PyTree, columns: Columns | None = None) -> P
             return leaf
         if _is_table(leaf):
             return _from_table(argument + path, leaf, (columns or {}).get(path))
-        if hasattr(leaf, "name") and len(leaf.shape) == 1:
-            return _from_series(argument + path, leaf)
         if str(getattr(leaf, "dtype", "")).startswith("torch."):
             return _from_tensor(leaf)
+        if hasattr(leaf, "name") and np.ndim(leaf) == 1:
+            return _from_series(argument + path, leaf)
         return np.asarray(leaf)
 
     return jax.tree.map_with_path(converted, data)
