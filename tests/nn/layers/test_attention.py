@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import abreast as ab
 from abreast import nn
+from abreast.nn.layers import token_positions
 from abreast.nn.layers._attend import Attend
 from abreast.nn.layers._cudnn import attend_fused
 from tests.helpers import assert_close, compilations, normal, scratch
@@ -176,6 +177,64 @@ def test_memory_is_linear_in_length_and_within_the_budget():
 
     assert size(16384) < 4 * size(4096)
     assert size(4096, "16MiB") <= 16 * 2**20
+
+
+@pytest.mark.slow
+def test_a_budget_holds_with_a_mask_of_integers_that_is_larger_than_it():
+    x, mask = jax.ShapeDtypeStruct((2, 1024, 8), float), jax.ShapeDtypeStruct((2, 1024, 1024), int)
+    model = ab.fast_eval_shape(nn.Attention(8, 2, masked=True, memory="2MiB").init, (x, mask))
+    gradient = jax.grad(lambda model, x, mask: model((x, mask)).sum())
+    assert scratch(gradient, model, x, mask) <= 2 * 2**20
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(0, 3), min_size=6, max_size=6))
+def test_each_document_counts_its_own_tokens(row):
+    expected = [row[:i].count(number) for i, number in enumerate(row)] if max(row) > 1 else range(6)
+    assert jax.jit(token_positions, static_argnums=0)(6, np.array(row)).tolist() == list(expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("causal", "memory"), [(False, None), (True, "1MB")])
+@head_by_head()
+def test_documents_in_one_row_attend_as_if_alone(causal, memory):
+    x, mask = normal(0, 2, 6, 4), np.array([[1, 1, 1, 2, 2, 0], [0, 7, 3, 7, 3, 3]])
+    settings = {"causal": causal, "rotary": 7.0, "use_bias": True, "memory": memory}
+    model = nn.Attention(4, 2, masked=True, **settings).init((x, mask))
+    y = model((x, mask))
+    for row, number in (0, 1), (0, 2), (1, 7), (1, 3):
+        own = mask[row] == number
+        alone, allowed = x[row, own][None], np.ones((1, own.sum(), own.sum()), bool)
+        allowed = np.tril(allowed) if causal else allowed
+        assert_close(y[row, own], oracle(model.weights, alone, alone, allowed, 2, 2, 7.0)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cross", "shape"), [(False, (2, 5)), (True, (2, 5)), (False, (2, 5, 5))])
+def test_integers_that_number_no_documents_are_read_as_booleans(cross, shape):
+    x, most = normal(0, 2, 5, 4), 1 if shape == (2, 5) and not cross else 3
+    mask = np.random.default_rng(0).integers(0, most + 1, shape)
+    inputs = (x, -x) if cross else (x,)
+    model = nn.Attention(4, 2, masked=True, cross=cross, rotary=7.0).init((*inputs, mask))
+    assert_close(model((*inputs, mask)), model((*inputs, mask > 0)), 0)
+
+
+def test_the_fused_call_keeps_documents_apart():
+    (q, k, v), mask = normal(0, 3, 1, 4, 1, 4), jnp.array([[1, 1, 2, 2]])
+    expected = one_head(q[0, :, 0], k[0, :, 0], v[0, :, 0], mask == mask.T)
+    assert_close(attend_fused(q, k, v, mask, causal=False, kernel="xla")[0, :, 0], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_a_budget_changes_no_dropout_with_another_generator(impl):
+    def outputs(memory, seed):
+        model = nn.Attention(4, 2, dropout=0.5, memory=memory).init(x)
+        return model.apply(x, jax.random.key(seed, impl=impl), training=True)[0]
+
+    x = normal(0, 2, 48, 4)
+    assert_close(outputs("64KiB", 0), outputs(None, 0))
+    assert not np.allclose(outputs(None, 1), outputs(None, 0), atol=1e-2)
 
 
 def test_bad_input():

@@ -12,11 +12,14 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from abreast.mapping import chunked_multihead_map, vmap
+from abreast.nn.layers._documents import may_see
 from abreast.nn.layers._normalization import drop
 from abreast.support import wide_dtype
 from abreast.trees import PyTree
 
-Mask = Array | None  # True where a query may see a key; None if all may be seen
+# Nonzero where a query may see a key, or None if all may be seen. Integers with no axis of queries
+# are document numbers.
+Mask = Array | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +36,14 @@ class Attend:
     dropout: float
     most_scores: int
 
-    def __call__(self, q: Array, k: Array, v: Array, mask: Mask, key: Array | None) -> Array:
-        """`q` is `(heads, queries, size)`; `mask` is `(keys,)`, `(queries, keys)` or None."""
+    def __call__(
+        self, q: Array, k: Array, v: Array, mask: Mask, key: Array | None, example: ArrayLike = 0
+    ) -> Array:
+        """`q` is `(heads, queries, size)`.
+
+        `mask` is `(keys,)`, `(queries, keys)` or None. It may also be that of all examples,
+        `(examples, queries, keys)`, of which each block reads only its own rows of `example`.
+        """
         heads, queries, size = q.shape
         count, keys = heads * queries, len(k)
         q, rows = q.reshape(count, size) * size**-0.5, np.arange(count, dtype=np.uint32)
@@ -43,7 +52,7 @@ class Attend:
         k, v = jax.lax.optimization_barrier((k.T, v.T))
 
         def block(q: Array, rows: Array | np.ndarray) -> Array:
-            allowed, wide = self._allowed(mask, rows % queries, keys), wide_dtype(q.dtype)
+            allowed, wide = self._allowed(mask, example, rows % queries, keys), wide_dtype(q.dtype)
             scores = jnp.einsum("qd,dk->qk", q, k, preferred_element_type=wide)
             if allowed is not None:
                 scores = jnp.where(allowed, scores, -np.inf)
@@ -66,23 +75,33 @@ class Attend:
         (examples, queries, heads, size), groups = q.shape, k.shape[2]
         grouped = q.swapaxes(1, 2).reshape(examples, groups, heads // groups, queries, size)
         pairs = max(1, self.most_scores // max(1, heads // groups * queries * k.shape[1]))
-        has_head = True, True, True, False, True
-        mapped = chunked_multihead_map(self, True, has_head, True, True, pairs)
-        y: Array = mapped(grouped, k.swapaxes(1, 2), v.swapaxes(1, 2), mask, keys)
+        has_batch = True, True, True, is_of_keys(mask), True, True
+        has_head = True, True, True, False, True, False
+        mapped = chunked_multihead_map(self, has_batch, has_head, True, True, pairs)
+        k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+        y: Array = mapped(grouped, k, v, mask, keys, jnp.arange(examples, dtype=np.int32))
         return y.transpose(0, 3, 1, 2, 4).reshape(q.shape)
 
-    def _allowed(self, mask: Mask, positions: ArrayLike, keys: int) -> Mask:
+    def _allowed(self, mask: Mask, example: ArrayLike, positions: ArrayLike, keys: int) -> Mask:
         """Which keys the queries at `positions` may see."""
-        if mask is not None:
-            mask = mask[positions] if mask.ndim == 2 else mask[None]
+        if mask is not None and mask.ndim > 1:
+            rows = mask[example, positions] if mask.ndim == 3 else mask[positions]
+            mask = rows.astype(bool)  # casting it whole would copy it whole
+        elif mask is not None:
+            mask = mask[None] if mask.dtype == bool else may_see(mask[positions], mask)
         if not self.causal:
             return mask
-        earlier = jnp.arange(keys) <= jnp.asarray(positions, int)[:, None]
+        earlier = jnp.arange(keys)[None] <= jnp.asarray(positions, int)[:, None]
         return earlier if mask is None else earlier & mask
 
     def _drop_row(self, key: Array, row: ArrayLike, weights: Array) -> Array:
         """Each row has its own key, so that the size of the blocks changes nothing."""
         return drop(jax.random.fold_in(key, row), self.dropout, weights, weights.shape)
+
+
+def is_of_keys(mask: Mask) -> bool:
+    """Whether a batch's mask is `(examples, keys)`, so that an example's share is small to copy."""
+    return mask is not None and mask.ndim == 2
 
 
 @jax.custom_jvp

@@ -11,9 +11,10 @@ from jax import Array
 
 from abreast.mapping import chunked_multihead_map
 from abreast.nn.core import Scope, unpack
-from abreast.nn.layers._attend import Attend, Mask
+from abreast.nn.layers._attend import Attend, Mask, is_of_keys
 from abreast.nn.layers._cudnn import attend_by_cudnn, suits_cudnn
-from abreast.nn.layers._linear import LECUN_NORMAL, Dense, Weighted
+from abreast.nn.layers._documents import token_positions
+from abreast.nn.layers._linear import LECUN_NORMAL, Dense, Weighted, along
 from abreast.nn.layers._normalization import check_rate
 from abreast.nn.layers._rotary import Rotary, frequencies, rotated
 from abreast.programs import hardware_of
@@ -25,6 +26,7 @@ _BUDGET_BYTES_A_SCORE = 64  # its few float32 copies then take under half of a b
 _BUDGET_BYTES_A_FEATURE = 48  # likewise, for the inputs and all that is projected from them
 _BUDGET_BYTES_A_CAST_WEIGHT = 24  # and for the copies of matrices that are not float32
 _FLOAT32 = jnp.dtype("float32")
+_THREEFRY = "threefry2x32"
 
 _Inputs = tuple[Array, Array, Mask]  # x, the context and the mask
 
@@ -52,16 +54,24 @@ class _Attending(Weighted):
         shapes = context.shape[:-1], (*x.shape[:-1], context.shape[-2])
         if mask.shape not in shapes or jnp.issubdtype(mask.dtype, jnp.inexact):
             raise ValueError(
-                f"The mask must be boolean, True where a key may be seen, with the shape "
-                f"{shapes[0]} or {shapes[1]}."
+                f"The mask must be booleans or integers, nonzero where a key may be seen, with the "
+                f"shape {shapes[0]} or {shapes[1]}."
             )
-        return x, context, jnp.asarray(mask, bool)
+        if self.cross and mask.shape == shapes[0]:  # the queries are in none of its documents
+            return x, context, jnp.asarray(mask, bool)
+        return x, context, jnp.asarray(mask)
 
     def _dropout_key(self, scope: Scope) -> Array | None:
         if not (self.dropout and scope.is_training_for("attention's dropout")):
             return None
         key = scope.rng()
-        return None if scope.shapes_only else key
+        if scope.shapes_only:
+            return None
+        if key.dtype == jax.random.key_dtype(_THREEFRY):
+            return key
+        # Rows draw under vmap, where other generators' draws depend on the size of the block.
+        seed = jax.random.bits(key, (2,), np.uint32)
+        return jax.random.wrap_key_data(seed, impl=_THREEFRY)
 
     def _attend(self, x: Array, budget: float = math.inf) -> Attend:
         most = _CPU_SCORES if hardware_of([x]).is_cpu else _ACCELERATOR_SCORES
@@ -83,7 +93,8 @@ class AttentionHead(_Attending):
     Input:
         `x`, of shape `(tokens, features)`; then, with `cross`, the context,
         `(keys, context_features)`; then, with `masked`, booleans of shape `(keys,)` or
-        `(tokens, keys)`, True where a key may be seen. Without `cross`, `x` is the context.
+        `(tokens, keys)`, True where a key may be seen. Without `cross`, `x` is the context,
+        and integers of shape `(keys,)` are document numbers, as for `Attention`.
 
     Output:
         `(tokens, features)`.
@@ -137,7 +148,9 @@ class Attention(_Attending):
     Input:
         `x`, of shape `(..., tokens, features)`; then, with `cross`, the context,
         `(..., keys, context_features)`; then, with `masked`, booleans of shape `(..., keys)` or
-        `(..., tokens, keys)`, True where a key may be seen. Without `cross`, `x` is the context.
+        `(..., tokens, keys)`, True where a key may be seen. Without `cross`, `x` is the context,
+        and integers of shape `(..., keys)` are document numbers: 0 is padding, a token sees only
+        those with its own number, and each document's rotary positions count from 0.
 
     Output:
         `(..., tokens, width)`. A query that may see no key gives zeros, plus any `output_bias`.
@@ -211,7 +224,16 @@ class Attention(_Attending):
         if not self.use_bias:
             return y
         bias = self._weight(scope, f"{name}_bias", y.shape[-1:], jax.nn.initializers.zeros)
-        return y + bias.astype(y.dtype)
+        return y + along(y, bias.astype(y.dtype))
+
+    def _rotated(self, q: Array, k: Array, mask: Mask) -> tuple[Array, Array]:
+        """Queries and keys, `(..., tokens, heads, size)`, turned by their positions."""
+        if self.rotary is None:
+            return q, k
+        of_tokens = mask if mask is not None and mask.ndim == k.ndim - 2 else None
+        of_keys = token_positions(k.shape[-3], of_tokens)
+        of_queries = token_positions(q.shape[-3], None) if self.cross else of_keys
+        return rotated(q, of_queries, self.rotary), rotated(k, of_keys, self.rotary)
 
     def _projected_whole(self, scope: Scope, inputs: _Inputs, keys: Array | None) -> Array:
         """The fastest way: four large products, and only the softmax in steps."""
@@ -225,7 +247,7 @@ class Attention(_Attending):
         sources = {"query": x, "key": context, "value": context}
         q, k, v = (self._biased(scope, name, project(name, a)) for name, a in sources.items())
         q, k, v = (a.reshape(*a.shape[:2], a.shape[2] // self.size, self.size) for a in (q, k, v))
-        q, k = rotated(q, self.rotary), rotated(k, self.rotary)
+        q, k = self._rotated(q, k, mask)
         attend = self._attend(q, self.budget)
         if keys is None and self.memory is None and suits_cudnn(q, k, v, mask, hardware_of([q])):
             y = attend_by_cudnn(attend, q, k, v, mask)
@@ -244,19 +266,23 @@ class Attention(_Attending):
             bias = self._biased(scope, name, jnp.zeros_like(w[0]))
             return w.reshape(len(w), self.groups, -1).swapaxes(0, 1), bias.reshape(self.groups, -1)
 
-        def pair(example: _Inputs, key: Array | None, projections: PyTree, wo: Array) -> Array:
-            x, context, mask = example
+        def pair(
+            example: PyTree, mask: Mask, key: Array | None, projections: PyTree, wo: Array
+        ) -> Array:
+            x, context, index = example
             context = context if self.cross else x
             sources = zip((x, context, context), projections, strict=True)
-            q, k, v = (source.astype(w.dtype) @ w + bias for source, (w, bias) in sources)
-            q, k = (rotated(a.reshape(len(a), -1, self.size), self.rotary) for a in (q, k))
-            y = attend(q.swapaxes(0, 1), k[:, 0], v, mask, key)
+            q, k, v = (source.astype(w.dtype) @ w + bias[None] for source, (w, bias) in sources)
+            q, k = (a.reshape(len(a), -1, self.size) for a in (q, k))
+            q, k = self._rotated(q, k, mask)
+            y = attend(q.swapaxes(0, 1), k[:, 0], v, mask, key, index)
             return y.swapaxes(0, 1).reshape(len(q), -1) @ wo
 
         (x, context, mask), attend = inputs, self._attend(inputs[0], self.budget)
         projections = by_group("query", x), by_group("key", context), by_group("value", context)
         wo = matrix("output", self.num_heads * self.size).reshape(self.groups, -1, self.width)
-        has_batch, has_head = (True, True, False, False), (False, True, True, True)
+        has_batch = True, is_of_keys(mask), True, False, False
+        has_head = False, False, True, True, True
         mapped = chunked_multihead_map(pair, has_batch, has_head, True, False, memory=self.memory)
-        examples = x, context if self.cross else None, mask
-        return cast(Array, mapped(examples, keys, projections, wo))
+        examples = x, context if self.cross else None, jnp.arange(len(x), dtype=np.int32)
+        return cast(Array, mapped(examples, mask, keys, projections, wo))

@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from abreast.nn.layers._attend import Attend, Mask
+from abreast.nn.layers._documents import may_see
 from abreast.programs import (
     LOWERED_AS,
     Hardware,
@@ -85,7 +86,9 @@ def attend_fused(
     if mask is None:
         return jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation=kernel)
     shape = len(q), q.shape[1], k.shape[1]
-    allowed = jnp.broadcast_to(mask if mask.ndim == 3 else mask[:, None], shape)
+    if mask.ndim == 2:
+        mask = mask[:, None] if mask.dtype == bool else may_see(mask, mask)
+    allowed = jnp.broadcast_to(mask.astype(bool), shape)
     allowed = jnp.tril(allowed) if causal else allowed
     sees_any = allowed.any(-1, keepdims=True)
     visible = (allowed | ~sees_any)[:, None]

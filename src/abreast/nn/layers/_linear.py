@@ -82,7 +82,7 @@ class Dense(Weighted):
         if not self.use_bias:
             return jnp.matmul(*self._cast(x, w))
         x, w, b = self._cast(x, w, self._weight(scope, "b", (self.width,), self.bias_init))
-        return x @ w + b
+        return x @ w + along(x, b)
 
 
 class Embedding(Weighted):
@@ -177,7 +177,7 @@ class Conv(Weighted):
         if not self.use_bias:
             return self._convolve(*self._cast(x, w))
         x, w, b = self._cast(x, w, self._weight(scope, "b", (self.width,), self.bias_init))
-        return self._convolve(x, w) + b
+        return self._convolve(x, w) + along(x, b)
 
     def _convolve(self, x: jax.Array, w: jax.Array) -> jax.Array:
         rank = w.ndim - 2
@@ -195,6 +195,11 @@ class Conv(Weighted):
         batch, example = x.shape[: -rank - 1], x.shape[-rank - 1 :]
         y = convolve(x.reshape(math.prod(batch), *example), w)
         return y.reshape(*batch, *y.shape[1:])
+
+
+def along(x: jax.Array, features: jax.Array) -> jax.Array:
+    """`features` with leading axes to match those of `x`, as users may forbid rank promotion."""
+    return lax.broadcast_to_rank(features, x.ndim)
 
 
 def window_shape(argument: str, size: int | Sequence[int], x: jax.Array) -> Shape:

@@ -8,7 +8,7 @@ from jax import lax
 from jax.nn import initializers
 
 from abreast.nn.core import Layer, Scope
-from abreast.nn.layers._linear import Weighted
+from abreast.nn.layers._linear import Weighted, along
 from abreast.support import wide_dtype
 
 
@@ -22,8 +22,8 @@ class _Norm(Weighted):
         y, shape = self._normalized(scope, jnp.asarray(x, wide_dtype(x.dtype))), x.shape[-1:]
         scale = self._weight(scope, "scale", shape, initializers.ones) if self.use_scale else None
         bias = self._weight(scope, "bias", shape, initializers.zeros) if self.use_bias else None
-        y = y if scale is None else y * scale
-        y = y if bias is None else y + bias
+        y = y if scale is None else y * along(y, scale)
+        y = y if bias is None else y + along(y, bias)
         weights = (w for w in (scale, bias) if w is not None)
         return y.astype(self.dtype or jnp.result_type(x, float, *weights))
 
@@ -135,10 +135,10 @@ class BatchNorm(_Norm):
         if scope.is_training_for("BatchNorm"):
             old_mean, old_variance, kept = mean, variance, self.momentum
             mean = self._batch_mean(wide)
-            variance = self._batch_mean(jnp.square(wide - mean))
+            variance = self._batch_mean(jnp.square(wide - along(wide, mean)))
             for name, old, new in (("mean", old_mean, mean), ("variance", old_variance, variance)):
                 scope.set_state(name, kept * old + (1 - kept) * lax.stop_gradient(new))
-        return (wide - mean) * lax.rsqrt(variance + self.epsilon)
+        return (wide - along(wide, mean)) * along(wide, lax.rsqrt(variance + self.epsilon))
 
     def _batch_mean(self, x: jax.Array) -> jax.Array:
         mean = x.mean(range(x.ndim - 1))

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from abreast.nn.core import Layer, Scope
-from abreast.nn.layers._linear import Padding, each_axis, padding_pairs, window_shape
+from abreast.nn.layers._linear import Padding, along, each_axis, padding_pairs, window_shape
 from abreast.support import wide_dtype
 
 
@@ -76,7 +76,7 @@ class AvgPool(_Pool):
         wide = jnp.asarray(x, wide_dtype(x.dtype))
         rank = len(window_shape("window", self.window, x))
         ones = jnp.ones((1, *x.shape[-rank - 1 : -1], 1), wide.dtype)
-        mean = self._reduce(wide, 0, lax.add) / self._reduce(ones, 0, lax.add)[0]
+        mean = self._reduce(wide, 0, lax.add) / along(wide, self._reduce(ones, 0, lax.add)[0])
         return mean.astype(jnp.result_type(x, float))
 
 

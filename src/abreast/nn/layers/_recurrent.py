@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.nn import initializers, sigmoid
 
 from abreast.nn.core import Initializer, Scope
-from abreast.nn.layers._linear import LECUN_NORMAL, Weighted
+from abreast.nn.layers._linear import LECUN_NORMAL, Weighted, along
 from abreast.support import checked_count
 from abreast.trees import PyTree
 
@@ -30,7 +30,7 @@ class _Recurrent(Weighted):
         wx = self._weight(scope, "wx", (x.shape[-1], size), self.kernel_init)
         wh = self._weight(scope, "wh", (self.width, size), self.recurrent_init)
         x, wx, wh, b = self._cast(x, wx, wh, self._weight(scope, "b", (size,), initializers.zeros))
-        return x @ wx + b, wh
+        return x @ wx + along(x, b), wh
 
     def _lstm(self, scope: Scope, x: jax.Array) -> tuple[jax.Array, Step]:
         projected, wh = self._projected(scope, x, gates=4)
@@ -54,7 +54,8 @@ class _Recurrent(Weighted):
             x_reset, x_keep, x_candidate = jnp.split(projected, 3, -1)
             h_reset, h_keep, h_candidate = jnp.split(h @ wh, 3, -1)
             reset, keep = sigmoid(x_reset + h_reset), sigmoid(x_keep + h_keep)
-            h = keep * h + (1 - keep) * jnp.tanh(x_candidate + reset * (h_candidate + bias))
+            h_candidate += along(h, bias)
+            h = keep * h + (1 - keep) * jnp.tanh(x_candidate + reset * h_candidate)
             return h, h
 
         return projected, step

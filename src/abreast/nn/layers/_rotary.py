@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from abreast.nn.layers._linear import along
 from abreast.support import widened
 
 # A base, or the angle of each pair at position 1.
@@ -29,14 +30,14 @@ def frequencies(rotary: Rotary, head_size: int) -> np.ndarray:
     return given
 
 
-def rotated(x: jax.Array, rotary: Rotary | None) -> jax.Array:
-    """`x` is `(..., tokens, heads, size)`. Feature `i` pairs with feature `i + size / 2`."""
-    if rotary is None:
-        return x
+def rotated(x: jax.Array, positions: jax.Array, rotary: Rotary) -> jax.Array:
+    """`x`, of shape `(..., tokens, heads, size)`, turned by `positions`, `(..., tokens)`.
+
+    Feature `i` pairs with feature `i + size / 2`.
+    """
     first, second = jnp.split(widened(x), 2, axis=-1)
     steps = jnp.asarray(frequencies(rotary, x.shape[-1]), first.dtype)
-    angles = jnp.outer(jnp.arange(x.shape[-3], dtype=first.dtype), steps)
-    angles = jnp.expand_dims(angles, (*range(x.ndim - 3), -2))
+    angles = along(x, positions.astype(first.dtype)[..., None, None]) * along(x, steps)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     turned = first * cos - second * sin, second * cos + first * sin
     return jnp.concatenate(turned, axis=-1).astype(x.dtype)
