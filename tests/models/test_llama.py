@@ -91,6 +91,12 @@ def test_a_tied_table_under_either_name_or_both(tmp_path):
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "lacks 'low_freq_factor'"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings='false'"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config"),
+        ({"configuration_files": ["config.5.0.0.json"]}, "configuration_files"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "full_attention"),
+        ({"transformers_weights": "../model.safetensors"}, "transformers_weights"),
+        ({"transformers_weights": "model.bin"}, "transformers_weights"),
+        ({"architectures": "LlamaForCausalLM"}, "architectures"),
         ({"hidden_size": "16"}, "hidden_size='16'"),
         ({"vocab_size": None}, "lacks 'vocab_size'"),
     ],
@@ -115,17 +121,6 @@ def test_damaged_folders(tmp_path):
         load_llama(tmp_path)
     with pytest.raises(ValueError, match=r"I8 at model\.embed_tokens"):
         load_llama(edited("tied", tmp_path / "b", lambda t: t | {TABLE: t[TABLE].astype(np.int8)}))
-
-
-def test_tensors_that_the_config_leaves_out_are_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match=r"9 tensors, such as .*down_proj\.bias"):
-        load_llama(edited("llama3", tmp_path, mlp_bias=False))
-
-
-def test_an_adapter_beside_the_model_is_a_warning(tmp_path):
-    (edited("tied", tmp_path) / "adapter_config.json").touch()
-    with pytest.warns(UserWarning, match="Add it with load_peft"):
-        load_llama(tmp_path)
 
 
 def test_the_first_context_at_the_top_of_the_config_wins(tmp_path):

@@ -84,6 +84,14 @@ def test_what_fills_an_uneven_adapter_has_no_gradient():
         {"alora_invocation_tokens": [1]},
         {"layer_replication": [[0, 1]]},
         {"kasa_config": {}},
+        {"exclude_modules": 5},
+        {"exclude_modules": [None]},
+        {"target_modules": ["q_proj", 1]},
+        {"target_modules": None},
+        {"layers_to_transform": "0"},
+        {"layers_to_transform": [True]},
+        {"modules_to_save": "norm"},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
         {"use_a_variant_yet_to_come": True},
     ],
     ids=str,
@@ -152,7 +160,7 @@ def test_bad_arguments_leave_an_old_folder_as_it_was(tmp_path):
     with pytest.raises(NotADirectoryError):
         save_peft(model, tmp_path / CONFIG)
     with pytest.raises(ValueError, match="already has an adapter"):
-        load_peft(model, tmp_path)
+        load_peft(nn.add_lora(base, 2), tmp_path)
     assert_close(load_peft(base, tmp_path), model, 0)
     (tmp_path / WEIGHTS).rename(tmp_path / "adapter_model.bin")
     with pytest.raises(FileNotFoundError, match="never read"):

@@ -1,36 +1,28 @@
 """The BERT encoder, and reading it from a Hugging Face checkpoint."""
 
+import re
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 
 from abreast import nn
-from abreast.models._folders import Settings, find, open_tensors
-from abreast.models._pretrained import CONFIG, DEPTH, WEIGHTS, Naming, check_sizes, filled
+from abreast.models._checkpoints import Pretrained
+from abreast.models._folders import Settings, Source, open_tensors
+from abreast.models._naming import BERT
+from abreast.models._pretrained import (
+    DEPTH,
+    adds_adapter,
+    check_all_read,
+    check_sizes,
+    filled,
+    read_config,
+    weights_file,
+    with_own_adapter,
+)
+from abreast.nn.layers import along, token_positions
 from abreast.storage import FilePath
 from abreast.trees import PyTree
 
-BERT = Naming(
-    stack="encoder/block",
-    blocks="encoder.layer",
-    in_blocks={
-        "attention/heads/query": "attention.self.query",
-        "attention/heads/key": "attention.self.key",
-        "attention/heads/value": "attention.self.value",
-        "attention/heads/output": "attention.output.dense",
-        "attention_norm": "attention.output.LayerNorm",
-        "feed_forward/up": "intermediate.dense",
-        "feed_forward/down": "output.dense",
-        "feed_forward_norm": "output.LayerNorm",
-    },
-    others={
-        "embeddings/words": "embeddings.word_embeddings",
-        "embeddings/positions": "embeddings.position_embeddings",
-        "embeddings/segments": "embeddings.token_type_embeddings",
-        "embeddings_norm": "embeddings.LayerNorm",
-    },
-)
 _SIZES = (
     *(DEPTH, "num_attention_heads", "hidden_size", "intermediate_size"),
     *("vocab_size", "max_position_embeddings", "type_vocab_size"),
@@ -41,44 +33,65 @@ _ACTIVATIONS: dict[str, Callable[[], nn.Layer]] = {
     "gelu_pytorch_tanh": nn.Gelu,
     "relu": nn.Relu,
 }
+# The tensors that shape the hidden states. The others are ids, a pooler or a task's head.
+_IN_ENCODER = re.compile(r"(bert\.)?(embeddings|encoder)\.(?!position_ids|token_type_ids)")
 
 
-class Embeddings(nn.Layer):
-    """The sum of word, position and first-segment embeddings."""
+class Embeddings(Pretrained):
+    """The sum of word, position and first-segment embeddings. It passes the mask on."""
 
     words: nn.Embedding
     positions: nn.Embedding
     segments: nn.Embedding
 
-    def forward(self, scope: nn.Scope, x: jax.Array) -> PyTree:
-        if x.shape[-1] > (most := self.positions.vocabulary):
+    n_in = n_out = 2
+
+    def forward(self, scope: nn.Scope, x: PyTree) -> PyTree:
+        ids, mask = x
+        if ids.shape[-1] > (most := self.positions.vocabulary):
             raise ValueError(f"It takes at most {most} tokens; truncate `ids`.")
-        positions = scope.run(self.positions, jnp.arange(x.shape[-1]))
-        return scope.run(self.words, x) + scope.run(self.segments, jnp.zeros(1, int)) + positions
+        of_tokens = mask if mask is not None and mask.shape == ids.shape else None
+        positions = scope.run(self.positions, token_positions(ids.shape[-1], of_tokens))
+        words, segment = scope.run(self.words, ids), scope.run(self.segments, jnp.zeros(1, int))
+        return words + along(words, segment) + along(words, positions), mask
 
 
-def load_bert(name_or_folder: FilePath, memory: int | float | str | None = None) -> nn.Model:
+def load_bert(
+    name_or_folder: FilePath,
+    memory: int | float | str | None = None,
+    *,
+    revision: str | None = None,
+    adapter: bool | None = None,
+) -> nn.Model:
     """A pretrained BERT encoder: a `Model` from `(ids, mask)` to the last hidden states.
 
     Args:
         name_or_folder: a Hugging Face name, or a folder with config.json and either
             model.safetensors or its shards and their index.
         memory: a budget for each attention layer; with one, blocks are also recomputed backwards.
+        revision: the branch, tag or commit of a Hugging Face name. All files come from one commit.
+        adapter: whether to add a PEFT adapter that lies beside the model, as `load_peft` would.
+            By default a folder's is added, and a repository that has one is refused.
 
     Returns:
         A model with float32 weights, and no pooler or task head. It takes `(ids, mask)`, both of
-        shape `(batch, tokens)`, where the mask is 0 or False on padding, and gives
-        `(batch, tokens, hidden_size)`. The weights of its blocks are stacked on axis 0, under
-        `encoder/block`.
+        shape `(batch, tokens)`, and gives `(batch, tokens, hidden_size)`. The mask is 0 or False
+        on padding. In a row of several documents, it numbers them from 1, and each runs as if
+        alone. The weights of the blocks are stacked on axis 0, under `encoder/block`.
     """
-    config = Settings.read(find(name_or_folder, CONFIG), "load_bert")
+    source = Source(name_or_folder, revision)
+    config = read_config(source, "load_bert")
     config.choice("model_type", "bert")
     config.choice("position_embedding_type", "absolute")
     config.choice("is_decoder", False)
+    config.choice("is_causal", False)
     activation = _ACTIVATIONS[config.choice("hidden_act", *_ACTIVATIONS)]()
-    with open_tensors(name_or_folder, WEIGHTS) as tensors:
+    is_adapted = adds_adapter(source, adapter)
+    with open_tensors(source, weights_file(config)) as tensors:
         check_sizes(config, _SIZES, tensors, BERT)
-        return filled(_described(config, activation, memory), tensors, BERT, _spellings)
+        model = filled(_described(config, activation, memory), tensors, BERT, _spellings)
+    check_all_read(config, tensors, BERT, lambda name: not _IN_ENCODER.match(name))
+    return with_own_adapter(model, source) if is_adapted else model
 
 
 def _spellings(name: str) -> list[str]:

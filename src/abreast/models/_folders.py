@@ -12,24 +12,54 @@ import numpy as np
 from abreast.storage import FilePath, open_safetensors
 from abreast.support import needs_extra
 
+INDEX = ".index.json"
 _FLOATS = "F16", "BF16", "F32", "F64"
 
 
-def find(source: FilePath, name: str) -> Path:
-    folder = Path(source).expanduser()
-    is_name = isinstance(source, str) and not source.startswith((".", "~")) and not folder.anchor
-    if folder.is_dir() or not is_name:
-        if not (folder / name).is_file():
-            raise FileNotFoundError(f"{folder} must be a folder that holds {name}.")
-        return folder / name
-    with needs_extra("hub", f"{source} is not a folder, and loading it by name"):
-        from huggingface_hub import hf_hub_download
-    try:
-        return Path(hf_hub_download(str(source), name))
-    except Exception as error:
-        raise FileNotFoundError(
-            f"{source} is not a folder, and Hugging Face gave no {name} for it: {error}"
-        ) from error
+class Source:
+    """A folder, or one commit of a Hugging Face repository.
+
+    Args:
+        name_or_folder: as the user gave it.
+        revision: a branch, a tag or a commit of the repository; by default, its main branch.
+    """
+
+    def __init__(self, name_or_folder: FilePath, revision: str | None) -> None:
+        self.name, self._revision = name_or_folder, revision
+        self._folder = Path(name_or_folder).expanduser()
+        is_name = isinstance(name_or_folder, str) and not name_or_folder.startswith((".", "~"))
+        self.is_folder = self._folder.is_dir() or not is_name or bool(self._folder.anchor)
+        if revision is not None and not isinstance(revision, str):
+            raise TypeError(f"`revision` must be a branch, a tag or a commit, not {revision!r}.")
+        if revision is not None and self.is_folder:
+            raise ValueError(
+                f"`revision` is for a Hugging Face name, but {name_or_folder} is a folder. Leave "
+                "it out."
+            )
+
+    def find(self, name: str) -> Path:
+        if self.is_folder:
+            if not (self._folder / name).is_file():
+                raise FileNotFoundError(f"{self._folder} must be a folder that holds {name}.")
+            return self._folder / name
+        with needs_extra("hub", f"{self.name} is not a folder, and loading it by name"):
+            from huggingface_hub import hf_hub_download
+        try:
+            file = Path(hf_hub_download(str(self.name), name, revision=self._revision))
+        except Exception as error:
+            raise FileNotFoundError(
+                f"{self.name} is not a folder, and Hugging Face gave no {name} for it: {error}"
+            ) from error
+        # The cache has a folder for each commit. A branch may move before the next file is read.
+        self._revision = file.parents[name.count("/")].name
+        return file
+
+    def has(self, name: str) -> bool:
+        try:
+            self.find(name)
+        except FileNotFoundError:
+            return False
+        return True
 
 
 class Settings:
@@ -69,6 +99,13 @@ class Settings:
         if type(value) not in (int, float) or not 0 <= value < math.inf:
             raise self.refusal(name, "only a number of at least 0")
         return float(value)
+
+    def items(self, name: str, kind: type, readable: str) -> list[Any]:
+        """A list of values of one type, which is empty if the setting is absent."""
+        values = self.values.get(name, [])
+        if not isinstance(values, list) or any(type(value) is not kind for value in values):
+            raise self.refusal(name, readable)
+        return values
 
     def part(self, name: str) -> "Settings":
         if not isinstance(values := self.values.get(name, {}), dict):
@@ -120,17 +157,17 @@ class Tensors:
 
 
 @contextlib.contextmanager
-def open_tensors(source: FilePath, name: str) -> Iterator[Tensors]:
+def open_tensors(source: Source, name: str) -> Iterator[Tensors]:
+    """`name` is an index, or a safetensors file, which may have an index in its place."""
     try:
-        file = find(source, name)
-        shards = [file]
+        file = source.find(name)
     except FileNotFoundError as lack:
         try:
-            file = find(source, f"{name}.index.json")
+            file = source.find(name + INDEX)
         except FileNotFoundError:
             lack.add_note("Pickled .bin files are never read; save them as safetensors.")
             raise lack from lack.__cause__
-        shards = [find(source, shard) for shard in _shard_names(file)]
+    shards = map(source.find, _shard_names(file)) if file.name.endswith(INDEX) else [file]
     with contextlib.ExitStack() as stack:
         yield Tensors(file, [stack.enter_context(open_safetensors(shard)) for shard in shards])
 

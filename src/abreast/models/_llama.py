@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from abreast import nn
 from abreast.mapping import vmap
+from abreast.models._checkpoints import Pretrained
 from abreast.support import parse_bytes, widened
 from abreast.trees import PyTree, describe
 
@@ -40,7 +41,7 @@ class FeedForward(nn.Layer):
         return x + scope.run(self.down, gated)
 
 
-class Llama(nn.Layer):
+class Llama(Pretrained):
     """From `(ids, mask)` to logits. With tied weights, `head` is `embeddings` itself."""
 
     embeddings: nn.Embedding
@@ -92,14 +93,15 @@ def next_token_loss(
     rng: ArrayLike | None = None,
     training: bool = False,
 ) -> Array:
-    """A Llama's mean cross-entropy, over the real tokens that follow a real token.
+    """A Llama's mean cross-entropy, over the real tokens that follow a token of their document.
 
     If the model was loaded with `memory`, it holds only as many logits at once as fit in that.
 
     Args:
         model: from `load_llama`, with any adapters.
         ids: `(batch, tokens)`.
-        mask: the same shape; 0 or False on padding.
+        mask: the same shape; 0 or False on padding. In a row of several documents, it numbers
+            them from 1, and each is predicted as if alone.
         counted: booleans of the same shape, True on the tokens to predict, such as an answer's.
         rng: as for `Model.apply`.
         training: as for `Model.apply`.
@@ -115,8 +117,10 @@ def next_token_loss(
             raise ValueError(
                 f"`{argument}` needs the shape of `ids`, {ids.shape}, but is {describe(flags)}."
             )
-    is_real = jnp.asarray(mask, bool)
-    counts = is_real[..., 1:] & is_real[..., :-1]
+    documents = jnp.asarray(mask)
+    if jnp.issubdtype(documents.dtype, np.floating):
+        documents = jnp.ceil(abs(documents)).astype(np.int32)
+    counts = documents[..., 1:].astype(bool) & (documents[..., 1:] == documents[..., :-1])
     if counted is not None:
         if (counted := jnp.asarray(counted)).dtype != bool:
             raise TypeError(
@@ -124,5 +128,5 @@ def next_token_loss(
             )
         counts &= counted[..., 1:]
     parts = {field.name: getattr(model.layer, field.name) for field in dataclasses.fields(Llama)}
-    losses, _ = model.replace(layer=_TokenLosses(**parts)).apply((ids, is_real), rng, training)
+    losses, _ = model.replace(layer=_TokenLosses(**parts)).apply((ids, documents), rng, training)
     return jnp.where(counts, losses, 0).sum() / jnp.maximum(counts.sum(dtype=losses.dtype), 1)

@@ -1,7 +1,7 @@
 """Reading a Hugging Face Llama checkpoint."""
 
 import functools
-import warnings
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,42 +9,36 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from abreast import nn
-from abreast.models._folders import Settings, Tensors, find, open_tensors
+from abreast.models._folders import Settings, Source, Tensors, open_tensors
 from abreast.models._llama import FeedForward, Llama, TiedEmbedding
-from abreast.models._pretrained import CONFIG, DEPTH, WEIGHTS, Naming, check_sizes, filled
+from abreast.models._naming import LLAMA
+from abreast.models._pretrained import (
+    CONFIG,
+    DEPTH,
+    adds_adapter,
+    check_all_read,
+    check_sizes,
+    filled,
+    read_config,
+    weights_file,
+    with_own_adapter,
+)
 from abreast.nn.layers import Rotary, frequencies
 from abreast.storage import FilePath
 
-LLAMA = Naming(
-    stack="decoder/block",
-    blocks="model.layers",
-    in_blocks={
-        "attention/norm": "input_layernorm",
-        "attention/heads/query": "self_attn.q_proj",
-        "attention/heads/key": "self_attn.k_proj",
-        "attention/heads/value": "self_attn.v_proj",
-        "attention/heads/output": "self_attn.o_proj",
-        "feed_forward/norm": "post_attention_layernorm",
-        "feed_forward/gate": "mlp.gate_proj",
-        "feed_forward/up": "mlp.up_proj",
-        "feed_forward/down": "mlp.down_proj",
-    },
-    others={"embeddings": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"},
-)
 _TABLE, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _CONTEXT = "original_max_position_embeddings"
 _SIZES = DEPTH, "hidden_size", "intermediate_size", "vocab_size"
 # The only value of each that is implemented.
 _FIXED = {
     "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "hidden_act": "silu",
-    "quantization_config": None,
     "sliding_window": None,
     "rope_interleaved": False,
     "partial_rotary_factor": 1,
     "is_causal": True,
 }
+# Rotary tables, which old checkpoints store; and the heads of reward and value models.
+_SPARE = re.compile(r".*\.(inv_freq|cos_cached|sin_cached)|(score|v_head|value_head)\..*")
 _LARGEST_HEAD = 1 << 16  # so that a damaged config cannot take all memory
 
 
@@ -52,6 +46,9 @@ def load_llama(
     name_or_folder: FilePath,
     dtype: DTypeLike | None = None,
     memory: int | float | str | None = None,
+    *,
+    revision: str | None = None,
+    adapter: bool | None = None,
 ) -> nn.Model:
     """A pretrained Llama decoder: a `Model` from `(ids, mask)` to the logits of each next token.
 
@@ -62,31 +59,41 @@ def load_llama(
             hold.
         memory: a budget for each attention layer, and for the logits in `next_token_loss`. With
             one, blocks are also recomputed backwards.
+        revision: the branch, tag or commit of a Hugging Face name. All files come from one commit.
+        adapter: whether to add a PEFT adapter that lies beside the model, as `load_peft` would.
+            By default a folder's is added, and a repository that has one is refused.
 
     Returns:
-        A model that takes `(ids, mask)`, both of shape `(batch, tokens)`, where the mask is 0 or
-        False on padding at either end, and gives `(batch, tokens, vocab_size)`. The weights of its
+        A model that takes `(ids, mask)`, both of shape `(batch, tokens)`, and gives
+        `(batch, tokens, vocab_size)`. The mask is 0 or False on padding at either end. In a row
+        of several documents, it numbers them from 1, and each runs as if alone. The weights of the
         blocks are stacked on axis 0, under `decoder/block`.
     """
     dtype = _checked_dtype(dtype)
-    config = Settings.read(find(name_or_folder, CONFIG), "load_llama")
-    for name, value in _FIXED.items():
-        config.choice(name, value)
-    if config.file.with_name("adapter_config.json").exists():
-        warnings.warn(
-            f"{name_or_folder} holds an adapter too. Add it with load_peft.", stacklevel=2
-        )
-    layer = _described(config, dtype, memory)
+    source = Source(name_or_folder, revision)
+    config = read_config(source, "load_llama")
+    _check_supported(config)
+    layer, is_adapted = _described(config, dtype, memory), adds_adapter(source, adapter)
     is_tied = layer.head is layer.embeddings
-    with open_tensors(name_or_folder, WEIGHTS) as tensors:
+    with open_tensors(source, weights_file(config)) as tensors:
         check_sizes(config, _SIZES, tensors, LLAMA)
         if is_tied:
             _check_tie(tensors)
         model = filled(
             layer, tensors, LLAMA, lambda n: [n, _HEAD] if is_tied and n == _TABLE else [n]
         )
-    _warn_of_unread(tensors, config.count(DEPTH))
-    return model
+    check_all_read(config, tensors, LLAMA, _SPARE.fullmatch)
+    return with_own_adapter(model, source) if is_adapted else model
+
+
+def _check_supported(config: Settings) -> None:
+    for name, value in _FIXED.items():
+        config.choice(name, value)
+    config.choice("hidden_act", "silu", "swish")
+    readable = 'only ["LlamaForCausalLM"]'
+    classes = config.items("architectures", str, readable)
+    if classes and "llamaforcausallm" not in map(str.lower, classes):  # it was first "LLaMA"
+        raise config.refusal("architectures", readable)
 
 
 def _checked_dtype(dtype: DTypeLike | None) -> np.dtype:
@@ -137,6 +144,9 @@ def _described(config: Settings, dtype: np.dtype, memory: int | float | str | No
 def _rotary(config: Settings, head_size: int) -> Rotary:
     """Version 5 of transformers writes rope_parameters, and earlier ones rope_scaling."""
     rope = config.part("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    for name, value in rope.values.items():
+        if isinstance(value, dict):
+            raise rope.refusal(name, "rotary settings for all layers alike, and so no object")
     rope.choice("partial_rotary_factor", 1)
     base = rope.number("rope_theta", config.number("rope_theta", 10_000))
     kind = rope.choice("rope_type" if "rope_type" in rope.values else "type", "default", "llama3")
@@ -164,14 +174,3 @@ def _check_tie(tensors: Tensors) -> None:
                 f"{tensors.file} has an {_HEAD} that differs from its {_TABLE}, but its {CONFIG} "
                 "ties them. To use both, set tie_word_embeddings to false there."
             )
-
-
-def _warn_of_unread(tensors: Tensors, depth: int) -> None:
-    """Old checkpoints store the rotary frequencies, and whole layers have had their warning."""
-    weights = (name for name in tensors.unread if not name.endswith("inv_freq"))
-    if unread := sorted(name for name in weights if (LLAMA.block_of(name) or 0) < depth):
-        warnings.warn(
-            f"{tensors.file} holds {len(unread)} tensors, such as {unread[0]}, for which its "
-            f"{CONFIG} has no place. They are left out.",
-            stacklevel=3,
-        )

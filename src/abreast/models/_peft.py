@@ -1,26 +1,30 @@
-"""LoRA adapters as the folders that the PEFT library writes and reads."""
+"""Reading LoRA adapters from the folders that the PEFT library writes."""
 
-import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
-import safetensors.numpy
 
 from abreast import nn
-from abreast.models._bert import BERT
-from abreast.models._folders import Settings, Tensors, find, open_tensors
-from abreast.models._llama_files import LLAMA
-from abreast.models._peft_config import CONFIG, Size, check_supported, is_targeted, size_at, written
-from abreast.models._pretrained import Naming
+from abreast.models._folders import Settings, Source, Tensors, open_tensors
+from abreast.models._naming import BERT, LLAMA, Naming, owner_and_name
+from abreast.models._peft_config import (
+    CONFIG,
+    Size,
+    check_supported,
+    is_targeted,
+    size_at,
+    whole_modules,
+)
+from abreast.nn.core import Arrays
 from abreast.nn.layers import layers_of_type
-from abreast.storage import FilePath, replacing, resolve
+from abreast.storage import FilePath
 from abreast.support import wide_dtype
 from abreast.trees import describe, to_host
 
-_WEIGHTS, _PREFIX = "adapter_model.safetensors", "base_model.model."
+WEIGHTS, PREFIX = "adapter_model.safetensors", "base_model.model."
 _TASKS = (LLAMA, "CAUSAL_LM"), (BERT, "FEATURE_EXTRACTION")
 
 
@@ -32,79 +36,108 @@ class _Factors(NamedTuple):
     size: Size
 
 
-def save_peft(model: nn.Model, folder: FilePath, *, base_name: str | None = None) -> None:
-    """Writes a model's adapters, and nothing else of it, as a folder that PEFT loads.
+def load_peft(base: nn.Model, folder: FilePath, *, revision: str | None = None) -> nn.Model:
+    """`base` with the LoRA adapters of a PEFT folder, and with any layers that it holds whole.
 
     Args:
-        model: from `load_llama` or `load_bert`, with adapters from `nn.add_lora` or `load_peft`.
-        folder: local. It is created if need be, and its adapter files are replaced.
-        base_name: the base model's name or folder, for loaders that fetch it themselves, such as
-            PEFT's `AutoPeftModel`.
-    """
-    naming, task = _architecture("model", model)
-    if base_name is not None and not isinstance(base_name, str):
-        raise TypeError(f"`base_name` must be a string, not {describe(base_name)}.")
-    if not (adapters := dict(layers_of_type(nn.LoRA, model.layer))):
-        raise ValueError("`model` has no adapters. Add some with nn.add_lora, and train them.")
-    tensors, sizes = {}, {}
-    for path, adapter in adapters.items():
-        if not isinstance(adapter.layer, nn.Dense):
-            raise ValueError(
-                f"`model` has one adapter over another at {path}, which a PEFT folder cannot "
-                "hold. Give nn.add_lora a `where` that leaves out the layers adapted before."
-            )
-        if not naming.knows(path):
-            raise ValueError(
-                f"`model` has an adapter at {path}, which is no layer of the pretrained model, so "
-                "PEFT has no place for it. Save such a model with ab.save."
-            )
-        a, b = (_by_block(model.weights[f"{path}/lora_{x}"]) for x in "ab")
-        alpha = float(adapter.rank if adapter.alpha is None else adapter.alpha)
-        for module, *factors in zip(naming.modules(path, len(a)), a, b, strict=True):
-            sizes[module] = Size(int(adapter.rank), int(alpha) if alpha.is_integer() else alpha)
-            for name, factor in zip(_tensor_names(module), factors, strict=True):
-                tensors[name] = np.ascontiguousarray(factor.T)
-    target = resolve(folder)
-    if target.is_file():
-        raise NotADirectoryError(f"{target} is a file; give the name of a folder.")
-    with replacing(target / CONFIG) as config, replacing(target / _WEIGHTS) as weights:
-        config.write_text(json.dumps(written(sizes, task, base_name), indent=2) + "\n")
-        safetensors.numpy.save_file(tensors, weights, {"format": "pt"})
-
-
-def load_peft(base: nn.Model, folder: FilePath) -> nn.Model:
-    """`base` with the LoRA adapters of a PEFT folder, keeping the arrays that it has.
-
-    Args:
-        base: from `load_llama` or `load_bert`, with no adapters.
+        base: from `load_llama` or `load_bert`, with no other adapters. Its arrays are not copied.
         folder: holds adapter_config.json and adapter_model.safetensors; or a Hugging Face name.
+        revision: the branch, tag or commit of a Hugging Face name. All files come from one commit.
 
     Returns:
         A model as from `nn.add_lora`, with the folder's ranks, scales and weights.
     """
-    naming, _ = _architecture("base", base)
-    for path, _ in layers_of_type(nn.LoRA, base.layer):
-        raise ValueError(f"`base` already has an adapter, at {path}. Give the bare model.")
-    config = Settings.read(find(folder, CONFIG), "load_peft")
+    return with_peft(base, Source(folder, revision))
+
+
+def with_peft(base: nn.Model, source: Source) -> nn.Model:
+    naming, _ = architecture("base", base)
+    config = Settings.read(source.find(CONFIG), "load_peft")
     check_supported(config)
-    found = {}
-    with open_tensors(folder, _WEIGHTS) as tensors:
-        _check_copies(base, naming, tensors)
-        for path in filter(naming.knows, dict(layers_of_type(nn.Dense, base.layer))):
-            if factors := _read_layer(base.weights[f"{path}/w"], path, naming, config, tensors):
+    backbone, found = backbone_of(base), {}
+    whole = whole_modules(config, _modules_to_replace(naming, backbone))
+    with open_tensors(source, WEIGHTS) as tensors:
+        replaced = _read_whole(backbone, naming, whole, tensors)
+        _check_copies(backbone | replaced, naming, tensors)
+        for path in _dense_paths(naming, backbone):
+            w = backbone[f"{path}/w"]
+            if factors := _read_layer(w, path, naming, config, whole, tensors):
                 found[path] = factors
     _check_all_read(tensors, bool(found))
-    model = base
+    new = dict(replaced)
+    for path, (a, b, _) in found.items():
+        new |= jax.device_put({f"{path}/lora_a": a, f"{path}/lora_b": b})
+    if any(layers_of_type(nn.LoRA, base.layer)):
+        _check_is_added(base, found, new)
+        return base
+    model = base.replace(weights=backbone | replaced)
     for size in dict.fromkeys(factors.size for factors in found.values()):
         paths = {path for path, factors in found.items() if factors.size == size}
         model = nn.add_lora(model, size.rank, paths.__contains__, alpha=size.alpha)
+    return model.replace(weights={path: new.get(path, w) for path, w in model.weights.items()})
+
+
+def backbone_of(model: nn.Model) -> Arrays:
+    """All but the adapters' weights, under the paths that they have with no adapters."""
     weights = dict(model.weights)
-    for path, (a, b, _) in found.items():
-        weights |= jax.device_put({f"{path}/lora_a": a, f"{path}/lora_b": b})
-    return model.replace(weights=weights)
+    for path, _ in layers_of_type(nn.LoRA, model.layer):
+        for inner in [each for each in weights if each.startswith(f"{path}/")]:
+            weight, name = weights.pop(inner), inner.rpartition("/")[2]
+            if name not in ("lora_a", "lora_b"):
+                weights[f"{path}/{name}"] = weight
+    return weights
 
 
-def _architecture(argument: str, model: object) -> tuple[Naming, str]:
+def can_be_replaced(naming: Naming, backbone: Arrays, layer: str) -> bool:
+    """Whether a folder can hold that layer whole. PEFT would untie a tied table from the head."""
+    return naming.knows(layer) and not (layer == "embeddings" and _is_tied(naming, backbone))
+
+
+def _is_tied(naming: Naming, backbone: Arrays) -> bool:
+    return "head" in naming.others and "head/w" not in backbone
+
+
+def _dense_paths(naming: Naming, backbone: Arrays) -> list[str]:
+    owners = (path.removesuffix("/w") for path in backbone if path.endswith("/w"))
+    return [path for path in owners if naming.knows(path) and not path.startswith("embeddings")]
+
+
+def _modules_to_replace(naming: Naming, backbone: Arrays) -> list[str]:
+    depths = {owner_and_name(path)[0]: len(w) for path, w in backbone.items() if w.ndim}
+    layers = (layer for layer in depths if can_be_replaced(naming, backbone, layer))
+    return [module for layer in layers for module in naming.modules(layer, depths[layer])]
+
+
+def _read_whole(
+    backbone: Arrays, naming: Naming, whole: Container[str], tensors: Tensors
+) -> Arrays:
+    """The weights of which the folder replaces all blocks or some."""
+    replaced = {}
+    for path, weight in backbone.items():
+        owner, _ = owner_and_name(path)
+        if naming.knows(owner) and any(m in whole for m in naming.modules(owner, len(weight))):
+            array = np.array(to_host(weight))
+            for name, stored in naming.tensors(path, array).items():
+                if name.rpartition(".")[0] in whole:
+                    stored[...] = tensors.read(PREFIX + _as_named_in(tensors, name), stored.shape)
+            replaced[path] = jax.device_put(array)
+    return replaced
+
+
+def _check_is_added(base: nn.Model, found: Mapping[str, _Factors], new: Arrays) -> None:
+    """A loader has already added the adapter that lies beside its model."""
+    adapters = dict(layers_of_type(nn.LoRA, base.layer))
+    sizes = {path: Size(each.rank, each.alpha or each.rank) for path, each in adapters.items()}
+    if sizes != {path: factors.size for path, factors in found.items()} or not all(
+        np.array_equal(base.weights.get(path, ()), weight) for path, weight in new.items()
+    ):
+        raise ValueError(
+            f"`base` already has an adapter, at {min(adapters)}. Give the bare model; if the "
+            "adapter lay in its folder, load it with adapter=False."
+        )
+
+
+def architecture(argument: str, model: object) -> tuple[Naming, str]:
     for naming, task in _TASKS if isinstance(model, nn.Model) else ():
         assert isinstance(model, nn.Model)
         paths = (path for path, _ in layers_of_type(nn.Attention, model.layer))
@@ -116,23 +149,25 @@ def _architecture(argument: str, model: object) -> tuple[Naming, str]:
     )
 
 
-def _tensor_names(module: str) -> tuple[str, str]:
-    return f"{_PREFIX}{module}.lora_A.weight", f"{_PREFIX}{module}.lora_B.weight"
-
-
-def _by_block(matrices: jax.Array) -> np.ndarray:
-    return to_host(matrices).reshape(-1, *matrices.shape[-2:])
+def tensor_names(module: str) -> tuple[str, str]:
+    return f"{PREFIX}{module}.lora_A.weight", f"{PREFIX}{module}.lora_B.weight"
 
 
 def _read_layer(
-    w: jax.Array, path: str, naming: Naming, config: Settings, tensors: Tensors
+    w: jax.Array,
+    path: str,
+    naming: Naming,
+    config: Settings,
+    whole: Container[str],
+    tensors: Tensors,
 ) -> _Factors | None:
     """The adapters of the dense layer with the weights `w`, if it has any."""
     (features, width), by_block = w.shape[-2:], {}
     for block, usual in enumerate(naming.modules(path, len(w))):
         module = _as_named_in(tensors, usual)
-        a, b = _tensor_names(module)
-        if is_targeted(config, module, block if naming.is_stacked(path) else None):
+        a, b = tensor_names(module)
+        in_block = block if naming.is_stacked(path) else None
+        if usual not in whole and is_targeted(config, module, in_block):
             rank = (size := size_at(config, module)).rank
             factors = tensors.read(a, (rank, features)).T, tensors.read(b, (width, rank)).T
             by_block[block] = _Factors(*factors, size)
@@ -141,21 +176,20 @@ def _read_layer(
 
 def _as_named_in(tensors: Tensors, module: str) -> str:
     """BERT under a task's head is one module deeper, and Llama with no head is one higher."""
-    tops = {name.removeprefix(_PREFIX).partition(".")[0] for name in tensors.shapes}
+    tops = {name.removeprefix(PREFIX).partition(".")[0] for name in tensors.shapes}
     if "bert" in tops:
         return f"bert.{module}"
     return module.removeprefix("model.") if "layers" in tops else module
 
 
-def _check_copies(base: nn.Model, naming: Naming, tensors: Tensors) -> None:
+def _check_copies(backbone: Arrays, naming: Naming, tensors: Tensors) -> None:
     """PEFT may save the embeddings and the head too, in the type that they were trained in."""
-    matrices = {p: base.weights[f"{p}/w"] for p in naming.others if f"{p}/w" in base.weights}
-    is_tied = "head" in naming.others and "head" not in matrices
-    if is_tied:
+    matrices = {p: backbone[f"{p}/w"] for p in naming.others if f"{p}/w" in backbone}
+    if is_tied := _is_tied(naming, backbone):
         matrices["head"] = matrices["embeddings"]
     for path, matrix in matrices.items():
-        name = _PREFIX + _as_named_in(tensors, naming.others[path])
-        for copy in {f"{name}.weight", f"{name}.base_layer.weight"} & tensors.shapes.keys():
+        name = PREFIX + _as_named_in(tensors, naming.others[path])
+        for copy in {f"{name}.weight", f"{name}.base_layer.weight"} & tensors.unread:
             own = to_host(matrix).T if path == "head" and not is_tied else to_host(matrix)
             saved = tensors.read(copy, own.shape)
             pairs = (saved.astype(own.dtype), own), (saved, own.astype(saved.dtype))

@@ -3,7 +3,7 @@
 import collections
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from abreast.models._folders import Settings
@@ -12,6 +12,7 @@ CONFIG = "adapter_config.json"
 _READ = {
     *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "bias"),
     *("init_lora_weights", "target_modules", "exclude_modules", "layers_to_transform"),
+    "modules_to_save",
 }
 # These change no output, given the tensors. Any other setting must be off.
 _HARMLESS = {
@@ -25,6 +26,7 @@ _HARMLESS = {
         "ensure_weight_tying",
     ),
 }
+_NAMES = "only a list of names or a regular expression"
 _KEEP_THE_BASE = True, False, "gaussian", "eva", "orthogonal"  # PiSSA and others change it
 
 
@@ -42,16 +44,32 @@ def check_supported(config: Settings) -> None:
     for name, value in config.values.items():
         if value not in (False, []) and name not in _READ | _HARMLESS:
             raise config.refusal(name, "plain LoRA alone, and so only false or null")
+    if "target_modules" not in config.values:
+        raise config.refusal("target_modules", _NAMES)
+    for name in "target_modules", "exclude_modules":
+        if not isinstance(config.values.get(name), str):
+            config.items(name, str, _NAMES)
+    if type(config.values.get("layers_to_transform")) is not int:
+        config.items("layers_to_transform", int, "only a block's number or a list of them")
+
+
+def whole_modules(config: Settings, modules: Sequence[str]) -> set[str]:
+    """Those of `modules` that the folder holds whole, by name or as part of a larger module."""
+    found: set[str] = set()
+    for name in config.items("modules_to_save", str, "only a list of names"):
+        # PEFT takes any module whose name ends so. BERT under a task's head has a prefix.
+        ending = f"{name.removeprefix('bert.')}."
+        if not (named := {module for module in modules if ending in f"{module}."}):
+            raise config.refusal(
+                "modules_to_save", "only layers with weights of their own in `base`"
+            )
+        found |= named
+    return found
 
 
 def is_targeted(config: Settings, module: str, block: int | None) -> bool:
     """Whether PEFT would adapt that module, which is in that block, if any."""
-    targets, blocks = (
-        config.values.get("target_modules"),
-        config.values.get("layers_to_transform", []),
-    )
-    if not isinstance(targets, str | list):
-        raise config.refusal("target_modules", "only a list of names or a regular expression")
+    targets, blocks = config.values["target_modules"], config.values.get("layers_to_transform", [])
     if _selects(config, config.values.get("exclude_modules", []), module):
         return False
     if targets == "all-linear":
@@ -89,8 +107,10 @@ def _matches(config: Settings, pattern: str, module: str) -> bool:
         raise ValueError(message) from None
 
 
-def written(sizes: Mapping[str, Size], task: str | None, base: str | None) -> dict[str, object]:
-    """`sizes` has the name of each adapted module."""
+def written(
+    sizes: Mapping[str, Size], whole: Sequence[str], task: str | None, base: str | None
+) -> dict[str, object]:
+    """`sizes` has the name of each adapted module, and `whole` those that are saved whole."""
     usual = collections.Counter(sizes.values()).most_common(1)[0][0]
     by_pattern = {re.sub(r"\d+", r"\\d+", re.escape(name)): size for name, size in sizes.items()}
     # Servers want the short names; but BERT calls three layers of a block "dense".
@@ -105,6 +125,7 @@ def written(sizes: Mapping[str, Size], task: str | None, base: str | None) -> di
         "rank_pattern": {p: s.rank for p, s in by_pattern.items() if s.rank != usual.rank},
         "alpha_pattern": {p: s.alpha for p, s in by_pattern.items() if s.alpha != usual.alpha},
         "target_modules": "|".join(by_pattern) if "dense" in names else names,
+        "modules_to_save": list(whole) or None,
         "lora_dropout": 0.0,
         "bias": "none",
     }

@@ -1,53 +1,69 @@
 """Giving a described model the tensors of a checkpoint."""
 
-import dataclasses
-import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from pathlib import PurePosixPath
 
 import jax
 import numpy as np
 
 from abreast import nn
-from abreast.models._folders import Settings, Tensors
+from abreast.models._checkpoints import Pretrained, sketch
+from abreast.models._folders import INDEX, Settings, Source, Tensors
+from abreast.models._naming import Naming
+from abreast.models._peft import with_peft
+from abreast.models._peft_config import CONFIG as ADAPTER_CONFIG
 from abreast.nn.core import fast_eval_shape
+from abreast.nn.layers import layers_of_type
 
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
-DEPTH = "num_hidden_layers"
+CONFIG, DEPTH = "config.json", "num_hidden_layers"
 
 
-@dataclasses.dataclass(frozen=True)
-class Naming:
-    """How the transformers library names the layers of one architecture.
+def read_config(source: Source, reader: str) -> Settings:
+    """Refuses the settings by which transformers changes a model of any architecture."""
+    config = Settings.read(source.find(CONFIG), reader)
+    config.choice("quantization_config", None)
+    config.choice("configuration_files", None, [])
+    config.choice("per_layer_config", None, {})
+    config.choice("pruned_heads", None, {})
+    return config
 
-    Attributes:
-        stack: the path under which our blocks are stacked.
-        blocks: the name of its list of blocks.
-        in_blocks: its name for each path inside a block.
-        others: its name for each other path.
-    """
 
-    stack: str
-    blocks: str
-    in_blocks: Mapping[str, str]
-    others: Mapping[str, str]
+def weights_file(config: Settings) -> str:
+    """The name of the file of weights, or of its index, which a config may give."""
+    name = config.values.get("transformers_weights", "model.safetensors")
+    if isinstance(name, str) and name.removesuffix(INDEX).endswith(".safetensors"):
+        path = PurePosixPath(name)
+        if not path.is_absolute() and ".." not in path.parts:
+            return str(path)
+    raise config.refusal("transformers_weights", "only a safetensors file or index in its folder")
 
-    def is_stacked(self, path: str) -> bool:
-        return path.startswith(f"{self.stack}/")
 
-    def knows(self, path: str) -> bool:
-        return path in self.others or path.removeprefix(f"{self.stack}/") in self.in_blocks
+def adds_adapter(source: Source, adapter: bool | None) -> bool:
+    """Whether to add the adapter that lies beside the model. `adapter` is the user's choice."""
+    if adapter is not None:
+        if not isinstance(adapter, bool):
+            raise TypeError(
+                f"`adapter` must be True, False or None, not {adapter!r}. To add an adapter from "
+                "elsewhere, use load_peft."
+            )
+        return adapter
+    has_adapter = source.has(ADAPTER_CONFIG)
+    # For a repository, transformers fetches the base that the adapter names, and not these weights.
+    if has_adapter and not source.is_folder:
+        raise ValueError(
+            f"{source.name} holds both a model and an adapter, which may already be merged into "
+            "the model. Give adapter=True to add it, or adapter=False to leave it out."
+        )
+    return has_adapter
 
-    def modules(self, path: str, depth: int) -> list[str]:
-        """Its name for the layer at `path` in each block, or for the one outside the blocks."""
-        if not self.is_stacked(path):
-            return [self.others[path]]
-        name = self.in_blocks[path.removeprefix(f"{self.stack}/")]
-        return [f"{self.blocks}.{i}.{name}" for i in range(depth)]
 
-    def block_of(self, tensor: str) -> int | None:
-        found = re.search(rf"{re.escape(self.blocks)}\.(\d+)\.", tensor)
-        return int(found[1]) if found else None
+def with_own_adapter(model: nn.Model, source: Source) -> nn.Model:
+    try:
+        return with_peft(model, source)
+    except (ValueError, FileNotFoundError) as error:
+        error.add_note("To load the model without the adapter beside it, give adapter=False.")
+        raise
 
 
 def check_sizes(config: Settings, names: Sequence[str], tensors: Tensors, naming: Naming) -> None:
@@ -78,21 +94,34 @@ def filled(
         return tensors.read(next(filter(tensors.shapes.__contains__, spellings(name)), name), shape)
 
     def weight(path: str, like: jax.Array) -> np.ndarray:
-        owner, name = path.replace("_bias", "/bias").rsplit("/", 1)
-        suffix = "weight" if name in ("w", "scale") else "bias"
         array = np.empty(like.shape, like.dtype)
-        rows = array if naming.is_stacked(owner) else array[None]
-        for row, module in zip(rows, naming.modules(owner, len(rows)), strict=True):
-            stored = row if owner.startswith("embeddings") else row.T  # PyTorch's is (out, in)
+        for name, stored in naming.tensors(path, array).items():
             # A cast while transposing would take several times as long.
-            stored[...] = tensor(f"{module}.{suffix}", stored.shape).astype(like.dtype, copy=False)
+            stored[...] = tensor(name, stored.shape).astype(like.dtype, copy=False)
+        sketches[path] = sketch(array)
         return array
 
     tokens = jax.ShapeDtypeStruct((1, 1), np.int32)
     shapes: nn.Model = fast_eval_shape(layer.init, (tokens, tokens))
+    sketches: dict[str, np.ndarray] = {}
     # One at a time, so that the host never holds a second copy of them all.
     weights = {
         path: jax.device_put(weight(path, like)).block_until_ready()
         for path, like in shapes.weights.items()
     }
+    for _, pretrained in layers_of_type(Pretrained, layer):
+        pretrained.remember(weights, sketches)
     return shapes.replace(weights=weights)
+
+
+def check_all_read(
+    config: Settings, tensors: Tensors, naming: Naming, is_spare: Callable[[str], object]
+) -> None:
+    """`is_spare` picks the tensors that change no output. A config may leave out whole layers."""
+    kept = (name for name in tensors.unread if (naming.block_of(name) or 0) < config.count(DEPTH))
+    if unread := sorted(name for name in kept if not is_spare(name)):
+        raise ValueError(
+            f"{tensors.file} holds {len(unread)} tensors, such as {unread[0]}, for which its "
+            f"{CONFIG} has no place, so the outputs would be those of another model. Correct the "
+            "config, or remove those tensors if the model does not use them."
+        )
