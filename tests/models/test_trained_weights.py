@@ -37,6 +37,7 @@ def whole_layers(model, folder, **options):
     return json.loads((folder / "adapter_config.json").read_text())["modules_to_save"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tied", "llama3", "bert"])
 @settings(max_examples=15)
 @given(data=st.data())

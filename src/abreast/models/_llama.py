@@ -91,7 +91,7 @@ def next_token_loss(
     counted: ArrayLike | None = None,
     *,
     rng: ArrayLike | None = None,
-    training: bool = False,
+    training: bool | None = None,
 ) -> Array:
     """A Llama's mean cross-entropy, over the real tokens that follow a token of their document.
 

@@ -57,9 +57,8 @@ def whole_modules(config: Settings, modules: Sequence[str]) -> set[str]:
     """Those of `modules` that the folder holds whole, by name or as part of a larger module."""
     found: set[str] = set()
     for name in config.items("modules_to_save", str, "only a list of names"):
-        # PEFT takes any module whose name ends so. BERT under a task's head has a prefix.
-        ending = f"{name.removeprefix('bert.')}."
-        if not (named := {module for module in modules if ending in f"{module}."}):
+        part = f".{name.removeprefix('bert.')}."  # BERT under a task's head has that prefix
+        if not (named := {module for module in modules if part in f".{module}."}):
             raise config.refusal(
                 "modules_to_save", "only layers with weights of their own in `base`"
             )

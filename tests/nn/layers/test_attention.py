@@ -181,7 +181,7 @@ def test_memory_is_linear_in_length_and_within_the_budget():
 
 @pytest.mark.slow
 def test_a_budget_holds_with_a_mask_of_integers_that_is_larger_than_it():
-    x, mask = jax.ShapeDtypeStruct((2, 1024, 8), float), jax.ShapeDtypeStruct((2, 1024, 1024), int)
+    x, mask = jax.ShapeDtypeStruct((2, 1024, 8), "f4"), jax.ShapeDtypeStruct((2, 1024, 1024), "i4")
     model = ab.fast_eval_shape(nn.Attention(8, 2, masked=True, memory="2MiB").init, (x, mask))
     gradient = jax.grad(lambda model, x, mask: model((x, mask)).sum())
     assert scratch(gradient, model, x, mask) <= 2 * 2**20
