@@ -13,7 +13,7 @@ from abreast import nn
 from abreast.nn.layers import token_positions
 from abreast.nn.layers._attend import Attend
 from abreast.nn.layers._cudnn import attend_fused
-from tests.helpers import assert_close, compilations, normal, scratch
+from tests.helpers import assert_close, compilations, devices, normal, scratch
 
 
 def one_head(q, k, v, allowed):
@@ -217,6 +217,17 @@ def test_integers_that_number_no_documents_are_read_as_booleans(cross, shape):
     inputs = (x, -x) if cross else (x,)
     model = nn.Attention(4, 2, masked=True, cross=cross, rotary=7.0).init((*inputs, mask))
     assert_close(model((*inputs, mask)), model((*inputs, mask > 0)), 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(2, 5), (2, 5, 5)])
+def test_examples_that_are_split_over_an_explicit_axis(shape):
+    inputs = normal(0, 2, 5, 4), np.random.default_rng(0).integers(0, 3, shape)
+    model = nn.Attention(4, 2, masked=True, rotary=7.0).init(inputs)
+    mesh = jax.sharding.Mesh(devices(2), "batch", axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        y = jax.jit(model.__call__)(jax.device_put(inputs, jax.P("batch")))
+    assert_close(y, model(inputs))
 
 
 def test_the_fused_call_keeps_documents_apart():

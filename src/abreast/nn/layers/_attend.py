@@ -37,7 +37,13 @@ class Attend:
     most_scores: int
 
     def __call__(
-        self, q: Array, k: Array, v: Array, mask: Mask, key: Array | None, example: ArrayLike = 0
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        mask: Mask,
+        key: Array | None,
+        example: Array | None = None,
     ) -> Array:
         """`q` is `(heads, queries, size)`.
 
@@ -75,17 +81,18 @@ class Attend:
         (examples, queries, heads, size), groups = q.shape, k.shape[2]
         grouped = q.swapaxes(1, 2).reshape(examples, groups, heads // groups, queries, size)
         pairs = max(1, self.most_scores // max(1, heads // groups * queries * k.shape[1]))
-        has_batch = True, True, True, is_of_keys(mask), True, True
+        numbers = example_numbers(mask)
+        has_batch = True, True, True, numbers is None, True, True
         has_head = True, True, True, False, True, False
         mapped = chunked_multihead_map(self, has_batch, has_head, True, True, pairs)
         k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
-        y: Array = mapped(grouped, k, v, mask, keys, jnp.arange(examples, dtype=np.int32))
+        y: Array = mapped(grouped, k, v, mask, keys, numbers)
         return y.transpose(0, 3, 1, 2, 4).reshape(q.shape)
 
-    def _allowed(self, mask: Mask, example: ArrayLike, positions: ArrayLike, keys: int) -> Mask:
+    def _allowed(self, mask: Mask, example: Array | None, positions: ArrayLike, keys: int) -> Mask:
         """Which keys the queries at `positions` may see."""
         if mask is not None and mask.ndim > 1:
-            rows = mask[example, positions] if mask.ndim == 3 else mask[positions]
+            rows = mask[positions] if example is None else mask[example, positions]
             mask = rows.astype(bool)  # casting it whole would copy it whole
         elif mask is not None:
             mask = mask[None] if mask.dtype == bool else may_see(mask[positions], mask)
@@ -99,9 +106,15 @@ class Attend:
         return drop(jax.random.fold_in(key, row), self.dropout, weights, weights.shape)
 
 
-def is_of_keys(mask: Mask) -> bool:
-    """Whether a batch's mask is `(examples, keys)`, so that an example's share is small to copy."""
-    return mask is not None and mask.ndim == 2
+def example_numbers(mask: Mask) -> Array | None:
+    """The examples' numbers, if each should read the batch's mask in place, and not get its share.
+
+    A share of shape `(queries, keys)` is a copy that can be larger than a budget. A mask that is
+    split over a mesh's explicit axes cannot be read by number.
+    """
+    if mask is None or mask.ndim < 3 or any(jax.typeof(mask).sharding.spec):
+        return None
+    return jnp.arange(mask.shape[0], dtype=np.int32)
 
 
 @jax.custom_jvp

@@ -11,7 +11,7 @@ from jax import Array
 
 from abreast.mapping import chunked_multihead_map
 from abreast.nn.core import Scope, unpack
-from abreast.nn.layers._attend import Attend, Mask, is_of_keys
+from abreast.nn.layers._attend import Attend, Mask, example_numbers
 from abreast.nn.layers._cudnn import attend_by_cudnn, suits_cudnn
 from abreast.nn.layers._documents import token_positions
 from abreast.nn.layers._linear import LECUN_NORMAL, Dense, Weighted, along
@@ -281,8 +281,9 @@ class Attention(_Attending):
         (x, context, mask), attend = inputs, self._attend(inputs[0], self.budget)
         projections = by_group("query", x), by_group("key", context), by_group("value", context)
         wo = matrix("output", self.num_heads * self.size).reshape(self.groups, -1, self.width)
-        has_batch = True, is_of_keys(mask), True, False, False
+        numbers = example_numbers(mask)
+        has_batch = True, numbers is None, True, False, False
         has_head = False, False, True, True, True
         mapped = chunked_multihead_map(pair, has_batch, has_head, True, False, memory=self.memory)
-        examples = x, context if self.cross else None, jnp.arange(len(x), dtype=np.int32)
+        examples = x, context if self.cross else None, numbers
         return cast(Array, mapped(examples, mask, keys, projections, wo))

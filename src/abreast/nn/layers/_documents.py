@@ -25,7 +25,8 @@ def token_positions(tokens: int, mask: Array | None) -> Array:
     if mask is None or mask.dtype == bool:
         return jnp.arange(tokens, dtype=np.int32)
     axis = mask.ndim - 1
-    places = lax.broadcasted_iota(np.int32, mask.shape, axis)
+    # Added to zeros like the mask, so that it is split over devices as the mask is.
+    places = jnp.zeros_like(mask, np.int32) + lax.broadcasted_iota(np.int32, mask.shape, axis)
     numbers, order = lax.sort((mask, places), axis, is_stable=True)
     starts = lax.cummax(jnp.where(numbers != jnp.roll(numbers, 1, axis), places, 0), axis)
     _, in_document = lax.sort((order, places - starts), axis)
