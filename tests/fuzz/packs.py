@@ -144,10 +144,13 @@ class PackTrial(Trial):
         call = _INNER_GRADIENT if is_inner else "vector(x, w, u)"
         source = _SOURCE.format(*vectors, call, random.choice(_RESULTS))
         activations = random.sample(range(len(ACTIVATIONS)), random.choice([1, 2, 3]))
-        if SCAN_DROPS_RULES and transform == "jvp of grad":  # as for `Trial`
+        if (
+            SCAN_DROPS_RULES and transform == "jvp of grad" and "scanned" in source
+        ):  # as for `Trial`
             activations = [number or 2 for number in activations]
-            if "scanned" in source:
-                source = re.sub("straight_through|centred_derivative", "jnp.tanh", source)
+            source = re.sub("straight_through|centred_derivative", "jnp.tanh", source)
+        if seed % 4 == 2:  # rules that differ between kinds, on a value that does not
+            source = source.replace("jnp.cos(h + x)", "jnp.cos(h + x + with_slope(r)(s)[0])")
         widths = random.choice([range(2, 8), range(2, 8), [4]])
         kinds = [
             (random.choice(widths), random.randint(2, 5), random.choice([0.1, 0.25, 0.5]), number)

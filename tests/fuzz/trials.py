@@ -94,10 +94,10 @@ class Trial:
         features += ["while"] * ("while" in allowed and random.random() < 0.5)
         result = random.choice(["y", "(y * y).sum()", "y.sum()", "{'y': y, 'h': h.mean()}"])
         source = write_member(random, features, result)
-        if SCAN_DROPS_RULES and transform == "jvp of grad":
-            source = source.replace("jax.nn.relu", "jnp.abs")  # a limit that docs/maps.md names
-            if "scanned" in source:  # where the loop itself would lose the rule
-                source = source.replace("straight_through", "jnp.tanh")
+        if SCAN_DROPS_RULES and transform == "jvp of grad" and "scanned" in source:
+            # There the loop itself would lose the rules.
+            source = source.replace("jax.nn.relu", "jnp.abs")
+            source = source.replace("straight_through", "jnp.tanh")
         kinds = random.choice([1, 1, 1, 2, 3])
         options = random.choice(
             [{}, {}, {}, {"chunk": random.randint(1, 4)}, {"memory": 1 << random.randint(11, 14)}]

@@ -54,6 +54,14 @@ def straight_through(value):
 
 straight_through.defjvp(lambda values, tangents: (straight_through(*values), 3 * tangents[0]))
 
+
+def with_slope(slope):
+    """A function that is the same for all slopes, but for its derivative."""
+    fn = jax.custom_jvp(jnp.tanh)
+    fn.defjvp(lambda values, tangents: (jnp.tanh(*values), slope * tangents[0]))
+    return fn
+
+
 _reversed_p = Primitive("reversed_without_a_batching_rule")
 _reversed_p.def_impl(jnp.flip)
 _reversed_p.def_abstract_eval(lambda aval: aval)

@@ -7,7 +7,7 @@ import jax
 from abreast.mapping._engine import run_map
 from abreast.mapping._options import Options
 from abreast.mapping.describe import Call, sequence_argument, unmapped_argument
-from abreast.programs import cached, hardware_of
+from abreast.programs import cached, hardware_of, is_checking_values
 from abreast.support import check_integers_fit
 from abreast.trees import BaseMembers, PyTree, _Layout, is_array, package_of, rules_for
 
@@ -50,7 +50,8 @@ class Members(BaseMembers):
         [[0, 2], [1, 2]]
         """
         arrays = jax.tree.leaves((args, kwargs))
-        if type(self) is Members and all(map(_is_concrete, [*self._leaves, *arrays])):
+        is_plain = type(self) is Members and not is_checking_values()
+        if is_plain and all(map(_is_concrete, [*self._leaves, *arrays])):
             device = hardware_of([*self._leaves, *arrays]).device
             if jitted := cached(_jitted_if_closed, self._layout, device):
                 for array in arrays:

@@ -14,7 +14,12 @@ Strategy = Literal["auto", "tune", "vmap", "scan", "loop"]
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Checked arguments. `differentiable` is False for a map that nobody takes derivatives of."""
+    """Checked arguments.
+
+    Attributes:
+        differentiable: False for a map that nobody takes derivatives of.
+        checked: whether `checkify` will check the floats or indices of all that the map works out.
+    """
 
     chunk: int | None = None
     memory: int | None = None
@@ -22,6 +27,7 @@ class Options:
     mesh: Mesh | None = None
     differentiable: bool = True
     pack: bool = True
+    checked: bool = False
 
     @property
     def is_free(self) -> bool:

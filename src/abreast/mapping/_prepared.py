@@ -25,7 +25,7 @@ from abreast.mapping.plan import (
     tuned,
 )
 from abreast.mapping.run import run_job, tracing_for
-from abreast.programs import FlatFunction, Hardware, cached_for, size_in_bytes
+from abreast.programs import FlatFunction, Hardware, cached_for, is_checking_values, size_in_bytes
 from abreast.programs.packs import can_pack_now
 from abreast.programs.passes import with_derivative_from
 from abreast.support import guessed
@@ -62,6 +62,8 @@ def prepare(
     """With a `compilation`, the caller has taken the job's arrays off the hardware's memory."""
     if options.pack and not can_pack_now():
         options = dataclasses.replace(options, pack=False)
+    if is_checking_values():  # which would look at the padding too
+        options = dataclasses.replace(options, pack=False, checked=True)
     settings = options, hardware, compilation
     key = job.outline, jax.enable_x64.value, *settings
     return cached_for(job.programs, key, lambda same: Prepared(job.with_programs(same), *settings))
@@ -114,6 +116,8 @@ class Prepared:
     @functools.cached_property
     def _can_wait(self) -> bool:
         """Whether a gradient's plan can be left until one is taken."""
+        if self._options.checked:  # `checkify` adds no checks to a derivative rule
+            return False
         are_arrays = all(type(aval) is ShapedArray for aval in self._job.source_types)
         return (
             bool(self._movable) and are_arrays and all(map(can_stand_in_a_rule, self._job.programs))
@@ -143,7 +147,7 @@ class Prepared:
         if len(job.tasks) == 1 or job.axis_name is not None:
             return job, ""
         if not options.pack:
-            return job, "packing is off"
+            return job, "checkify would check the padding" if options.checked else "packing is off"
         with tracing_for(job.mesh):
             packed, apart = pack_job(job, options.differentiable, self._hardware)
         return packed if len(packed.tasks) < len(job.tasks) else job, apart

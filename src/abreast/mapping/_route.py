@@ -18,7 +18,9 @@ from numpy.typing import ArrayLike
 from abreast.mapping._engine import is_jit_disabled
 from abreast.mapping._maps import vmap
 from abreast.mapping._members import Members
-from abreast.programs import cached, refusing_draws
+from abreast.mapping.describe import member_type
+from abreast.mapping.run import checkpointed, only_if
+from abreast.programs import cached, effects_of, refusing_draws, stage
 from abreast.support import check_integers_fit, guessed, is_symbolic
 from abreast.trees import (
     Kind,
@@ -40,6 +42,10 @@ class _Batches(NamedTuple):
     expert: jax.Array  # (batches,)
     filled: jax.Array  # (batches,): how many rows are real; the rest repeat the last of those
     examples: jax.Array  # (batches, largest size)
+
+
+class _HasEffects(Exception):
+    """An expert has effects, which the rows that fill a batch would repeat."""
 
 
 def route(
@@ -79,7 +85,10 @@ def route(
         result = vmap(lambda e, example: apply(experts[int(e)], example))(choices, chosen)
     else:
         apply = refusing_draws("An expert", apply)
-        result = _run_in_batches(apply, experts, choices, per_example, x)
+        try:
+            result = _run_in_batches(apply, experts, choices, per_example, x)
+        except _HasEffects:
+            result = _run_in_turn(apply, experts, choices, per_example, x)
     if weights is None:
         return result
     check_integers_fit("`weights`", weights)
@@ -92,15 +101,46 @@ def _run_in_batches(
     """The output for each choice."""
     (count,) = guessed(choices.shape)
     sizes = sorted({min(count, math.ceil(count / len(experts) * size)) for size in _BATCH_SIZES})
-    result = None
-    for kind in kinds_of(experts):
-        if count:
-            batches, places = cached(_sorter, sizes[-1])(choices, np.array(kind.members))
-            batches = batches._replace(examples=batches.examples // per_example)
-            outputs = _run_batches(apply, kind, batches, sizes, x)
-        else:
+
+    def run(kind: Kind) -> tuple[PyTree, jax.Array]:
+        if not count:
             empty = jax.tree.map(lambda a: a[:0], x)
-            outputs, places = vmap(apply, (None, 0))(kind.member(0), empty), choices
+            return vmap(apply, (None, 0))(kind.member(0), empty), choices
+        batches, places = cached(_sorter, sizes[-1])(choices, np.array(kind.members))
+        batches = batches._replace(examples=batches.examples // per_example)
+        return _run_batches(apply, kind, batches, sizes, x), places
+
+    kinds = kinds_of(experts)
+    return _joined(kinds, map(run, kinds))
+
+
+def _run_in_turn(
+    apply: Callable[..., PyTree], experts: Members, choices: jax.Array, per_example: int, x: PyTree
+) -> PyTree:
+    """The output for each choice, with one example after another."""
+    kinds, positions = kinds_of(experts), jnp.arange(choices.size)
+
+    def run_kind(kind: Kind, choice: jax.Array, position: jax.Array) -> tuple[PyTree, jax.Array]:
+        is_chosen = choice == np.array(kind.members)
+
+        def run() -> PyTree:
+            expert = kind.structure.build(kind.map_stacked(lambda a: a[is_chosen.argmax()]))
+            example = jax.tree.map(lambda a: a[position // per_example][None], x)
+            outputs = vmap(apply, (None, 0))(expert, example)
+            return jax.tree.map(lambda y: _padded(y, 1)[0], outputs)
+
+        return only_if(is_chosen.any(), run), jnp.where(is_chosen.any(), position, -1)
+
+    def run_choice(choice: jax.Array, position: jax.Array) -> list[tuple[PyTree, jax.Array]]:
+        return [run_kind(kind, choice, position) for kind in kinds]
+
+    return _joined(kinds, vmap(run_choice, strategy="scan")(choices, positions))
+
+
+def _joined(kinds: list[Kind], parts: Iterable[tuple[PyTree, jax.Array]]) -> PyTree:
+    """The output for each choice, from each kind's outputs and the choices' rows among them."""
+    result = None
+    for kind, (outputs, places) in zip(kinds, parts, strict=True):
         _check_agreement(result, outputs, kind)
         result = _picked(outputs, places, result)
     return result
@@ -119,7 +159,7 @@ def _sort_into_batches(
     is_ours = experts[jnp.minimum(local, count - 1)] == choices
     local = jnp.where(is_ours, local, count)
     order = jnp.argsort(local)
-    load = jnp.bincount(local, length=count)
+    load = jnp.bincount(local, length=count + 1)[:count]
     first_row = jnp.cumsum(load) - load
     batch_count = (load + size - 1) // size
     first_batch = jnp.cumsum(batch_count) - batch_count
@@ -134,7 +174,8 @@ def _sort_into_batches(
     batches = _Batches(expert, jnp.clip(load[expert] - offset, 0, size), examples)
 
     row = jnp.zeros_like(order).at[order].set(jnp.arange(order.size), unique_indices=True)
-    return batches, jnp.where(is_ours, (first_batch * size - first_row)[local] + row, -1)
+    shift = (first_batch * size - first_row)[jnp.minimum(local, count - 1)]
+    return batches, jnp.where(is_ours, shift + row, -1)
 
 
 def _run_batches(
@@ -148,7 +189,7 @@ def _run_batches(
         return jax.tree.map(lambda y: _padded(y, sizes[-1]), outputs)
 
     # Without its own checkpoint, each branch would fill in zeros for the others' residuals.
-    branches = [jax.checkpoint(functools.partial(run_rows, s), prevent_cse=False) for s in sizes]
+    branches = [checkpointed(functools.partial(run_rows, s), prevent_cse=False) for s in sizes]
 
     def skip(*operands: PyTree) -> PyTree:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(branches[0], *operands))
@@ -159,7 +200,10 @@ def _run_batches(
         choice = jnp.sum(batch.filled > np.array([0, *sizes[:-1]]))
         return jax.lax.switch(choice, [skip, *branches], arrays, examples)
 
-    outputs = vmap(run_batch, strategy="scan")(batches)
+    staged = stage(run_batch, jax.tree.map(lambda a: member_type(a, 0), batches))
+    if effects_of(staged.program):
+        raise _HasEffects
+    outputs = vmap(lambda batch: staged(batch), strategy="scan")(batches)
     return jax.tree.map(lambda y: y.reshape(y.shape[0] * y.shape[1], *y.shape[2:]), outputs)
 
 

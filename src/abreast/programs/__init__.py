@@ -18,6 +18,7 @@ from abreast.programs._jax_versions import (
     HAS_PRODUCT_LIBRARY,
     THREAD_SETTINGS,
     has_batching_rule,
+    is_checking_values,
     operation_name,
     types_with_vmap_rule,
 )
@@ -27,6 +28,7 @@ from abreast.programs._jaxprs import (
     equations_under,
     inline_jits,
     inner_jaxprs,
+    rewrite,
     shape_of,
     type_of,
     zero_outputs,
@@ -36,6 +38,7 @@ from abreast.programs._primitives import (
     effects_of,
     has_checks,
     is_callback,
+    is_debug_output,
     is_opaque,
     needs_member_order,
     only_prints,

@@ -23,6 +23,15 @@ def moving(tangents: Tangents) -> dict[int, jax.Array]:
     return {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero | ad.Zero)}
 
 
+def batch_first(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """The same arrays, which under `jax.vmap` then have the batch on axis 0.
+
+    Once a `custom_jvp` function is traced, `jax.vmap` takes it on trust that the rule gives the
+    batch on the same axes as the function. So the values of both should pass through this.
+    """
+    return [jax.lax.expand_dims(y, [0]).squeeze(0) if y.ndim else y for y in arrays]
+
+
 def push_forward(
     fn: FlatFunction, inputs: Sequence[jax.Array], moved: Mapping[int, jax.Array]
 ) -> tuple[list[jax.Array], list[jax.Array]]:

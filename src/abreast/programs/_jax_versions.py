@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import TypeGuard, cast
 
 import jax
+from jax.experimental import checkify
 from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn
 from jax.extend.linear_util import WrappedFun
 from jax.interpreters import batching
@@ -68,6 +69,19 @@ def operation_name(eqn: JaxprEqn) -> str:
 def types_with_vmap_rule() -> Collection[type]:
     """Those that `jax.vmap` slices by a registered rule, such as sparse matrices."""
     return cast(Collection[type], batching.register_vmappable.__globals__["vmappables"])
+
+
+def is_checking_values() -> bool:
+    """Whether `checkify` is tracing the caller, to check every operation's floats or indices.
+
+    It edits the trace only once that has ended, so nothing but the call stack shows it.
+    """
+    frame, module = inspect.currentframe(), checkify.checkify.__globals__
+    while frame := frame and frame.f_back:
+        is_checkify = frame.f_globals is module and frame.f_code.co_name == "checked_fun"
+        if is_checkify and set(frame.f_locals["errors"]) - checkify.user_checks:
+            return True
+    return False
 
 
 def rule_parts(rule: WrappedFun) -> tuple[object, ...]:

@@ -7,7 +7,7 @@ from typing import cast
 import jax
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
+from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Literal, Var, primitives
 
 from abreast.programs._jax_versions import constants, is_jaxpr, opened, with_equations
 from abreast.trees import is_key, unwrapped
@@ -52,8 +52,11 @@ def constants_in(program: Jaxpr, closed_over: Sequence[jax.Array]) -> list[np.nd
         return [np.asarray(unwrapped(x) if isinstance(x, jax.Array) else x) for x in readable]
 
 
-def rewrite(jaxpr: Jaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> Jaxpr:
-    """Applies `change` to the equations at every depth. Untouched jaxprs keep their identity."""
+def rewrite(jaxpr: Jaxpr, change: Callable[[JaxprEqn], JaxprEqn | None]) -> Jaxpr:
+    """Applies `change` to the equations at every depth, and leaves out those for which it is None.
+
+    Untouched jaxprs keep their identity.
+    """
     done: dict[int, object] = {}
 
     def in_value(value: object) -> object:
@@ -63,7 +66,8 @@ def rewrite(jaxpr: Jaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> Jaxpr:
         if is_jaxpr(value) and id(value) not in done:
             old = opened(value).eqns
             new = [change(in_eqn(eqn)) for eqn in old]
-            done[id(value)] = value if _identical(new, old) else with_equations(value, new)
+            kept = [eqn for eqn in new if eqn is not None]
+            done[id(value)] = value if _identical(new, old) else with_equations(value, kept)
         return done.get(id(value), value)
 
     def in_eqn(eqn: JaxprEqn) -> JaxprEqn:
@@ -142,6 +146,14 @@ class _Inliner:
         if not arrays or self._held is None:
             return not arrays
         return not holds_large_arrays(callee) and not any(map(is_key, arrays))
+
+
+def with_only(eqn: JaxprEqn) -> Jaxpr:
+    """The program of this one equation, with an input for each operand."""
+    operands = [Var(atom.aval) for atom in eqn.invars]
+    alone = eqn.replace(invars=[*operands])
+    names = DebugInfo("equation", "", None, None)
+    return Jaxpr([], operands, eqn.outvars, [alone], eqn.effects, names)
 
 
 def pruned(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> Jaxpr:

@@ -76,6 +76,11 @@ def has_checks(program: Jaxpr) -> bool:
     return any(type(effect).__name__ == "ErrorEffect" for effect in program.effects)
 
 
+def is_debug_output(eqn: JaxprEqn) -> bool:
+    """Whether it is a `jax.debug.print` or a `jax.debug.callback`, which have no results."""
+    return eqn.primitive.name in ("debug_print", "debug_callback")
+
+
 def is_callback(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in _CALLBACKS
 

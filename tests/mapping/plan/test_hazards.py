@@ -14,7 +14,13 @@ from jax.experimental import io_callback
 
 import abreast as ab
 from abreast import nn
-from tests.fuzz.vocabulary import clipped_backward, steered_backward, straight_through, unbatchable
+from tests.fuzz.vocabulary import (
+    clipped_backward,
+    steered_backward,
+    straight_through,
+    unbatchable,
+    with_slope,
+)
 from tests.hardware import FOND_OF_STEPS, pretending
 from tests.helpers import assert_close, compilations, devices, keys, loop, normal, scratch
 
@@ -91,6 +97,52 @@ def test_so_does_that_of_a_gradient_taken_in_the_forward_loop():
     xs = normal(0, 24, 4)
     assert is_fused(member, xs)
     assert_close(second(ab.map), second(loop))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("functions", [[jax.nn.relu] * 4, [jax.nn.relu, jax.nn.softplus] * 2])
+def test_a_second_derivative_keeps_the_rule_at_the_kink_of_jaxs_own_function(functions):
+    def second(total):
+        return jax.hessian(lambda s: (total(lambda fn: fn(jnp.zeros(3) + s).sum()) + s) ** 2)(0.0)
+
+    found = second(lambda member: ab.map(member, functions, chunk=2).sum())
+    assert_close(found, second(lambda member: sum(map(member, functions))))
+
+
+_flattening = jax.custom_jvp(jnp.tanh)
+_flattening.defjvp(lambda xs, ts: (jnp.tanh(xs[0].ravel()).reshape(xs[0].shape), 3 * ts[0]))
+
+
+@pytest.mark.parametrize("activation", [jax.nn.relu, straight_through, _flattening])
+def test_a_forward_rule_has_its_members_on_the_right_axis(activation):
+    def gradient(mapper):
+        return jax.grad(lambda ws: mapper(lambda w: (activation(x @ w) @ w)[0, 1], ws).sum())(ws)
+
+    ws, x = normal(0, 4, 3, 3), normal(1, 2, 3)  # as many examples as members in a chunk
+    assert_close(gradient(lambda fn, ws: ab.map(fn, ws, chunk=2)), gradient(loop))
+
+
+def test_forward_rules_that_differ_where_values_do_not():
+    def gradient(member, members):
+        return jax.grad(lambda s: ab.map(lambda m: member(m, s), members).sum())(jnp.ones(2))
+
+    sloped = jax.custom_jvp(lambda slope, s: jnp.tanh(s))
+    sloped.defjvp(lambda values, tangents: (jnp.tanh(values[1]), values[0] * tangents[1]))
+    assert gradient(sloped, jnp.array([2.0, 5.0])).tolist() == [7, 7]
+    assert gradient(lambda fn, s: fn(s), [with_slope(2.0), with_slope(5.0)]).tolist() == [7, 7]
+
+
+def test_collectives_refuse_only_what_a_batch_would_silently_change():
+    def centred(fn):
+        return ab.vmap(lambda x: fn(x) - lax.pmean(x, "members"), axis_name="members")(XS)
+
+    def noting(x):
+        io_callback(print, None, 1)
+        return x
+
+    assert_close(centred(lambda x: eqx.error_if(x, x[0] > 100, "large")), XS - XS.mean(0))
+    with pytest.raises(ValueError, match="would run only once; leave `axis_name` out"):
+        centred(noting)
 
 
 def test_an_inner_loop_does_not_run_for_a_finished_member():

@@ -1,11 +1,12 @@
 """Whether a faster plan is shown to give the loop's results, and if not, what stands in its way."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
 from abreast.mapping._job import Task
+from abreast.mapping._options import Options
 from abreast.programs import (
     Effect,
     derivative_by_users_rule,
@@ -36,19 +37,30 @@ _ITERATIVE = frozenset(
 
 
 class Hazard(NamedTuple):
-    """Why members must run one at a time. One that is not `certain` may do no harm."""
+    """Why members must run one at a time.
+
+    Attributes:
+        is_silent: whether a batch could change results or effects with no error. Otherwise it
+            follows the operation's own rule for `jax.vmap`, or at worst raises or does not end.
+    """
 
     reason: str
-    certain: bool = False
+    is_silent: bool = True
 
 
-def batching_hazard(task: Task, is_differentiable: bool) -> Hazard | None:
+_Check = Callable[[JaxprEqn, list[bool]], Hazard | None]
+
+
+def batching_hazard(task: Task, options: Options) -> Hazard | None:
     """Why a batched run could differ from the loop, if it could."""
     views = [task.own_inputs]
     if len(task.sizes) > 1:  # what is own in the grid may be shared along one of its axes
         views += [[feed.axes[axis] is not None for feed in task.feeds] for axis in range(2)]
-    found = [hazard for own in views for hazard in _hazards(task.program, own, is_differentiable)]
-    return max(found, key=lambda hazard: hazard.certain, default=None)
+    checks = [*CHECKS, _checked_out_of_turn] if options.checked else CHECKS
+    found = [
+        h for own in views for h in _hazards(task.program, own, checks, options.differentiable)
+    ]
+    return max(found, key=lambda hazard: hazard.is_silent, default=None)
 
 
 def copies_leave_a_trace(program: Jaxpr) -> bool:
@@ -106,11 +118,13 @@ def _scales(eqn: JaxprEqn) -> bool:
     return not (is_narrow or eqn.effects or is_opaque(eqn))
 
 
-def _hazards(program: Jaxpr, own_inputs: list[bool], reads_rules: bool) -> Iterator[Hazard]:
+def _hazards(
+    program: Jaxpr, own_inputs: list[bool], checks: Sequence[_Check], reads_rules: bool
+) -> Iterator[Hazard]:
     visited: list[tuple[JaxprEqn, list[bool]]] = []
     own_outputs(program, own_inputs, lambda eqn, own, _: visited.append((eqn, own)))
     for eqn, own in visited:
-        yield from filter(None, (check(eqn, own) for check in CHECKS))
+        yield from filter(None, (check(eqn, own) for check in checks))
         if reads_rules:
             yield from _hazards_of_rules(eqn, own)
 
@@ -119,12 +133,14 @@ def _hazards_of_rules(eqn: JaxprEqn, own: list[bool]) -> Iterator[Hazard]:
     """A derivative that is taken outside the map batches rules that are not in the program."""
     if members_part_ways(eqn, own):
         derivatives = filter(None, map(derivative_by_users_rule, equations_under(eqn)))
-        if not all(_is_harmless(inner) for rule in derivatives for inner in _equations(rule)):
-            yield Hazard("a batched cond or while_loop would run a derivative rule out of turn")
+        rules = list(derivatives)
+        if not all(_is_harmless(inner) for rule in rules for inner in _equations(rule)):
+            reason = "a batched cond or while_loop would run a derivative rule out of turn"
+            yield Hazard(reason, is_silent=any(map(effects_of, rules)))
     if derivative := derivative_by_users_rule(eqn):
         cotangents = [any(own)] * (len(derivative.invars) - len(own))
-        for hazard in _hazards(derivative, [*own, *cotangents], reads_rules=False):
-            yield Hazard(f"in a derivative rule, {hazard.reason}")
+        for hazard in _hazards(derivative, [*own, *cotangents], CHECKS, reads_rules=False):
+            yield hazard._replace(reason=f"in a derivative rule, {hazard.reason}")
 
 
 def _equations(program: Jaxpr) -> Iterator[JaxprEqn]:
@@ -151,20 +167,24 @@ def _is_harmless_inside(eqn: JaxprEqn) -> bool:
 def _unknown_primitive(eqn: JaxprEqn, own: list[bool]) -> Hazard | None:
     name = operation_name(eqn)
     if is_opaque(eqn):
-        return Hazard(f"{name} holds a program or function that is not known to batch as it loops")
+        reason = f"{name} holds a program or function that is not known to batch as it loops"
+        return Hazard(reason, is_silent=False)
     if any(own) and not (only_calls(eqn) or has_batching_rule(eqn)):
-        return Hazard(f"JAX has no rule to batch this {name}")
+        return Hazard(f"JAX has no rule to batch this {name}", is_silent=False)
     return None
 
 
 def _rule_of_shared_value(eqn: JaxprEqn, own: list[bool]) -> Hazard | None:
-    if eqn.primitive is not primitives.custom_vjp_call_p:
+    is_backward = eqn.primitive is primitives.custom_vjp_call_p
+    if not (is_backward or (eqn.primitive is primitives.custom_jvp_call_p and any(own))):
         return None
     results = zip(eqn.outvars, own_results(eqn, own), strict=True)
     if all(is_own or not is_inexact_type(var.aval) for var, is_own in results):
         return None
-    reason = "a batched custom_vjp of shared values would see the sum of the cotangents"
-    return Hazard(reason, certain=not any(own))
+    if is_backward:
+        return Hazard("a batched custom_vjp of shared values would see the sum of the cotangents")
+    reason = "a batched custom_jvp with a shared result would give all members one derivative"
+    return Hazard(reason) if has_users_rule(eqn) else None
 
 
 def _branch_not_taken(eqn: JaxprEqn, own: list[bool]) -> Hazard | None:
@@ -172,7 +192,7 @@ def _branch_not_taken(eqn: JaxprEqn, own: list[bool]) -> Hazard | None:
         return None
     has_loop = any(inner.primitive is primitives.while_p for inner in equations_under(eqn))
     reason = "a batched cond would run the loop or effect of the branch not taken"
-    return Hazard(reason, certain=has_loop or bool(eqn.effects))
+    return Hazard(reason, is_silent=has_loop or bool(eqn.effects))
 
 
 def _finished_member(eqn: JaxprEqn, own: list[bool]) -> Hazard | None:
@@ -180,7 +200,7 @@ def _finished_member(eqn: JaxprEqn, own: list[bool]) -> Hazard | None:
     if not is_uneven or _is_harmless_inside(eqn):
         return None
     reason = "a batched while_loop would repeat its inner loops and effects for finished members"
-    return Hazard(reason, certain=bool(eqn.effects))
+    return Hazard(reason, is_silent=bool(eqn.effects))
 
 
 def _effect_of_each_member(eqn: JaxprEqn, own: list[bool]) -> Hazard | None:
@@ -193,7 +213,8 @@ def _effect_of_each_member(eqn: JaxprEqn, own: list[bool]) -> Hazard | None:
         return Hazard(f"an ordered {name} must run for one member after another")
     if Effect.WRITE in effects and not own[0]:
         return Hazard("members that write to one Ref must do so in turn")
-    return None if any(own) else Hazard(f"a batched {name} of shared values would run only once")
+    reason = f"a batched {name} of shared values would run only once"
+    return None if any(own) else Hazard(reason, is_silent=name != "debug_print")
 
 
 def _random_draw(eqn: JaxprEqn, own: list[bool]) -> Hazard | None:
@@ -207,7 +228,12 @@ def _random_draw(eqn: JaxprEqn, own: list[bool]) -> Hazard | None:
         return None
     if is_key(key) and "rbg" not in str(key.dtype):
         return Hazard(f"batched keys of type {key.dtype} are not known to draw what a loop does")
-    return Hazard("batched rbg keys would draw other values than a loop does", certain=True)
+    return Hazard("batched rbg keys would draw other values than a loop does")
+
+
+def _checked_out_of_turn(eqn: JaxprEqn, own: list[bool]) -> Hazard | None:
+    reason = "checkify would check the work that a member skips in a batched cond or while_loop"
+    return Hazard(reason, is_silent=False) if members_part_ways(eqn, own) else None
 
 
 # Each gets an equation and which of its operands are own. The fuzzer shows that each is needed.

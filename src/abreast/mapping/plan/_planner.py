@@ -4,7 +4,6 @@ Nothing here runs or compiles. `moved` is always the set of the sources whose gr
 """
 
 import dataclasses
-import warnings
 from collections.abc import Sequence, Set
 
 from abreast.mapping._job import Job, Task
@@ -12,7 +11,7 @@ from abreast.mapping._options import Options
 from abreast.mapping.plan._candidates import Candidates, usual_form
 from abreast.mapping.plan._hazards import Hazard, batching_hazard, copies_leave_a_trace
 from abreast.mapping.plan._plan import Backward, Schedule
-from abreast.programs import Effect, Hardware, effects_of
+from abreast.programs import Hardware, effects_of
 from abreast.support import guessed, is_symbolic
 from abreast.trees import member_devices
 
@@ -86,7 +85,7 @@ class _TaskPlanner:
         self._candidates = Candidates(share, elsewhere, hardware)
         self._job, self._options, self._members = job, options, share.members
         self._is_split = job.mesh is None and any(job.split_of(task))
-        self.hazard = batching_hazard(task, options.differentiable)
+        self.hazard = batching_hazard(task, options)
         if first % devices and copies_leave_a_trace(task.program):
             reason = (
                 "the copies that fill the last devices must skip its effects and backward rules"
@@ -96,7 +95,9 @@ class _TaskPlanner:
     def check_collectives(self) -> None:
         job, members = self._job, self._members
         chunk, strategy = self._options.chunk, self._options.strategy
-        obstacle = self.hazard.reason if self.hazard and self.hazard.certain else None
+        obstacle = None
+        if self.hazard and self.hazard.is_silent:
+            obstacle = f"{self.hazard.reason}; leave `axis_name` out, or use jax.vmap for a batch"
         if len(job.tasks) > 1:
             obstacle = f"the members are of {len(job.tasks)} kinds, which run apart"
         elif job.mesh is not None:
@@ -108,12 +109,6 @@ class _TaskPlanner:
         if obstacle:
             raise ValueError(
                 f"axis_name={job.axis_name!r} needs all members to run in one step, but {obstacle}."
-            )
-        if self.hazard:
-            warnings.warn(
-                f"axis_name={job.axis_name!r} runs all members in one step, as jax.vmap does, "
-                f"which may differ from a loop: {self.hazard.reason}.",
-                stacklevel=2,
             )
 
     def choices(self, moved: Set[int]) -> list[Schedule]:
@@ -132,10 +127,9 @@ class _TaskPlanner:
             return [
                 self._fixed(self._members, moved, "their arrays split the members over devices")
             ]
-        if moved and chunk is None and Effect.CALL in effects_of(self._candidates.task.program):
-            reason = "the gradient of a loop could drop its io_callback"
-            return [self._fixed(self._members, moved, reason)]
         ranked = self._candidates.ranked(moved, chunk)
+        if self._options.checked:  # a fused gradient is a derivative rule, which gets no checks
+            ranked = [schedule for schedule in ranked if schedule.backward != "fused"]
         return [schedule.because(f"predicted fastest: {schedule.label}") for schedule in ranked]
 
     def within(self, moved: Set[int], fastest: Schedule, size: float, limit: str) -> Schedule:

@@ -49,6 +49,9 @@ class ChunkLoop:
         recompute: whether the backward pass works each chunk out again, which bounds memory.
         in_place: whether scanned chunks read and write their rows where they are. Reshaping
             arguments and results into chunks, or joining the rest to them, makes XLA copy them.
+        keeps_effects: whether each scanned chunk runs as the branch of a `cond`. The derivative of
+            a scan drops an effect whose result is unused, and runs one of shared values only once.
+            It leaves a branch whole, if that depends on the step and has a result.
     """
 
     size: int
@@ -56,6 +59,7 @@ class ChunkLoop:
     unroll: int = 1
     recompute: bool = False
     in_place: bool = False
+    keeps_effects: bool = False
 
     @property
     def is_one_step(self) -> bool:
@@ -75,7 +79,7 @@ class ChunkLoop:
         self, fn: Callable[..., ChunkResult], in_scan: bool = False
     ) -> Callable[..., ChunkResult]:
         # Inside a scan the two passes are in different loops, so XLA cannot merge them.
-        return jax.checkpoint(fn, prevent_cse=not in_scan) if self.recompute else fn
+        return checkpointed(fn, prevent_cse=not in_scan) if self.recompute else fn
 
     def _written_out(self, fn: ChunkFunction, rows: PyTree, carry: PyTree) -> ChunkResult:
         starts = range(0, self.size, self.chunk)
@@ -126,13 +130,18 @@ class ChunkLoop:
 
         def body(totals: ChunkResult, chunk: PyTree) -> tuple[ChunkResult, PyTree]:
             start, given = chunk
-            new = step(start, given, totals.carry)
+            if self.keeps_effects:
+                new, mark = only_if(
+                    start >= 0, lambda: (step(start, given, totals.carry), start + 1)
+                )
+            else:
+                new, mark = step(start, given, totals.carry), None
             stacked = () if in_place else new.rows
             if is_single:
                 stacked = jax.tree.map(lambda y: lax.squeeze(y, [0]), stacked)
-            return gathered(totals, start, new), stacked
+            return gathered(totals, start, new), (stacked, mark)
 
-        totals, stacked = lax.scan(body, totals, (starts, scanned), unroll=self.unroll)
+        totals, (stacked, _) = lax.scan(body, totals, (starts, scanned), unroll=self.unroll)
         if not is_single:
             stacked = jax.tree.map(lambda y: lax.collapse(y, 0, 2), stacked)
         if rest:
@@ -152,6 +161,21 @@ class ChunkLoop:
         in_place = types.rows if self.in_place else ()
         rows = jax.tree.map(lambda t: blank(t, (self.size, *t.shape[1:])), in_place)
         return ChunkResult(rows, carry, sums, last)
+
+
+def only_if(condition: jax.Array, fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """`fn(*args)` as the branch of a `cond` whose other branch gives zeros."""
+    staged = stage(fn, *args)
+
+    def zeros(*_: PyTree) -> PyTree:
+        return jax.tree.map(lambda aval: blank(aval, aval.shape), staged.result)
+
+    return lax.cond(condition, staged, zeros, *args)
+
+
+def checkpointed(fn: Callable[..., PyTree], prevent_cse: bool) -> Callable[..., PyTree]:
+    """`jax.checkpoint`. Without the `jit`, `checkify` raises at the first index that it checks."""
+    return jax.checkpoint(jax.jit(fn), prevent_cse=prevent_cse)
 
 
 def blank(aval: ShapedArray, shape: tuple[int, ...]) -> jax.Array:

@@ -1,5 +1,6 @@
 """Running a job the way its schedules say."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -10,21 +11,32 @@ from jax import lax
 
 from abreast.mapping._job import AnyFeed, Feed, Job, Joined, Piece, Result, Table, Task
 from abreast.mapping.plan import Schedule, copies_leave_a_trace
-from abreast.mapping.run._chunk_loop import ChunkLoop
+from abreast.mapping.run._chunk_loop import ChunkLoop, only_if
 from abreast.mapping.run._fused_gradient import with_fused_gradient
-from abreast.mapping.run._sharding import on_auto_axes, only_if, resplit, spread
+from abreast.mapping.run._sharding import on_auto_axes, resplit, spread
 from abreast.mapping.run._sweep import Sweep
-from abreast.programs import FlatFunction, evaluate, profile, type_of
+from abreast.programs import (
+    Effect,
+    FlatFunction,
+    effects_of,
+    evaluate,
+    has_checks,
+    is_debug_output,
+    profile,
+    rewrite,
+    type_of,
+)
 from abreast.programs.packs import resized
 from abreast.programs.passes import (
     hoist_shared_work,
     with_convolutions_as,
     with_fast_random_bits,
     with_fast_weight_gradients,
+    with_rules_aligned,
     with_rules_kept,
 )
 from abreast.support import covers, wide_dtype, widened
-from abreast.trees import interleave, take_rows
+from abreast.trees import interleave, is_inexact, take_rows
 
 
 def run_job(
@@ -80,11 +92,34 @@ def _padded(feed: Feed, shape: tuple[int, ...], sources: Sequence[jax.Array]) ->
 def _run_task(
     task: Task, schedule: Schedule, job: Job, backend: str, inputs: list[jax.Array]
 ) -> list[jax.Array]:
+    effects = effects_of(task.program)
+    only_reports = effects <= {Effect.PRINT} and bool(effects or has_checks(task.program))
+    is_plain = not schedule.has_loop and schedule.backward != "recomputed"
+    if is_plain or not (only_reports and schedule.has_gradient):
+        return _swept(task, schedule, job, backend, inputs)
+    # The derivative of a loop could drop or repeat prints and checks, so they get a pass of their
+    # own, which is not differentiated. XLA keeps only the work of that pass that they need.
+    forward = dataclasses.replace(schedule, backward="stored", has_gradient=False)
+    _swept(task, forward, job, backend, list(map(_without_gradient, inputs)))
+    silent = rewrite(task.program, lambda eqn: None if is_debug_output(eqn) else eqn)
+    return _swept(dataclasses.replace(task, program=silent), schedule, job, backend, inputs)
+
+
+def _without_gradient(array: jax.Array) -> jax.Array:
+    is_float = is_inexact(array) and not isinstance(array, jax.Ref)
+    return lax.stop_gradient(array) if is_float else array
+
+
+def _swept(
+    task: Task, schedule: Schedule, job: Job, backend: str, inputs: list[jax.Array]
+) -> list[jax.Array]:
     program = with_convolutions_as(schedule.convolutions, task.program)
     if backend == "cpu":
         program = with_fast_weight_gradients(with_fast_random_bits(program))
+    if schedule.has_gradient and schedule.chunk > 1:
+        program = with_rules_aligned(program)
     if schedule.has_loop:
-        program = with_rules_kept(program)
+        program = with_rules_kept(program, schedule.has_gradient)
     has_axis = [[axis is not None for axis in feed.axes] for feed in task.feeds]
     if not schedule.is_one_step and profile(program, task.own_inputs).shared_flops:
         once, program = hoist_shared_work(program, task.own_inputs)
@@ -94,11 +129,14 @@ def _run_task(
 
     # JAX cannot tell how to split an update of an array that is split over Explicit devices.
     can_write_rows = not any(any(type_of(var).sharding.spec) for var in program.outvars)
+    keeps_effects = bool(effects_of(program) - {Effect.PRINT, Effect.WRITE})
     fn: FlatFunction = functools.partial(evaluate, program)
     for axis in reversed(range(len(task.sizes))):
         size, chunk = schedule.sizes[axis], schedule.chunks[axis]
         recompute = schedule.backward == "recomputed" and (axis == 0 or not covers(chunk, size))
-        loop = ChunkLoop(size, chunk, schedule.unroll, recompute, recompute and can_write_rows)
+        loop = ChunkLoop(
+            size, chunk, schedule.unroll, recompute, recompute and can_write_rows, keeps_effects
+        )
         reductions = [of_output[axis] for of_output in task.reductions]
         sweep = Sweep(fn, [flags[axis] for flags in has_axis], reductions, loop, job.axis_name)
         fn = sweep

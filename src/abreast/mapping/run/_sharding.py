@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from abreast.mapping.run._chunk_loop import blank
+from abreast.mapping.run._chunk_loop import only_if
 from abreast.mapping.run._sweep import Sweep, narrowing
-from abreast.programs import FlatFunction, stage
+from abreast.programs import FlatFunction
 from abreast.support import widened
 from abreast.trees import PyTree, member_devices, member_sharding, with_auto_axes
 
@@ -50,7 +50,7 @@ def spread(
 
     def counted_if_real(is_real: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
         if must_skip_copies:  # then the members run one at a time, and so take one branch
-            return only_if(is_real, member, *arrays)
+            return list(only_if(is_real, member, *arrays))
         pairs = zip(member(*arrays), sweep.reductions, strict=True)
         return [jnp.where(is_real, y, jnp.zeros_like(y)) if how == "sum" else y for y, how in pairs]
 
@@ -84,17 +84,6 @@ def spread(
         "same": lambda y: y[0],
     }
     return [finish[how](y) for y, how in zip(outputs, sweep.reductions, strict=True)]
-
-
-def only_if(condition: jax.Array, fn: FlatFunction, *arrays: jax.Array) -> list[jax.Array]:
-    """`fn(*arrays)` as the branch of a `cond` whose other branch gives zeros."""
-    staged = stage(fn, *arrays)
-
-    def zeros(*_: jax.Array) -> list[jax.Array]:
-        return [blank(aval, aval.shape) for aval in staged.result]
-
-    outputs: list[jax.Array] = lax.cond(condition, staged, zeros, *arrays)
-    return outputs
 
 
 def resplit(array: jax.Array, splits: Mapping[int, Hashable]) -> jax.Array:

@@ -12,10 +12,10 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from abreast.programs._gradients import moving, of_some, pull_back, push_forward
+from abreast.programs._gradients import batch_first, moving, of_some, pull_back, push_forward
 from abreast.programs._jaxprs import shape_of
 from abreast.programs._tracing import Staged, stage
-from abreast.programs._users_rules import caller_of
+from abreast.programs._users_rules import caller_of, has_users_rule
 from abreast.programs.packs._control import call, key_of_call, programs_in
 from abreast.programs.packs._padding import Shape
 from abreast.programs.packs._rule import Arrays, Rule, Site, as_it_is, exactly
@@ -81,9 +81,19 @@ def _with_forward_rule(site: Site) -> Callable[..., Arrays]:
         found = _of_each_kind(site, derivative, [*primals, *moved.values()], list(moved), shapes)
         changes = dict(zip(inexact, found[count:], strict=True))
         zeros = (np.zeros(shape, jax.dtypes.float0) for shape in site.shapes)
-        return found[:count], [changes.get(i, zero) for i, zero in enumerate(zeros)]
+        return batch_first(found[:count]), [changes.get(i, zero) for i, zero in enumerate(zeros)]
 
-    fn = jax.custom_jvp(lambda *arrays: _value(site, *arrays))
+    def value(kind: jax.Array, *operands: jax.Array) -> Arrays:
+        results = batch_first(_value(site, kind, *operands))
+        if not any(map(has_users_rule, site.eqns)):
+            return results
+        # `jax.vmap` gives a derivative the member axis only if the value has it. Rules may differ
+        # where values do not, so the value is made to depend on the kind.
+        return [
+            jax.lax.select(kind >= 0, y, y) if i in inexact else y for i, y in enumerate(results)
+        ]
+
+    fn = jax.custom_jvp(value)
     fn.defjvp(rule, symbolic_zeros=True)
     return fn
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, cast
 
 import jax
-from jax.extend.core import DebugInfo, Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from abreast.programs._fingerprint import Fingerprint
-from abreast.programs._jaxprs import shape_of
+from abreast.programs._jaxprs import shape_of, with_only
 from abreast.programs._tracing import Staged
 from abreast.programs.packs._padding import Padding, Shape, Sizes, sizes_of
 from abreast.trees import is_array, is_inexact_type, is_number, static_key
@@ -92,10 +92,7 @@ def lengths(eqn: JaxprEqn, operand: int, axes: Iterable[int]) -> Shape:
 
 def exactly(eqn: JaxprEqn) -> Fingerprint:
     """Equal for equations that differ in nothing but their operands' values."""
-    operands = [Var(atom.aval) for atom in eqn.invars]
-    alone = eqn.replace(invars=[*operands])
-    names = DebugInfo("equation", "", None, None)
-    return Fingerprint(Jaxpr([], operands, eqn.outvars, [alone], eqn.effects, names))
+    return Fingerprint(with_only(eqn))
 
 
 def as_it_is(site: Site) -> Arrays:

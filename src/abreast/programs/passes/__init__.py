@@ -10,7 +10,11 @@ from abreast.programs.passes._convolution_forms import (
 from abreast.programs.passes._equivalents import with_derivative_from
 from abreast.programs.passes._hoisting import hoist_shared_work
 from abreast.programs.passes._host_draws import Sampler, fold_in_each, run_on_host_keys
-from abreast.programs.passes._kept_rules import run_with_rules_kept, with_rules_kept
+from abreast.programs.passes._kept_rules import (
+    run_with_rules_kept,
+    with_rules_aligned,
+    with_rules_kept,
+)
 from abreast.programs.passes._random_bits import (
     bits_at,
     draws_by_position,
