@@ -1,22 +1,33 @@
 """What makes a fit this fit, so that its checkpoint can tell it from another."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from abreast.training.checkpoint import Description, Probe, digest, identity_in_format_1
+from abreast.training.checkpoint import (
+    Description,
+    Probe,
+    Schedule,
+    WatchedStream,
+    digest,
+    identity_in_format_1,
+)
 from abreast.training.data import Dataset, HeldArrays, Stream
-from abreast.training.driver import Driver, Named
+from abreast.training.driver import Driver, Ledger, Named
 from abreast.training.learning import FitCourse, Setup, Update, offers
-from abreast.trees import PyTree, to_host
+from abreast.trees import PyTree, signature, to_host
 
 _PROBED_EXAMPLES = 32
 _PROBED_STEPS = 4
+# A sweep builds its optimizers alike, so a few stand for all.
+_FOLLOWED_OPTIMIZERS, _FOLLOWED_MEMBERS = 3, 2
 
 
 def describe_fit(setup: Setup, driver: Driver) -> Description:
+    """It also has the fit read any streams through ones that are watched."""
     course, request = driver.course, setup.request
     assert isinstance(course, FitCourse)
     datasets = {"data": setup.data, "validation": setup.validation}
@@ -55,11 +66,49 @@ def describe_fit(setup: Setup, driver: Driver) -> Description:
     old_identity = functools.partial(identity_in_format_1, setup, driver, course.updates[0])
     in_format_1 = old_identity if is_old_call else None
     metrics = course.validation.first_scores if course.validation else {}
-    return Description(driver, "fit", settings, arrays, probes, metrics, in_format_1)
+    streams, updates = _watched_streams(setup, course), list(dict.fromkeys(course.updates))
+    schedules = {
+        kind: _schedule(setup, course, updates[kind])
+        for kind in _spread(list(probes["optimizer"]), _FOLLOWED_OPTIMIZERS)
+    }
+    return Description(
+        driver, "fit", settings, arrays, probes, metrics, in_format_1, streams, schedules
+    )
+
+
+def _watched_streams(setup: Setup, course: FitCourse) -> dict[str, WatchedStream]:
+    streams, request = {}, setup.request
+    if isinstance(course.data, Stream):
+        course.data = streams["data"] = WatchedStream("data", course.data, request.data, True)
+    if course.validation is not None and isinstance(stream := course.validation.dataset, Stream):
+        streams["validation"] = WatchedStream("validation", stream, request.validation, False)
+        course.validation.dataset = streams["validation"]
+    return streams
+
+
+def _schedule(setup: Setup, course: FitCourse, update: Update) -> Schedule:
+    pairs = zip(course.updates, course.batches, strict=True)
+    steps = max(batches.steps for each, batches in pairs if each.optimizer is update.optimizer)
+
+    def count_steps(ledger: Ledger) -> int:
+        if isinstance(course.data, WatchedStream):
+            return ledger.done * (setup.steps_per_epoch or course.data.seen.batches) + ledger.batch
+        return (ledger.done + ledger.batch) * (setup.steps_per_epoch or steps)
+
+    arrays, _ = setup.roster.first_member(update.roles)
+    types: PyTree = {name: jax.ShapeDtypeStruct(*signature(x)[:2]) for name, x in arrays.items()}
+    members = _spread(update.roles.kind.members, _FOLLOWED_MEMBERS)
+    hyper: PyTree = {name: to_host(setup.hyper[name])[members] for name in update.optimizer.names}
+    return Schedule(update, update.objective.weights(types), hyper, count_steps)
+
+
+def _spread(items: Sequence[int], count: int) -> list[int]:
+    """At most that many, evenly spaced from the first to the last."""
+    return [items[i] for i in np.unique(np.linspace(0, len(items) - 1, count).astype(int))]
 
 
 def _shapes(dataset: Dataset) -> str:
-    """A stream may shuffle, so only its shapes can be known."""
+    """A stream may shuffle, so its examples are compared as they are read."""
     count = "batches" if isinstance(dataset, Stream) else f"{dataset.examples} examples"
     leaves = jax.tree.leaves(dataset.sample)
     return f"{count} of {', '.join(str(list(x.shape[1:])) for x in leaves)}"

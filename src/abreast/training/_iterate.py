@@ -9,10 +9,10 @@ import jax
 from abreast.mapping import Members, Strategy, checked_options
 from abreast.storage import FilePath
 from abreast.support import checked_count
+from abreast.training._iterate_identity import describe_iterate
 from abreast.training._loop import Watch, start
 from abreast.training._run import Run, finished
 from abreast.training._stepper import StepCourse, StepFunction, Stepper, call_step
-from abreast.training.checkpoint import Description, Probe
 from abreast.training.checks import checked_goal
 from abreast.training.driver import (
     Cohort,
@@ -54,6 +54,7 @@ def iterate(
 
     Args:
         step: `step(state, key, **hyper)` returns the next state and a dict of scalars to report.
+            A NaN there means that there is nothing to report, as when no episode has ended.
         states: a `Members`, or a list with the first state of each member.
         steps: how many to take.
         report_every: the steps in one row of the history; by default a hundredth, or at least 1.
@@ -96,7 +97,7 @@ def iterate(
     cohorts = [Cohort(roster, s.roles, range(len(s.roles.kind.members))) for s in steppers]
     course = StepCourse(steppers, checked_count("report_every", every))
     driver = Driver(roster, cohorts, course, Ledger.empty(len(members), names, []), goal)
-    start(steps, driver, watch, functools.partial(_description, driver, steppers))
+    start(steps, driver, watch, functools.partial(describe_iterate, driver, steppers))
     return finished(driver, watch)
 
 
@@ -115,6 +116,7 @@ def _steppers(step: StepFunction, roster: Roster) -> list[Stepper]:
 
     steppers: list[Stepper] = []
     for kind in kinds_of(roster.members):
+        _refuse_refs(kind)
         roles = find_roles("step", functools.partial(call, kind), kind, types, lambda _: False)
         first = steppers[0].names if steppers else list(names)
         if set(names) != set(first):
@@ -126,11 +128,11 @@ def _steppers(step: StepFunction, roster: Roster) -> list[Stepper]:
     return steppers
 
 
-def _description(driver: Driver, steppers: Sequence[Stepper]) -> Description:
-    probes = []
-    for stepper in steppers:
-        arrays, hyper = driver.roster.first_member(stepper.roles)
-        call = functools.partial(call_step, stepper.step, stepper.roles.kind)
-        args = stepper.roles.ordered(arrays), jax.random.key(0), hyper
-        probes.append(Probe(call, args, is_smooth=False))
-    return Description(driver, "iterate", {}, {}, {"step": dict(enumerate(probes))})
+def _refuse_refs(kind: Kind) -> None:
+    for path, leaf in zip(kind.structure.key_paths, kind.structure.statics, strict=True):
+        if isinstance(leaf, jax.Ref):
+            raise TypeError(
+                f"states[{kind.members[0]}]{jax.tree_util.keystr(path)} is a Ref, which a run "
+                "cannot copy, save or roll back. Give its value, `ref[...]`, and have `step` "
+                "return the new one."
+            )

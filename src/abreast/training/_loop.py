@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import math
 import time
 from collections.abc import Callable
 from typing import NoReturn
@@ -11,29 +12,35 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from abreast.storage import FilePath, resolve
+from abreast.storage import FilePath
 from abreast.support import checked_count, warn
 from abreast.training._signals import Interruption
-from abreast.training.checkpoint import Checkpoints, Description
+from abreast.training.checkpoint import Checkpoints, Description, checked_folder
 from abreast.training.driver import Driver, Epoch
 from abreast.trees import describe
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Watch:
-    """The arguments that say what happens between epochs. `naming` names members in a warning."""
+    """The arguments that say what happens between epochs.
+
+    Attributes:
+        naming: names members in a warning.
+        checkpoints: the saves in `checkpoint`, once the run has started.
+    """
 
     callback: Callable[[Epoch], object] | None
     progress: bool
     checkpoint: FilePath | None = None
     checkpoint_every: int | datetime.timedelta | None = None
     naming: Callable[[list[int]], str] = "Members {}".format
+    checkpoints: Checkpoints | None = None
 
     def __post_init__(self) -> None:
         if self.callback is not None and not callable(self.callback):
             raise TypeError(f"`callback` must be a function, not {describe(self.callback)}.")
         if self.checkpoint is not None:
-            resolve(self.checkpoint)
+            checked_folder(self.checkpoint)
         elif self.checkpoint_every is not None:
             raise ValueError("`checkpoint_every` needs `checkpoint`: the folder to save to.")
         if not isinstance(self.checkpoint_every, datetime.timedelta | None):
@@ -55,24 +62,27 @@ def start(
     """Runs a new driver, from its checkpoint if there is one. `then` may still use its lanes."""
     with contextlib.closing(driver.lanes):
         driver.course.prepare(driver, total)
-        checkpoints = None
         if watch.checkpoint is not None:
-            checkpoints = Checkpoints(watch.checkpoint, description())
-        run_until(total, driver, watch, checkpoints)
+            watch.checkpoints = Checkpoints(watch.checkpoint, description())
+        run_until(total, driver, watch)
         then()
 
 
-def run_until(
-    total: int, driver: Driver, watch: Watch, checkpoints: Checkpoints | None = None
-) -> None:
+def run_until(total: int, driver: Driver, watch: Watch) -> None:
     """Runs epochs until `total` units are done, or no member is left."""
     interruption, is_interrupted, placement = Interruption(), False, driver.placement
     with contextlib.ExitStack() as stack:
-        if checkpoints:
-            stack.enter_context(interruption.deferring())
-            stack.enter_context(checkpoints.opened(total))
-        ledger, saved_at = driver.ledger, time.monotonic()
-        ledger.plan(total, driver.course.every)
+        checkpoints = None
+        if watch.checkpoints:
+            signals = stack.enter_context(contextlib.ExitStack())
+            signals.enter_context(interruption.deferring())
+            if stack.enter_context(watch.checkpoints.opened(total)):
+                checkpoints = watch.checkpoints
+            else:  # nothing will be saved, so a signal has nothing to wait for
+                signals.close()
+                is_interrupted = interruption.is_requested()
+        ledger, every, saved_at = driver.ledger, driver.course.every, time.monotonic()
+        ledger.plan(total, every)
         is_shown = watch.progress and jax.process_index() == 0
         bar = stack.enter_context(
             tqdm(total=total, initial=ledger.done, unit=driver.course.unit, disable=not is_shown)
@@ -82,22 +92,22 @@ def run_until(
             return interruption.is_requested() and not placement.spans_hosts
 
         def is_over() -> bool:
-            return ledger.epoch == len(ledger.ends) or not ledger.is_active.any()
+            return ledger.done >= total or not ledger.is_active.any()
 
         fastest = np.inf  # of the epochs, since the first one compiles too
         while not is_over() and not is_interrupted:
-            began, was_active = time.monotonic(), ledger.is_active
-            is_complete = driver.train_epoch(must_pause)
-            if failed := np.flatnonzero(was_active & ledger.failed).tolist():
-                _warn_of_failures(watch.naming(failed), driver)
-            if is_complete:
-                ledger.close_epoch(driver.course.measure(driver), driver.goal)
+            if ledger.epoch == len(ledger.ends):
+                ledger.plan(total, every)
+            began = time.monotonic()
+            if _run_epoch(driver, watch, must_pause):
                 seconds = time.monotonic() - began
                 _show(driver, bar)
                 if watch.callback is not None:
                     watch.callback(Epoch(driver))
+                if watch.checkpoints:
+                    watch.checkpoints.check_streams()
                 if not is_over() and not ledger.is_active.all():
-                    epochs_left = len(ledger.ends) - ledger.epoch
+                    epochs_left = math.ceil((total - ledger.done) / every)
                     driver.tidy(min(seconds, fastest) * epochs_left if fastest < np.inf else 0)
                 fastest = min(seconds, fastest)
             if checkpoints:
@@ -106,8 +116,34 @@ def run_until(
                 if is_due or is_interrupted or is_over():
                     checkpoints.save()
                     saved_at = time.monotonic()
+        ledger.finish(total, every)
     if is_interrupted or interruption.is_requested():
         interruption.act(f"Saved to {watch.checkpoint}; the same call resumes.")
+
+
+def _run_epoch(driver: Driver, watch: Watch, must_pause: Callable[[], bool]) -> bool:
+    """Trains and measures what is left of an epoch, and says whether it got to the end.
+
+    The signal that pauses a run may also end the workers of a loader. The error that follows only
+    pauses the run too, so that it is still saved.
+    """
+    ledger, was_active = driver.ledger, driver.ledger.is_active
+    is_trained = ledger.batch > 0 and not driver.course.is_streamed  # it paused while measuring
+    is_trained = is_trained or driver.train_epoch(must_pause)
+    if failed := np.flatnonzero(was_active & ledger.failed).tolist():
+        _warn_of_failures(watch.naming(failed), driver)
+    try:
+        if watch.checkpoints:
+            watch.checkpoints.raise_read_error()
+        if not is_trained:
+            return False
+        measured = driver.course.measure(driver)
+    except Exception:
+        if must_pause():
+            return False
+        raise
+    ledger.close_epoch(measured, driver.goal)
+    return True
 
 
 def _warn_of_failures(who: str, driver: Driver) -> None:

@@ -8,9 +8,9 @@ import numpy as np
 
 from abreast.mapping import Members, Plan
 from abreast.storage import FilePath
-from abreast.support import format_table, needs_extra
+from abreast.support import distinct_labels, format_table, needs_extra, one_line
 from abreast.training._figures import finish_figure, panels
-from abreast.training.driver import Mode
+from abreast.training.driver import Mode, lengths_in
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,19 +34,23 @@ class Results:
     mode: Mode = "min"
     metrics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     steps: np.ndarray | None = None
+    lengths: np.ndarray | None = None
+    former_hyper: list[tuple[int, int, dict[str, np.ndarray]]] = dataclasses.field(
+        default_factory=list
+    )
 
 
 def table(run: Results, chosen: Sequence[int]) -> str:
     status = dict.fromkeys(run.stopped, "stopped") | dict.fromkeys(run.failed, "failed")
     scores = {} if run.monitor is None else {run.monitor: run.scores}
-    columns = [*run.hyper.items(), *scores.items(), *run.metrics.items()]
+    columns = [(name, distinct_labels(values)) for name, values in run.hyper.items()]
+    for name, values in (*scores.items(), *run.metrics.items()):
+        columns.append((name, [f"{value:.4g}" for value in values]))
     unit, ends = _axis(run)
-    has_run = ~np.isnan(list(run.history.values())).all(axis=0)
-    lengths = np.diff(ends, prepend=0) @ has_run if run.history else [""] * len(run.scores)
+    lengths = lengths_in(run.history, ends, len(run.scores)) if run.lengths is None else run.lengths
     rows: list[list[object]] = [["member", *(name for name, _ in columns), f"{unit}s", "status"]]
     for i in chosen:
-        values = [_short(values[i]) for _, values in columns]
-        rows.append([i, *values, lengths[i], status.get(i, "")])
+        rows.append([i, *(texts[i] for _, texts in columns), lengths[i], status.get(i, "")])
     more = len(run.scores) - len(chosen)
     return format_table(rows) + (f"\n... and {more} more" if more else "")
 
@@ -57,8 +61,9 @@ def plot(run: Results, path: FilePath | None) -> "Figure":
 
     if not run.history:
         raise ValueError("There is nothing to plot, since `step` reports no numbers.")
+    texts = {one_line(name): distinct_labels(values) for name, values in run.hyper.items()}
     labels = [
-        ", ".join(f"{name}={_short(values[i])}" for name, values in run.hyper.items())
+        ", ".join(f"{name}={values[i]}" for name, values in texts.items())
         for i in range(len(run.scores))
     ]
     shades = dict(zip(dict.fromkeys(labels), np.linspace(0, 0.9, len(set(labels))), strict=True))
@@ -66,13 +71,18 @@ def plot(run: Results, path: FilePath | None) -> "Figure":
     unit, ends = _axis(run)
     for axes, (name, curves) in zip(all_axes, run.history.items(), strict=True):
         lines = axes.plot(ends, curves, linewidth=0.8)
-        for line, label in zip(lines, labels, strict=True):
+        for line, label, curve in zip(lines, labels, curves.T, strict=True):
+            if run.steps is not None:  # a report between two with no value would not be drawn
+                line.set_data(ends[~np.isnan(curve)], curve[~np.isnan(curve)])
             line.set_color(colormaps["viridis"](shades[label]))
         is_log = name in ("loss", "validation") and not (curves <= 0).any()
-        axes.set(xlabel=unit, ylabel=name, yscale="log" if is_log else "linear")
+        axes.set(xlabel=unit, ylabel=one_line(name), yscale="log" if is_log else "linear")
     if run.hyper and len(shades) <= _MOST_LABELS:
         named = dict(zip(labels, lines, strict=True))
-        axes.legend(named.values(), named, fontsize="small")
+        # Matplotlib 3.9 leaves out a label that is given with a leading underscore.
+        legend = axes.legend(named.values(), [" "] * len(named), fontsize="small")
+        for text, label in zip(legend.get_texts(), named, strict=True):
+            text.set_text(label)
     return finish_figure(figure, path)
 
 
@@ -83,10 +93,11 @@ def frame(run: Results) -> "DataFrame":
     unit, ends = _axis(run)
     member, epoch = np.indices((len(run.scores), len(ends))).reshape(2, -1)
     columns = {"member": member, unit: epoch if run.steps is None else ends[epoch]}
-    hyper = {
-        name: values[member] if values.ndim == 1 else list(values[member])
-        for name, values in run.hyper.items()
-    }
+    by_row = {name: values[member] for name, values in run.hyper.items()}
+    for until, changed, former in reversed(run.former_hyper):
+        for name, value in former.items():
+            by_row[name][changed * len(ends) :][:until] = value
+    hyper = {name: values if values.ndim == 1 else list(values) for name, values in by_row.items()}
     history = {name: rows[epoch, member] for name, rows in run.history.items()}
     history = {f"history.{n}" if n in columns else n: values for n, values in history.items()}
     hyper = {f"hyper.{n}" if n in columns | history else n: values for n, values in hyper.items()}
@@ -98,7 +109,3 @@ def _axis(run: Results) -> tuple[str, np.ndarray]:
     if run.steps is None:
         return "epoch", np.arange(1, len(run.history["loss"]) + 1)
     return "step", run.steps
-
-
-def _short(value: np.ndarray) -> str:
-    return f"{float(value):.4g}" if np.ndim(value) == 0 else str(np.asarray(value).tolist())

@@ -37,18 +37,24 @@ class Run(Results):
     Attributes:
         members: the trained members, with `patience` each at its best; or the last states.
         history: arrays of shape `(epochs, members)`, with NaN once a member has failed or stopped.
+            If all stop with millions of entries to come, it ends with the last epoch that ran.
             From `fit`: `"loss"`, the mean over each epoch's examples, any `"validation"`, and the
-            metrics. From `iterate`: the mean of each reported number, with a row for each report.
+            metrics. From `iterate`: the mean of each reported number, with a row for each report,
+            over the steps in which it is not NaN.
         failed: the members that stopped being finite.
         stopped: the members that ran out of patience, or that a callback stopped.
         hyper: for each name, an array with a row for each member, after any changes by a callback.
-        scores: for each member, `monitor` in its last epoch, or with `patience` in its best. NaN if
-            it has none.
+        scores: for each member, `monitor` in its last epoch, or with `patience` in its best. From
+            `iterate`, its last report that has a value. NaN if it has none.
         plan: how the epochs ran; None if none did.
         monitor: the entry of `history` that ranks members, if any does.
         mode: whether its "min" or its "max" is best.
-        metrics: the other entries of `history`, in the epoch of each member's score.
+        metrics: the other entries of `history`, in the epoch of each member's score. From
+            `iterate`, one that has no value there gives its own last report that has.
         steps: from `iterate`, the steps done at each report.
+        lengths: for each member, the epochs that it has completed, or from `iterate` the steps.
+        former_hyper: each change of `hyper` by a callback, in order: the first epoch after it, the
+            member, and the values that the member had before.
     """
 
     def __post_init__(self) -> None:
@@ -113,7 +119,7 @@ class Run(Results):
         Returns:
             A DataFrame with the columns "member" and "epoch" (from 0), or from `iterate` "step"
             (the steps done), and then one for each name. A name that clashes gets the prefix
-            "hyper." or "history.".
+            "hyper." or "history.". Each row has the `hyper` that its epoch ran with.
         """
         return _reports.frame(self)
 
@@ -133,7 +139,9 @@ class Run(Results):
             return paused.driver.seat_of("index", index).optimizer_state()
 
     def resume(self, epochs: int, only: int | Iterable[int] | None = None) -> "Run":
-        """Goes on as if never paused, with the same callback. It writes no checkpoint.
+        """Goes on as if never paused, with the same callback and the same checkpoint folder.
+
+        If that folder already holds some of these epochs, it goes on from there.
 
         Args:
             epochs: how many more; for a run of `iterate`, how many more reports.
@@ -151,9 +159,12 @@ class Run(Results):
             if epochs and not ledger.is_active.any():
                 warn("Nothing is left to resume: the chosen members have all failed or stopped.")
             driver.tidy(0)
+            watch = paused.watch
+            if watch.checkpoints:
+                watch = dataclasses.replace(watch, checkpoints=watch.checkpoints.resuming(driver))
             with contextlib.closing(driver.lanes):
-                run_until(ledger.done + epochs * driver.course.every, driver, paused.watch)
-            return finished(driver, paused.watch)
+                run_until(ledger.done + epochs * driver.course.every, driver, watch)
+            return finished(driver, watch)
 
     def __repr__(self) -> str:
         return self.table(20)
@@ -162,7 +173,7 @@ class Run(Results):
         return {name: value for name, value in vars(self).items() if name != "_rest"}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"metrics": {}, **state})
+        vars(self).update({"metrics": {}, "former_hyper": [], **state})
         self.__post_init__()
 
     def _paused(self, method: str) -> _Paused:
@@ -179,18 +190,27 @@ def finished(driver: Driver, watch: Watch) -> Run:
     ledger, (monitor, mode, _) = driver.ledger, driver.goal
     is_fit = driver.course.unit == "epoch"
     hidden = (monitor, "loss") if is_fit else (monitor,)
+
+    def scores(name: str) -> np.ndarray:
+        return ledger.scores(name) if is_fit else ledger.last_reports(name, monitor)
+
     run = Run(
         members=driver.members(is_final=True),
         history={name: rows.copy() for name, rows in ledger.history.items()},
         failed=np.flatnonzero(ledger.failed).tolist(),
         stopped=np.flatnonzero(ledger.stopped).tolist(),
         hyper=driver.hyper(),
-        scores=np.full(len(ledger.failed), np.nan) if monitor is None else ledger.scores(monitor),
+        scores=np.full(len(ledger.failed), np.nan) if monitor is None else scores(monitor),
         plan=driver.plan(),
         monitor=monitor,
         mode=mode,
-        metrics={name: ledger.scores(name) for name in ledger.history if name not in hidden},
+        metrics={name: scores(name) for name in ledger.history if name not in hidden},
         steps=None if is_fit else ledger.ends.copy(),
+        lengths=ledger.lengths.copy(),
+        former_hyper=[
+            (epoch, member, {name: values[i] for name, values in ledger.former_hyper.items()})
+            for i, (epoch, member) in enumerate(ledger.changes.tolist())
+        ],
     )
     # Not a field, so that a Run still pickles and converts to a dict.
     vars(run)["_rest"] = _Paused(driver, watch, jax.enable_x64.value)

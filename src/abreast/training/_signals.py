@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
+_CHILD_ENDED: signal.Signals | None = getattr(signal, "SIGCHLD", None)  # Windows has none
+
 
 class Interruption:
     """The first signal is noted while `deferring`. A second acts at once."""
@@ -29,6 +31,11 @@ class Interruption:
         def defer(number: int, frame: FrameType | None) -> None:
             self._number = number
             restore()
+            # A signal to the whole job ends a loader's workers too. PyTorch then raises an error
+            # from its handler for SIGCHLD, wherever the main thread is, such as in the save.
+            if _CHILD_ENDED and callable(handler := signal.getsignal(_CHILD_ENDED)):
+                previous[_CHILD_ENDED] = handler
+                signal.signal(_CHILD_ENDED, lambda *_: None)
 
         for number in previous:
             signal.signal(number, defer)

@@ -73,11 +73,15 @@ class Stepper:
             after, report = call_step(self.step, self.roles.kind, arrays, key, constants.hyper)
             new = self.roles.pick(after, "state")
             state = state.advanced(new, {}, _turns_non_finite(state.arrays, new))
-            return state, as_reported(jnp.array([report[name] for name in self.names]))
+            values = as_reported(jnp.array([report[name] for name in self.names]))
+            is_blank = jnp.isnan(values)  # there is nothing to report, as when no episode has ended
+            return state, jnp.stack([jnp.where(is_blank, 0, values), ~is_blank, is_blank])
 
         start, stop = common.position
-        state, means = mean_over_steps(advance, state, start, stop, (len(self.names),))
-        return state, list(means)
+        shape = 3, len(self.names)
+        state, (means, reported, blank) = mean_over_steps(advance, state, start, stop, shape)
+        # With no blank step, the share that reported is 1 only to rounding.
+        return state, list(jnp.where(blank == 0, means, means / reported))
 
 
 @dataclasses.dataclass

@@ -1,10 +1,12 @@
 """What a checkpoint folder holds, and what it refuses."""
 
 import datetime
+import errno
 import json
 import shutil
 import signal
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -209,26 +211,6 @@ def test_bfloat16_keys_and_empty_arrays_come_back(tmp_path):
     assert run.members[0]["x"].dtype == jnp.bfloat16
 
 
-def test_a_changed_metric_warns(tmp_path):
-    def run(scale):
-        fit(
-            [{"w": jnp.ones(())}],
-            lambda member, batch, key: member["w"] ** 2,
-            optax.sgd(0.1),
-            np.ones(2),
-            epochs=1,
-            validation=np.ones(2),
-            predict=lambda member, batch: member["w"] * batch,
-            metrics={"size": lambda outputs, _: scale * outputs.mean()},
-            mode="min",
-            checkpoint=tmp_path,
-        )
-
-    run(1)
-    with pytest.warns(RuntimeWarning, match=r"metrics\['size'\]"):
-        run(100)
-
-
 def test_the_arrays_that_a_run_keeps_come_back(tmp_path):
     kept = {
         "fold 0/a.__lock": np.arange(6).reshape(2, 3).T.astype(jnp.bfloat16),
@@ -242,3 +224,74 @@ def test_the_arrays_that_a_run_keeps_come_back(tmp_path):
     for name, array in kept.items():
         np.testing.assert_array_equal(found[name], array, strict=True)
         assert found[name].flags.writeable
+
+
+@pytest.mark.parametrize("name", ["runs\\first", "run.__lock"])
+def test_a_path_that_orbax_would_misread_is_refused(tmp_path, name):
+    with pytest.raises(ValueError, match="Orbax cannot save"):
+        count(tmp_path / name, 1)
+    assert not list(tmp_path.iterdir())
+
+
+def test_any_name_may_be_saved(tmp_path):
+    def step(state, key, **hyper):
+        return {"__lock": state["__lock"] + hyper["__lock"]}, {"a.__lock": state["__lock"]}
+
+    given = {"hyper": {"__lock": [2.0]}, "checkpoint": tmp_path / "a #b?%20|@", "progress": False}
+    for steps in (1, 3):
+        run = ab.iterate(step, [{"__lock": np.float32(1)}], steps=steps, **given)
+    assert run.history["a.__lock"].tolist() == [[1], [3], [5]]
+
+
+def test_with_no_locks_the_latest_run_takes_the_folder(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+    count(tmp_path, 1)
+    (tmp_path / ".abreast_run.lock").write_text("1\nanother-node\n")  # as a kill leaves it
+    assert count(tmp_path, 2) == [1]
+    with pytest.raises(ValueError, match="a later run has taken over"):
+        count(tmp_path, 3, lambda _: count(tmp_path, 4))
+    assert count(tmp_path, 5) == [4]
+
+
+@pytest.mark.slow
+def test_runs_in_threads_save_side_by_side(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda name: count(tmp_path / name, 10), "abcd"))
+    assert count(tmp_path / "c", 11) == [10]
+
+
+def counted(folder, steps, taken):
+    def note(epoch):
+        taken.append(epoch.number)
+
+    starts = [np.float32(0), np.float32(10)]
+    return ab.iterate(tick, starts, steps=steps, checkpoint=folder, callback=note, progress=False)
+
+
+@pytest.mark.slow
+def test_resume_goes_on_saving_and_its_script_can_be_run_again(tmp_path):
+    for expected in ([0, 1, 2, 3, 4], []):
+        first = counted(tmp_path, 2, taken := [])
+        run = first.resume(3)
+        assert (list(first.members), list(run.members), taken) == ([2, 12], [5, 15], expected)
+    assert list(first.resume(1).members) == [3, 13]
+    assert count(tmp_path, 3) == [2]
+    assert count(tmp_path, 6) == [5]
+
+
+@pytest.mark.slow
+def test_resuming_some_members_is_saved_apart(tmp_path):
+    for expected in ([0, 1, 2, 3], []):
+        run = counted(tmp_path, 1, taken := []).resume(2, only=1).resume(1)
+        assert (list(run.members), run.lengths.tolist(), taken) == ([2, 14], [2, 4], expected)
+    assert count(tmp_path, 4) == [1, 2, 3]
+
+
+def test_resume_makes_a_removed_folder_again(tmp_path):
+    run = counted(tmp_path / "run", 1, [])
+    shutil.rmtree(tmp_path / "run")
+    run.resume(1)
+    assert count(tmp_path / "run", 3) == [2]

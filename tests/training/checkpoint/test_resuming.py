@@ -53,7 +53,7 @@ def test_a_run_resumes_on_other_devices(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Resuming .* may be slightly different")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("name", ["format_1", "format_2"])
 def test_each_format_resumes_and_then_resumes_again_in_the_latest(name, tmp_path):
     """Each folder is `sweep(epochs=3, checkpoint=...)` as first written in that format."""
@@ -123,7 +123,7 @@ def test_small_changes_of_regularization_are_noticed(tmp_path):
         run(decay=2e-4)
     with pytest.raises(ValueError, match="differ: `loss`"):
         run(penalty=1e-3)
-    with pytest.warns(RuntimeWarning, match="slightly different"):
+    with pytest.raises(ValueError, match="numbers or branches in `loss`"):
         run(penalty=1e-9)
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         run()

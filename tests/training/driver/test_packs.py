@@ -234,8 +234,7 @@ def test_a_checkpoints_probes_give_the_same_results_packed_or_not(tmp_path):
     packed(NETS, loss, ADAM, DATA, epochs=1, checkpoint=tmp_path)
     with pytest.raises(ValueError, match="`loss`"):
         fit(NETS, changed, ADAM, DATA, epochs=2, checkpoint=tmp_path)
-    with pytest.warns(RuntimeWarning, match="`loss` may be slightly"):
-        fit(NETS, reworded, ADAM, DATA, epochs=2, checkpoint=tmp_path, pack=False)
+    fit(NETS, reworded, ADAM, DATA, epochs=2, checkpoint=tmp_path, pack=False)
 
 
 @slow

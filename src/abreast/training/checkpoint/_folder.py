@@ -1,72 +1,134 @@
-"""A run's folder: its manifest, its lock, and its last two saves."""
+"""A run's folder: its manifest, its last two saves, and those that `Run.resume` adds."""
 
 import contextlib
+import copy
+import dataclasses
 import json
+import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import jax
+import numpy as np
 
 from abreast.storage import FilePath, resolve
-from abreast.support import needs_extra, warn
+from abreast.support import warn
+from abreast.training.checkpoint import _format_2
+from abreast.training.checkpoint._description import Comparison, Description, Record, label
+from abreast.training.checkpoint._digests import text_digest
 from abreast.training.checkpoint._format_1 import compare_in_format_1, restore_format_1, unpacked
-from abreast.training.checkpoint._format_2 import Saved, restore, snapshot, verify
-from abreast.training.checkpoint._identity import Comparison, Description, Identity, Record
+from abreast.training.checkpoint._format_2 import Saved
+from abreast.training.checkpoint._identity import Identity
+from abreast.training.checkpoint._lock import LOCK, locked
 from abreast.training.checkpoint._orbax import Orbax
-from abreast.training.driver import on_any_process
+from abreast.training.checkpoint._progress import changes_in_progress, progress
+from abreast.training.driver import Driver, on_any_process
 
 T = TypeVar("T")
 FORMAT = 2
-_MANIFEST, _PARTIAL, _LOCK = "abreast_run.json", ".abreast_run.json", ".abreast_run.lock"
-_IGNORED = {_PARTIAL, _LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
+_MANIFEST, _PARTIAL = "abreast_run.json", ".abreast_run.json"
+_IGNORED = {_PARTIAL, LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
 _IGNORED |= {".gitkeep", ".gitignore", ".directory", "lost+found"}
 _KEPT = 2
 _SIGNS_OF_DAMAGE = LookupError, ValueError, TypeError, AttributeError, OverflowError, RecursionError
 
 
+def checked_folder(folder: FilePath) -> Path:
+    path = resolve(folder)
+    # TensorStore, which Orbax writes with, reads a backslash as a slash and reserves that ending.
+    if (os.sep == "/" and "\\" in str(path)) or any(p.endswith(".__lock") for p in path.parts):
+        raise ValueError(
+            f"`checkpoint` is {path}, but Orbax cannot save to a path that has a backslash, or a "
+            "name that ends in .__lock. Give another name, with / between folders."
+        )
+    return path
+
+
 class Checkpoints:
+    """The saves of one call of `fit` or `iterate`, or of one `Run.resume` after it."""
+
+    _orbax: Orbax
+    _check_lock: Callable[[], None]
+
     def __init__(self, folder: FilePath, description: Description) -> None:
-        self._folder, self._description, self._orbax = resolve(folder), description, Orbax()
-        self._driver, self._identity = description.driver, Identity(description)
+        self._folder, self._description = checked_folder(folder), description
+        self._identity, self._comparison = Identity(description), Comparison([])
+        self._manifest: Record | None = None  # the one that is known to be this run's
         self._new_manifest: Record | None = None
+        self._prefix, self._number = "save-", 0
         self._good: list[Path] = []
-        self._number = 0
+        self._resumes, self._may_save = 0, True
+
+    def resuming(self, driver: Driver) -> "Checkpoints":
+        """Those of `Run.resume`, which goes on with a copy of this driver."""
+        later, before, ledger = copy.copy(self), self._driver.ledger, driver.ledger
+        later._description = dataclasses.replace(self._description, driver=driver)
+        later._good, later._number, later._resumes = [], 0, self._resumes + 1
+        if (ledger.paused != before.paused).any():
+            # No plain call trains only some members, so none may find these saves.
+            manifest = self._new_manifest or self._manifest
+            branch = [self._prefix, ledger.done, ledger.paused.tolist(), manifest]
+            later._prefix = f"only-{text_digest(json.dumps(branch))}-"
+        return later
 
     @contextlib.contextmanager
-    def opened(self, total: int) -> Iterator[None]:
-        """Takes the folder, and brings the driver to its last save. A refusal changes nothing."""
-        manifest = self._checked_manifest()
-        with self._locked(), contextlib.closing(self._orbax):
+    def opened(self, total: int) -> Iterator[bool]:
+        """Takes the folder, and brings the driver to its last save. A refusal changes nothing.
+
+        It gives whether the run should save, which it should not if the folder is past `total`.
+        """
+        self._orbax, manifest = Orbax(), self._checked_manifest()
+        with locked(self._folder) as self._check_lock, contextlib.closing(self._orbax):
             if manifest is None:  # another run may have come and gone meanwhile
                 manifest = self._checked_manifest()
-            if manifest is None or manifest["format"] < FORMAT:
-                self._new_manifest = {"format": FORMAT, "run": self._identity.record()}
+            if manifest is None or (self._comparison.is_outdated and not self._new_manifest):
+                record = self._identity.record(self._driver.lanes)
+                self._new_manifest = {"format": FORMAT, "run": record}
             if manifest is None:
                 self._write_manifest()
-            else:
-                self._restore(manifest["format"], total)
-            yield
+            if self._resumes == 1 and self._may_save:
+                self._keep_end()
+            self._may_save = self._restore(total)
+            yield self._may_save
             self._orbax.wait()
             if self._number:
                 self._prune()
 
     def save(self) -> None:
         """Starts a write, which goes on in the background."""
-        arrays = snapshot(self._driver)
+        arrays = _format_2.snapshot(self._driver, progress(self._description, self._driver.ledger))
         self._orbax.wait()
         self._prune()
-        self._number = self._number or max(map(_number, self._saves()), default=0)
+        self._number = self._number or max(map(_number, self._saves(self._prefix)), default=0)
         self._number += 1
         on_any_process(False)  # all have counted before one writes
-        self._good.append(self._folder / f"save-{self._number}")
+        self._good.append(self._folder / f"{self._prefix}{self._number}")
         self._orbax.write(self._good[-1], arrays)
-        if self._new_manifest is not None:  # the folder changes format only once a save is whole
+        # The manifest changes only once a save is whole, and speaks for those of plain calls.
+        if self._new_manifest is not None and self._prefix == "save-":
             self._orbax.wait()
             self._write_manifest()
             del self._good[:-1]
+
+    def raise_read_error(self) -> None:
+        """Raises any error that has cut the last pass over a stream short."""
+        for stream in self._description.streams.values():
+            if (error := stream.error) is not None:
+                stream.error = None
+                raise error
+
+    def check_streams(self) -> None:
+        """Refuses the folder, before more is saved, if the last epoch has read other examples."""
+        streams = self._description.streams
+        if changes := [label(name) for name, stream in streams.items() if stream.has_changed()]:
+            self._refuse(changes)
+
+    @property
+    def _driver(self) -> Driver:
+        return self._description.driver
 
     def _checked_manifest(self) -> Record | None:
         """That of this very run, or None if the folder is free."""
@@ -82,31 +144,18 @@ class Checkpoints:
                     f"`checkpoint` is {folder}, which holds other files. Give an empty folder."
                 )
             return None
-        try:
+        with _reading_manifest(path):
             manifest: Record = json.loads(path.read_bytes())
             is_newer = _entry(manifest, "format", int) > FORMAT
-            comparison = None if is_newer else self._compare(manifest)
-        except _SIGNS_OF_DAMAGE as error:
-            raise ValueError(
-                f"{path} is damaged ({error!r}), so the folder cannot be told to be this run's. "
-                "Restore that file from a copy, or give another folder."
-            ) from error
-        if comparison is None:
+            if not is_newer and json.dumps(manifest) != json.dumps(self._manifest):
+                self._comparison = self._compare(manifest)
+        if is_newer:
             raise ValueError(
                 f"{folder} has checkpoint format {manifest['format']}. Upgrade abreast."
             )
-        if comparison.changes:
-            raise ValueError(
-                f"{folder} holds a different run, left as it is. These differ: "
-                f"{'; '.join(comparison.changes)}. Repeat the call that made it, or give another "
-                "folder."
-            )
-        if comparison.doubts:
-            warn(
-                f"Resuming {folder}, although {' and '.join(comparison.doubts)} may be slightly "
-                "different from what it was. That can be rounding on other hardware; if you "
-                "changed it, give another folder."
-            )
+        if changes := self._comparison.changes:
+            self._refuse(changes)
+        self._manifest = manifest
         return manifest
 
     def _compare(self, manifest: Record) -> Comparison:
@@ -114,83 +163,115 @@ class Checkpoints:
         if manifest["format"] < 1:
             raise KeyError("format")
         if manifest["format"] == FORMAT:
-            return self._identity.compare(saved)
+            return self._identity.compare(saved, self._driver.lanes)
         if self._description.in_format_1 is None:
-            return Comparison(["arguments that its release of abreast did not have"], [])
+            return Comparison(["arguments that its release of abreast did not have"])
         return compare_in_format_1(saved, self._description.in_format_1())
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        """The system lets go of the lock if the process dies."""
-        with needs_extra("checkpoint", "`checkpoint`"):
-            import filelock
-
-        with contextlib.ExitStack() as stack:
-            is_taken = False
-            if jax.process_index() == 0:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                try:
-                    stack.enter_context(filelock.FileLock(self._folder / _LOCK, timeout=0))
-                except filelock.Timeout:
-                    is_taken = True
-            if on_any_process(is_taken)[0]:
-                raise ValueError(
-                    f"`checkpoint` is {self._folder}, which another run is using. Wait for that to "
-                    "end, or give another folder."
-                )
-            yield
+    def _refuse(self, changes: list[str]) -> NoReturn:
+        raise ValueError(
+            f"{self._folder} holds a different run, left as it is. These differ: "
+            f"{'; '.join(changes)}. Repeat the call that made it, or give another folder."
+        )
 
     def _write_manifest(self) -> None:
         if jax.process_index() == 0:
             (self._folder / _PARTIAL).write_text(json.dumps(self._new_manifest, indent=1))
             (self._folder / _PARTIAL).replace(self._folder / _MANIFEST)
-        self._new_manifest = None
+        self._manifest, self._new_manifest = self._new_manifest, None
+        self._comparison = Comparison([], is_here=True, is_outdated=False)
 
-    def _restore(self, version: int, total: int) -> None:
-        paths = self._saves("save-" if version == FORMAT else "")
-        problems = []
+    def _keep_end(self) -> None:
+        """Saves the run as its call ended, for a script that repeats the call and the `resume`."""
+        ledger = self._driver.ledger
+        path = self._folder / f"end-{ledger.done}"
+        if not on_any_process(path.exists())[0]:
+            ended = dataclasses.replace(ledger, paused=np.zeros_like(ledger.paused))
+            driver = dataclasses.replace(self._driver, ledger=ended)
+            self._orbax.write(path, _format_2.snapshot(driver, progress(self._description, ledger)))
+            self._orbax.wait()
+
+    def _restore(self, total: int) -> bool:
+        """Says whether the run should save."""
+        assert self._manifest is not None
+        is_old = self._manifest["format"] < FORMAT and self._prefix == "save-"
+        paths, unit = self._saves("" if is_old else self._prefix), self._driver.course.unit
+        if (saved := self._last_good(paths, is_old)) is None:
+            return True
+        done, batch = _format_2.position(saved)
+        is_past = done + bool(batch) > total
+        if self._resumes and (is_past or (done, batch) <= (self._driver.ledger.done, 0)):
+            self._good = paths
+            return not is_past
+        if is_past:
+            ends = [path for path in self._saves("end-") if _number(path) <= total]
+            if (saved := self._last_good(ends, False)) is None:
+                raise ValueError(
+                    f"{self._folder} has done {done} {unit}s, but `{unit}s` is {total}."
+                )
+        (restore_format_1 if is_old else _format_2.restore)(saved, self._driver)
+        with _reading_manifest(self._folder / _MANIFEST):
+            scores = self._manifest["run"].get("metrics", {})
+            first_scores = {
+                name: np.array(scores[name], float) for name in self._description.metrics
+            }
+        found = _format_2.progress_in(saved)
+        if changes := changes_in_progress(self._description, self._comparison, found, first_scores):
+            self._refuse(changes)
+        self._good = paths
+        return not is_past
+
+    def _last_good(self, paths: list[Path], is_old: bool) -> Saved | None:
+        """Reads the last of those saves that is whole, and takes the later ones off the list."""
+        problems, unit = [], self._driver.course.unit
         while paths:
             try:
-                saved = self._read(paths[-1], version)
-                break
+                saved = self._read(paths[-1], is_old)
             except Exception as error:  # a flipped bit can surface as anything
                 problems.append(f"{paths.pop()} is damaged ({str(error)[:200]})")
-        if problems and not paths:
-            raise ValueError(f"{'; '.join(problems)}. No good save is left; give another folder.")
-        if not paths:
-            return
-        restore_saved = restore if version == FORMAT else restore_format_1
-        restore_saved(saved, self._driver)
-        ledger, unit = self._driver.ledger, self._driver.course.unit
-        if ledger.done + bool(ledger.batch) > total:
-            raise ValueError(
-                f"{self._folder} has done {ledger.done} {unit}s, but `{unit}s` is {total}."
-            )
+                continue
+            if problems:
+                done, _ = _format_2.position(saved)
+                warn(f"{'; '.join(problems)}. Resuming from the save before, at {unit} {done}.")
+            return saved
         if problems:
-            warn(f"{'; '.join(problems)}. Resuming from the save before, at {unit} {ledger.done}.")
-        self._good = paths
+            raise ValueError(f"{'; '.join(problems)}. No good save is left; give another folder.")
+        return None
 
-    def _read(self, path: Path, version: int) -> Saved:
-        if version < FORMAT:
+    def _read(self, path: Path, is_old: bool) -> Saved:
+        if is_old:
             return unpacked(self._orbax.read(path / "default")["run"])
         saved = self._orbax.read(path)
-        verify(saved)
+        _format_2.verify(saved)
         return saved
 
-    def _saves(self, prefix: str = "save-") -> list[Path]:
+    def _saves(self, prefix: str) -> list[Path]:
         """The complete ones, from the oldest. Format 1 numbers them with no prefix."""
         paths = [p for p in self._folder.iterdir() if re.fullmatch(rf"{prefix}\d+", p.name)]
         return sorted(paths, key=_number)
 
     def _prune(self) -> None:
         """Removes old saves, damaged ones and those that a kill cut short."""
+        self._check_lock()
         del self._good[:-_KEPT]
+        prefix = "(save-)?" if self._prefix == "save-" else self._prefix
         if jax.process_index() == 0:
             for path in self._folder.iterdir():
-                is_save = re.fullmatch(r"(save-)?\d+(\.orbax-checkpoint-tmp.*)?", path.name)
+                is_save = re.fullmatch(rf"{prefix}\d+(\.orbax-checkpoint-tmp.*)?", path.name)
                 if is_save and path.is_dir() and path not in self._good:
                     shutil.rmtree(path)
         on_any_process(False)
+
+
+@contextlib.contextmanager
+def _reading_manifest(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except _SIGNS_OF_DAMAGE as error:
+        raise ValueError(
+            f"{path} is damaged ({error!r}), so the folder cannot be told to be this run's. "
+            "Restore that file from a copy, or give another folder."
+        ) from error
 
 
 def _entry(manifest: object, key: str, expected: type[T]) -> T:
@@ -201,4 +282,4 @@ def _entry(manifest: object, key: str, expected: type[T]) -> T:
 
 
 def _number(save: Path) -> int:
-    return int(save.name.removeprefix("save-"))
+    return int(save.name.rpartition("-")[2])

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from abreast.training.checkpoint._description import Comparison, Record
+from abreast.training.checkpoint._digests import digest, projection
 from abreast.training.checkpoint._format_2 import Saved, load, named_arrays, saved_names
-from abreast.training.checkpoint._identity import Comparison, Record, digest, projection
 from abreast.training.data import Dataset, Stream
 from abreast.training.driver import Cohort, Driver, Named
 from abreast.training.learning import Setup, Update
@@ -33,6 +34,7 @@ def restore_format_1(saved: Saved, driver: Driver) -> None:
     ledger.epoch, ledger.batch = int(old["epoch"]), int(old["batch"])
     ledger.ends = np.arange(1, ledger.epoch + 1)
     ledger.history = {name: old[name][: ledger.epoch] for name in ledger.history}
+    ledger.count_from_history()
     ledger.totals[0], ledger.weights[:] = old["total"], old["examples"]
     ledger.waited, ledger.failed, ledger.stopped = old["waited"], old["failed"], old["stopped"]
     ledger.is_best[:] = False  # the best were copied at the end of each epoch
@@ -50,9 +52,9 @@ def restore_format_1(saved: Saved, driver: Driver) -> None:
 
 
 def compare_in_format_1(saved: Record, identity: Record) -> Comparison:
-    def differs(old: object, new: object, tolerance: float = 1e-3) -> bool:
+    def differs(old: object, new: object) -> bool:
         if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-            return not np.allclose(old, new, rtol=tolerance, atol=0, equal_nan=True)
+            return not np.allclose(old, new, rtol=1e-3, atol=0, equal_nan=True)
         return old != new
 
     changes = [
@@ -60,8 +62,7 @@ def compare_in_format_1(saved: Record, identity: Record) -> Comparison:
         for name, old in saved.items()
         if differs(old, identity[name])
     ]
-    is_doubtful = differs(saved["`loss`"], identity["`loss`"], 1e-6)
-    return Comparison(changes, ["`loss`"] if is_doubtful else [])
+    return Comparison(changes)
 
 
 def identity_in_format_1(setup: Setup, driver: Driver, update: Update) -> Record:
@@ -112,7 +113,7 @@ def _order(cohort: Cohort) -> list[str]:
 
 
 def _sketch(tree: PyTree) -> list[float]:
-    return [projection(to_host(leaf).reshape(-1).real)[0] for leaf in jax.tree.leaves(tree)]
+    return [projection(to_host(leaf).real)[0] for leaf in jax.tree.leaves(tree)]
 
 
 def _behaviour(setup: Setup, update: Update, hyper: Named) -> Record:

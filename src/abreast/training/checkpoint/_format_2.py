@@ -2,6 +2,7 @@
 
     ledger.<field>, history.<name>      the host's record, and `ledger.checksum` over both
     ledger.<field>.index, .<n>          a dict in that record; see `_encoded`
+    ledger.progress                     JSON about the streams and the schedules so far
     cohort<c>.block<b>.<part>.<name>    a row for each member; see `_parts` for the parts
     cohort<c>.block<b>.checksum         one a row, so that each host checks in its own rows
     ledger.cohort<c>.block<b>           which member each row is; -1 for padding
@@ -23,7 +24,7 @@ from abreast.training.driver import Block, Driver, Ledger, array_names, joined_r
 from abreast.trees import PyTree
 
 Saved = dict[str, np.ndarray]
-_DICTS = ["kept"]
+_DICTS = ["kept", "former_hyper"]
 _FIELDS = [f.name for f in dataclasses.fields(Ledger) if f.name not in ("history", *_DICTS)]
 
 
@@ -31,7 +32,7 @@ class Damaged(Exception):
     """What was read is not what was written."""
 
 
-def snapshot(driver: Driver) -> PyTree:
+def snapshot(driver: Driver, progress: Mapping[str, object]) -> PyTree:
     """In arrays that no later step changes. Orbax takes no empty ones."""
     ledger, is_packed = driver.ledger, len(driver.packs) < len(driver.cohorts)
     is_shared_out = driver.placement.spans_hosts and not is_packed
@@ -39,6 +40,8 @@ def snapshot(driver: Driver) -> PyTree:
     record = {f"ledger.{name}": np.array(getattr(ledger, name)) for name in _FIELDS}
     for name, rows in zip(array_names(ledger.history), ledger.history.values(), strict=True):
         record[f"history.{name}"] = rows[: ledger.epoch].copy()
+    record["ledger.ends"] = record["ledger.ends"][: ledger.epoch]
+    record["ledger.progress"] = np.frombuffer(json.dumps(progress).encode(), np.uint8)
     for name in _DICTS:
         record |= {f"ledger.{name}.{n}": x for n, x in _encoded(getattr(ledger, name)).items()}
     if is_shared_out:
@@ -71,6 +74,17 @@ def verify(saved: Saved) -> None:
                 raise Damaged(f"the checksum of {block} is wrong")
 
 
+def position(saved: Saved) -> tuple[int, int]:
+    """The units in its complete epochs, and the batches that the next has had; in format 1 too."""
+    epoch, ends = int(saved["ledger.epoch"]), saved.get("ledger.ends")
+    return epoch if ends is None or not epoch else int(ends[epoch - 1]), int(saved["ledger.batch"])
+
+
+def progress_in(saved: Saved) -> dict[str, object]:
+    """It is empty in a save of release 0.2."""
+    return json.loads(saved["ledger.progress"].tobytes()) if "ledger.progress" in saved else {}
+
+
 def restore(saved: Saved, driver: Driver) -> None:
     ledger = driver.ledger
     for name in _FIELDS:
@@ -80,6 +94,8 @@ def restore(saved: Saved, driver: Driver) -> None:
         ledger.history[name] = saved.get(f"history.{plain}", ledger.history[name])
     for name in _DICTS:
         setattr(ledger, name, _decoded(_under(f"ledger.{name}.", saved)))
+    if "ledger.lengths" not in saved:
+        ledger.count_from_history()
     by_cohort = []
     for c in range(len(driver.cohorts)):
         names = [name for name in _under("ledger.", saved) if name.startswith(f"cohort{c}.")]

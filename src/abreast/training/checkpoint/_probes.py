@@ -1,18 +1,29 @@
 """Running a user's functions on fixed inputs, to see whether they are those of a saved run."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from abreast.programs import Staged, evaluate, shape_of, stage
+from abreast.programs import Staged, constants_in, equations_under, evaluate, shape_of, stage
 from abreast.programs.packs import Sketch, padded_shape, resized_on_host, run_sketches
+from abreast.training.checkpoint._digests import (
+    digest,
+    distance,
+    levelled_summary,
+    summary,
+    text_digest,
+)
 from abreast.training.driver import stored
-from abreast.trees import PyTree, positions_of_equals, to_host
+from abreast.trees import PyTree, is_inexact, positions_of_equals, to_host
 
 Results = Callable[[], list[np.ndarray]]
+_BRANCHES = {"lt", "le", "gt", "ge", "eq", "ne", "max", "min", "clamp", "cond", "while"}
+_COMMON_NUMBERS = {"0", "0.5", "1", "2"}  # these come and go when a formula is reworded
+_ROUNDING = 1e-5
 
 
 class Probe(NamedTuple):
@@ -27,11 +38,53 @@ class Probe(NamedTuple):
             return stage(lambda *args: jax.tree.leaves(stored(self.fn(*args))), *self.args)
 
 
-def lowered_text(staged: Staged) -> str:
+def trace_digest(staged: Staged) -> str:
     def probed(*arrays: jax.Array) -> list[jax.Array]:
         return evaluate(staged.program, *arrays)
 
-    return str(jax.jit(probed).lower(*(var.aval for var in staged.program.invars)).as_text())
+    lowered = jax.jit(probed).lower(*(var.aval for var in staged.program.invars))
+    return text_digest(lowered.as_text() + digest(staged.closed_over))
+
+
+def outline(staged: Staged, is_smooth: bool) -> dict[str, object]:
+    """A record of what a trace does, which names and the backend do not change.
+
+    Two smooth functions that agree on an arbitrary input agree on all. A branch, such as a clip,
+    may hide a difference from that input. So "branches" stands for any branches together with the
+    numbers that may steer them, and is empty for a smooth function with none.
+    """
+    equations = [inner for eqn in staged.program.eqns for inner in equations_under(eqn)]
+    names = [eqn.primitive.name for eqn in equations]
+    inner = (getattr(param, "consts", ()) for eqn in equations for param in eqn.params.values())
+    held = constants_in(staged.program, [*staged.closed_over, *itertools.chain(*inner)])
+    arrays, numbers = [x for x in held if x.ndim], [_text(x.item()) for x in held if not x.ndim]
+    branches = sorted(name for name in names if name in _BRANCHES)
+    steering = sorted({number.removeprefix("-") for number in numbers} - _COMMON_NUMBERS)
+    return {
+        "operations": text_digest(str(names)),
+        "numbers": text_digest(str(numbers)),
+        "arrays": levelled_summary(arrays),
+        "branches": text_digest(str([branches, steering])) if branches or not is_smooth else "",
+    }
+
+
+def rounding_error(probe: Probe) -> float:
+    """A generous measure of how far rounding can move its results, as a share of their norms."""
+
+    def nudged(x: jax.Array) -> jax.Array | np.ndarray:
+        if not is_inexact(x):
+            return x
+        wave = np.sin(np.arange(1, x.size + 1)).reshape(x.shape)
+        return np.asarray(to_host(x) * (1 + _ROUNDING * wave), x.dtype)
+
+    run = jax.jit(probe.staged())
+    before, after = (summary(run(*args)) for args in (probe.args, jax.tree.map(nudged, probe.args)))
+    return 10 * distance(before, after)
+
+
+def _text(number: complex) -> str:
+    """Whole numbers are exact, and the others leave out the digits that rounding changes."""
+    return str(int(number.real)) if not number.imag and number.real % 1 == 0 else f"{number:.5g}"
 
 
 def runners(probes: Sequence[Probe], traces: Sequence[Staged], may_pack: bool) -> list[Results]:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 Mode = Literal["min", "max"]
+_SPARE_ENTRIES = 1 << 22  # 32 MB for each name in the history
 
 
 class Goal(NamedTuple):
@@ -42,7 +43,7 @@ class Ledger:
     epoch is the steps of one report.
 
     Attributes:
-        history: a row for each epoch, planned ones included.
+        history: a row for each epoch, and rows of NaN for planned ones.
         ends: the units done at the end of each epoch.
         totals: for the epoch under way, a row for each reported number, summed over `weights`.
         scored: the epoch whose values describe the member's result, or -1.
@@ -50,6 +51,10 @@ class Ledger:
         is_best: whether its arrays are its best, and not yet copied there.
         paused: whether it sits out this part of the run.
         lag: the units that it has sat out.
+        lengths: the units in the complete epochs that it has taken part in.
+        since: the epoch in which it took its place, which is 0 unless it replaced another.
+        changes: for each change of a member's hyperparameters, a row of `epoch` and the member.
+        former_hyper: for each hyperparameter, its value before each of those changes.
         epoch: how many epochs are complete.
         batch: how many batches of a stream the next one has had.
         kept: other arrays that must outlast a resume, of any names, shapes and dtypes.
@@ -62,12 +67,16 @@ class Ledger:
     scored: np.ndarray
     waited: np.ndarray
     lag: np.ndarray
+    lengths: np.ndarray
+    since: np.ndarray
+    changes: np.ndarray
     is_best: np.ndarray
     failed: np.ndarray
     stopped: np.ndarray
     paused: np.ndarray
     epoch: int = 0
     batch: int = 0
+    former_hyper: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     kept: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -81,6 +90,9 @@ class Ledger:
             scored=np.full(members, -1),
             waited=np.zeros(members, int),
             lag=np.zeros(members, int),
+            lengths=np.zeros(members, int),
+            since=np.zeros(members, int),
+            changes=np.zeros((0, 2), int),
             is_best=np.ones(members, bool),
             failed=np.zeros(members, bool),
             stopped=np.zeros(members, bool),
@@ -102,13 +114,33 @@ class Ledger:
         return int(self.ends[self.epoch]) - self.done
 
     def plan(self, total: int, every: int) -> None:
-        """Makes room for epochs of `every` units, until `total` are done."""
-        ends = np.minimum(np.arange(self.done, total, every) + every, total)
+        """Makes room for epochs of `every` units, until `total` are done.
+
+        A very long run gets only some of its room at a time, since its members may all stop early.
+        """
+        stop = min(total, self.done + every * max(self._spare_epochs, self.epoch))
+        ends = np.minimum(np.arange(self.done, stop, every) + every, total)
         self.ends = np.concatenate([self.ends[: self.epoch], ends])
         room = np.full((len(ends), len(self.failed)), np.nan)
         self.history = {
             name: np.concatenate([rows[: self.epoch], room]) for name, rows in self.history.items()
         }
+
+    def finish(self, total: int, every: int) -> None:
+        """Leaves a row for each planned epoch; or none beyond the last, if very many are unused."""
+        is_long = total - self.done > every * self._spare_epochs
+        self.plan(self.done if is_long else total, every)
+
+    def count_from_history(self) -> None:
+        """Sets `lengths` for a save that lacks them."""
+        self.lengths = lengths_in(self.history, self.ends[: self.epoch], len(self.failed))
+
+    def note_hyper(self, member: int, former: Mapping[str, np.ndarray]) -> None:
+        """Records the hyperparameters that a member has had until this epoch."""
+        self.changes = np.concatenate([self.changes, [[self.epoch, member]]])
+        for name, value in former.items():
+            earlier = self.former_hyper.get(name, value[None][:0])
+            self.former_hyper[name] = np.concatenate([earlier, value[None]])
 
     def add(self, members: np.ndarray, reports: np.ndarray, weight: int) -> None:
         """Takes a row for each of `members`: the reported numbers, then whether it has failed."""
@@ -121,6 +153,7 @@ class Ledger:
         means = dict(zip(self.history, self.totals / np.maximum(self.weights, 1), strict=False))
         for name, values in {**means, **measured}.items():
             self.history[name][self.epoch] = np.where(self.is_active, values, np.nan)
+        self.lengths[self.is_active] += self.length
         if goal.monitor is None or goal.patience is None:
             self.scored[self.is_active] = self.epoch
             self.scored[self.failed] = -1
@@ -136,6 +169,24 @@ class Ledger:
         scores[members] = self.history[name][self.scored[members], members]
         return scores
 
+    def last_reports(self, name: str, preferred: str | None = None) -> np.ndarray:
+        """Each scored member's last value that is not NaN, or NaN if it has none.
+
+        Where it has one in the last epoch in which `preferred` has one, it is that.
+        """
+        rows, scores = self.history[name][: self.epoch], np.full(len(self.scored), np.nan)
+        is_own = (np.arange(self.epoch)[:, None] >= self.since) & (self.scored >= 0)
+        for each in (name, preferred or name):
+            has_value = is_own & ~np.isnan(self.history[each][: self.epoch])
+            if (members := np.flatnonzero(has_value.any(0))).size:
+                values = rows[self.epoch - 1 - has_value[::-1, members].argmax(0), members]
+                scores[members] = np.where(np.isnan(values), scores[members], values)
+        return scores
+
+    @property
+    def _spare_epochs(self) -> int:
+        return max(1, _SPARE_ENTRIES // len(self.failed))
+
     def _judge(self, monitor: str, sign: int, patience: int) -> None:
         lowest = np.where(self.scored < 0, np.inf, sign * self.scores(monitor))
         improved = sign * self.history[monitor][self.epoch] < lowest
@@ -144,3 +195,11 @@ class Ledger:
         # A member that has never had a finite score has no better weights than its latest.
         self.is_best |= improved | (self.scored < 0)
         self.stopped |= self.is_active & (self.waited >= patience)
+
+
+def lengths_in(history: Mapping[str, np.ndarray], ends: np.ndarray, members: int) -> np.ndarray:
+    """The units in the epochs for which each member has a value. Release 0.2 kept no count."""
+    has_run = np.zeros((len(ends), members), bool)
+    for rows in history.values():
+        has_run |= ~np.isnan(rows[: len(ends)])
+    return np.asarray(np.diff(ends, prepend=0) @ has_run)

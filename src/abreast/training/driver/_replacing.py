@@ -46,8 +46,11 @@ def replace_member(
 
     ledger.failed[index] = ledger.stopped[index] = ledger.paused[index] = False
     ledger.waited[index] = 0
+    if not all(np.array_equal(constants.hyper[n], old) for n, old in old_constants.hyper.items()):
+        ledger.note_hyper(index, {name: to_host(x) for name, x in old_constants.hyper.items()})
     if member is not None or source not in (None, index):
         ledger.scored[index], ledger.is_best[index] = -1, True
+        ledger.since[index] = ledger.epoch
         cohort.has_new_frozen_arrays = True
 
 
