@@ -42,9 +42,3 @@ def _plans_that_are_the_same_on_every_cpu(tmp_path_factory):
     two_cores = {"cores": 2, "near_cache": 1 << 20, "far_cache": 32 << 20}
     with pretending(**two_cores if jax.default_backend() == "cpu" else {}):
         yield
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.nodeid.startswith("tests/release/test_snippets.py"):  # a file that is never edited
-            item.add_marker(pytest.mark.slow)

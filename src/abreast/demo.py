@@ -83,8 +83,6 @@ def main() -> None:
         batch_size=64,
         predict=predict,
         metrics={"accuracy": accuracy},
-        monitor="accuracy",
-        mode="max",
     )
     blend, plan = found.ensemble(), found.run.plan
     score = accuracy(np.asarray(blend.predict((unseen_x, None))), (unseen_x, unseen_y))

@@ -98,7 +98,7 @@ def test_equal_copies_of_a_frozen_backbone_are_a_warning(monkeypatch, recwarn):
         given = {"epochs": 0, "trainable": lambda path: "lora" in path, "progress": False}
         ab.fit(members, lambda m, x, key: m["lora_w"].sum(), optax.sgd(1), np.ones(4), **given)
 
-    monkeypatch.setattr("abreast.training.learning._pitfalls._WORTH_SHARING", 16)
+    monkeypatch.setattr("abreast.training.checks._weights._WORTH_SHARING", 16)
     train(1.0, 2.0)
     train(1.0)
     assert not recwarn

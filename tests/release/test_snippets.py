@@ -21,10 +21,14 @@ PAGES = [  # listed, so that a lost file fails
     "memory",
     "training",
 ]
+# This snippet never trained its batch norm. That is now refused, and takes the changelog's step.
+UPGRADES = {"devices": ("m(x).mean()", "m.apply(x, training=False)[0].mean()")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES)
 def test_released_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path = FOLDER / f"{page}.txt"
-    exec(compile(path.read_text(), str(path), "exec"), {"__name__": "__main__"})
+    text = path.read_text().replace(*UPGRADES.get(page, ("", "")))
+    exec(compile(text, str(path), "exec"), {"__name__": "__main__"})

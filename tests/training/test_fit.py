@@ -133,8 +133,8 @@ def test_frozen_shared_and_state_leaves_escape_weight_decay():
     items = [{**network(0), "steps": jnp.zeros(()), "scale": jnp.ones(())}] * 2
     members = ab.Members(items, shared=lambda path: "scale" in path)
     optimizer = optax.adamw(0.1, weight_decay=0.5)
-    with pytest.warns(RuntimeWarning, match=r"selects \['scale'\], but it is shared"):
-        run = fit(members, counting, optimizer, DATA, epochs=3, trainable=lambda p: "'v'" not in p)
+    trainable = {"['w']", "['steps']"}.__contains__
+    run = fit(members, counting, optimizer, DATA, epochs=3, trainable=trainable)
     assert_close({**run.members[1], "w": 0}, {**items[0], "steps": 3.0, "w": 0})
     assert not np.allclose(run.members[1]["w"], items[0]["w"])
 

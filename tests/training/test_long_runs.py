@@ -145,6 +145,7 @@ def test_each_fold_is_scored_on_its_own_rows():
         DATA,
         epochs=1,
         batch_size=5,
+        rows=np.roll(rows, 1, axis=0),
         validation=DATA,
         validation_rows=rows,
     )

@@ -9,7 +9,13 @@ from jax.extend.core import set_current_trace, take_current_trace
 from jax.typing import DTypeLike
 
 from abreast.support import needs_extra
-from abreast.trees import AROUND_TRACES, NAMES_LAYERS_IN_TURN, NodeRules, register_node
+from abreast.trees import (
+    AROUND_TRACES,
+    NAMES_LAYERS_IN_TURN,
+    STATE_WATCHERS,
+    NodeRules,
+    register_node,
+)
 
 with needs_extra("haiku", "abreast.interop.haiku"):
     import haiku as hk
@@ -71,6 +77,21 @@ def _creating_outside() -> Iterator[None]:
         _served.reset(token)
 
 
+def _watching_state(found: dict[str, str | None]) -> contextlib.AbstractContextManager[object]:
+    """Notes what `hk.get_state` reads, since Haiku's state looks just like its parameters."""
+
+    def note(
+        getter: Callable[[jax.Array], jax.Array], value: jax.Array, at: hk.GetterContext
+    ) -> jax.Array:
+        found[f"[{at.module_name!r}][{at.name!r}]"] = None
+        return getter(value)
+
+    # A getter must be made inside a transform, but holds for all transforms until it is closed.
+    made = []
+    hk.transform(lambda: made.append(hk.custom_getter(note, params=False, state=True))).init(None)
+    return made[0]
+
+
 def _refusal() -> str | None:
     if not _is_at_init():  # the parameters are there already, and can be read
         return None
@@ -81,5 +102,6 @@ def _refusal() -> str | None:
 
 
 NAMES_LAYERS_IN_TURN.append(_is_in_a_transform)
+STATE_WATCHERS.append(_watching_state)
 AROUND_TRACES.append(_creating_outside)
 register_node(hk.Module, NodeRules(is_module=False, refusal=_refusal))

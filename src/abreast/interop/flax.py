@@ -15,6 +15,7 @@ from abreast.mapping import Members
 from abreast.support import needs_extra
 from abreast.trees import (
     BARE_ARRAY,
+    INFERENCE_MODES,
     LeafKey,
     NodeRules,
     Opened,
@@ -172,6 +173,13 @@ def _members_of(variables: Sequence[tuple[Key, PyTree]], layout: _Layout) -> Mem
     return members
 
 
+def _for_inference(module: nnx.Module) -> nnx.Module:
+    copy = nnx.clone(module)
+    copy.eval()  # type: ignore[no-untyped-call]
+    return copy
+
+
+INFERENCE_MODES[nnx.Module] = _for_inference
 nnx.graphlib.register_pytree_node_type(Members, _variables_of, _members_of)
 nnx.register_data_type(Members)
 register_node(nnx.RngCount, NodeRules(is_module=False, counts_draws=True))

@@ -169,7 +169,7 @@ def _sort_into_batches(
     expert = jnp.searchsorted(first_batch, batch, side="right", method="scan_unrolled") - 1
     offset = (batch - first_batch[expert]) * size
     # Padding with zeros could give NaN gradients; an example that the expert sees anyway cannot.
-    rank = jnp.minimum(offset[:, None] + jnp.arange(size), load[expert, None] - 1)
+    rank = jnp.minimum(offset[:, None] + jnp.arange(size)[None], load[expert, None] - 1)
     examples = order[first_row[expert, None] + rank]
     batches = _Batches(expert, jnp.clip(load[expert] - offset, 0, size), examples)
 

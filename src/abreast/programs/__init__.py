@@ -17,6 +17,7 @@ from abreast.programs._hardware import Hardware, count_cores, hardware_of
 from abreast.programs._jax_versions import (
     HAS_PRODUCT_LIBRARY,
     THREAD_SETTINGS,
+    callers,
     has_batching_rule,
     is_checking_values,
     operation_name,
@@ -34,6 +35,7 @@ from abreast.programs._jaxprs import (
     zero_outputs,
 )
 from abreast.programs._primitives import (
+    CALLS,
     Effect,
     effects_of,
     has_checks,

@@ -5,7 +5,8 @@ tests/programs/test_jax_versions.py checks each assumption, so that a new JAX fa
 
 import inspect
 from collections.abc import Collection, Iterator, Sequence
-from typing import TypeGuard, cast
+from pathlib import Path
+from typing import NamedTuple, TypeGuard, cast
 
 import jax
 from jax.experimental import checkify
@@ -50,6 +51,19 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carry, _ = eqn.params["ft_in"].unpack()
     return len(consts), len(carry)
+
+
+class Caller(NamedTuple):
+    """A Python function, by its file and its qualified name."""
+
+    file: Path
+    name: str
+
+
+def callers(eqn: JaxprEqn) -> Iterator[Caller]:
+    """The functions that were running when the equation was traced, innermost first."""
+    if traceback := eqn.source_info.traceback:
+        yield from (Caller(Path(f.file_name), f.function_name) for f in traceback.frames)
 
 
 def has_batching_rule(eqn: JaxprEqn) -> bool:

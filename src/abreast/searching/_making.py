@@ -24,11 +24,12 @@ def create_members(
 ) -> Members:
     """For each maker in turn, a member for each key. One that repeats is called only once."""
     kinds: list[Kind] = []
-    rows = np.arange(len(keys))
     for alike in positions_of_equals(makers):
-        (kind,) = kinds_of(Members.create(makers[alike[0]], keys, shared))
+        made = kinds_of(Members.create(makers[alike[0]], keys, shared))
         if shared is not None:
-            check_same_shared(kinds, [kind], f"config {alike[0]} and an earlier one")
-        members = np.add.outer(np.array(alike) * len(keys), rows).ravel()
-        kinds.append(kind.select(np.tile(rows, len(alike)).tolist(), members.tolist()))
+            check_same_shared(kinds, made, f"config {alike[0]} and an earlier one")
+        for kind in made:  # there are several if `make` draws a size from NumPy
+            members = np.add.outer(np.array(alike) * len(keys), kind.members).ravel()
+            rows = list(range(len(kind.members))) * len(alike)
+            kinds.append(kind.select(rows, members.tolist()))
     return from_kinds(Members, kinds)

@@ -79,11 +79,12 @@ def fit(
         hyper: for each name, one value a member. It goes to the factory if that takes it, and to
             a loss that has it as a keyword-only parameter with no default.
         rows: for each member, the indices of the examples that it trains on.
-        trainable: a predicate on paths, which narrows the floating weights that train.
+        trainable: a predicate on paths, which narrows the floating weights that train. Without
+            it, a member that has adapters trains only those.
         validation: data, in either form, on which members are scored after each epoch.
         validation_loss: called as `loss` is. By default `loss`, or none if there are `metrics`.
         validation_rows: as `rows`, into `validation`.
-        validation_batch_size: makes the validation loss a weighted mean over batches of this size.
+        validation_batch_size: the examples that are scored at once, where that changes no score.
         predict: `predict(member, batch)` gives one output an example, for `metrics`.
         metrics: each `metric(outputs, data)` gives a number, from NumPy arrays of a member's whole
             validation set.

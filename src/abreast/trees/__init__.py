@@ -50,8 +50,10 @@ from abreast.trees._leaves import (
 from abreast.trees._modules import (
     AROUND_TRACES,
     NAMES_LAYERS_IN_TURN,
+    STATE_WATCHERS,
     NodeRules,
     Opened,
+    is_adapter,
     is_module,
     load_adapters,
     register_node,

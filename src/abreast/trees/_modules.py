@@ -16,7 +16,6 @@ _ADAPTERS = {"equinox": "abreast.interop.equinox", "flax": "abreast.interop.flax
 # These must be told of `Members` and of maps, whatever the members are.
 _HOSTS = {
     "flax.nnx": "abreast.interop.flax",
-    "flax.nnx.module": "abreast.interop._nnx_hooks",
     "flax.linen": "abreast.interop._linen_hooks",
     "haiku": "abreast.interop._haiku_hooks",
 }
@@ -24,6 +23,11 @@ _HOSTS = {
 AROUND_TRACES: list[Callable[[], contextlib.AbstractContextManager[object]]] = []
 # Each says whether we are inside a framework that names new layers at each call of a function.
 NAMES_LAYERS_IN_TURN: list[Callable[[], bool]] = []
+# Each is a context around the trace of a loss. It fills a dict with a part of the path of each
+# array that a framework reads as state, and with the Linen collection that it is in, if any.
+STATE_WATCHERS: list[
+    Callable[[dict[str, str | None]], contextlib.AbstractContextManager[object]]
+] = []
 
 
 class Opened:
@@ -101,6 +105,11 @@ def load_adapters() -> None:
 def rules_of(node: object) -> NodeRules:
     cls: type = type(node)
     return rules_for(cls)
+
+
+def is_adapter(name: str) -> bool:
+    """Whether that weight of one of abreast's models is a factor of an `nn.LoRA`."""
+    return name.rpartition("/")[2] in ("lora_a", "lora_b")
 
 
 def is_module(value: object) -> bool:

@@ -74,3 +74,10 @@ def test_new_shapes_compile_nothing(caplog):
     with jax.log_compiles(True):
         create(41)
     assert "Compiling" not in caplog.text
+
+
+def test_a_mesh_changes_no_weight_drawn_from_an_rbg_key():
+    key, mesh = jax.random.key(3, impl="rbg"), jax.sharding.Mesh(jax.devices()[:1], "members")
+    spread, plain = (nn.Ensemble(nn.Dense(2), 3, mesh=each) for each in (mesh, None))
+    x = np.ones((1, 4), np.float32)
+    np.testing.assert_array_equal(*jax.tree.leaves([n.init(x, key) for n in (spread, plain)])[1::2])

@@ -16,6 +16,7 @@ DOCUMENTS = np.array([[1, 1, 2, 2, 2, 0], [0, 1, 1, 1, 1, 1]])
 ATTENTION = {"masked": True, "causal": True, "use_bias": True, "rotary": 7.0, "dropout": 0.5}
 LAYERS = {
     "dense": (nn.Serial(nn.LoRA(nn.Dense(3), 2), nn.Dropout(0.5, [1]), nn.Softmax()), X),
+    "experts": (nn.Experts(nn.Dense(3), 3, top_k=2, masked=True), (X, DOCUMENTS)),
     "embedding": (nn.Embedding(12, 3), IDS),
     "conv": (nn.Serial(nn.Conv(3, 2), nn.AvgPool(2), nn.MaxPool(2), nn.Flatten()), X),
     "norms": (nn.Serial(nn.LayerNorm(), nn.RMSNorm(), nn.BatchNorm()), X),

@@ -170,6 +170,7 @@ def test_predictions_as_wide_as_the_member_reach_metrics_unpadded():
             validation=HELD_OUT,
             predict=lambda member, batch: batch[0] @ member["w"],
             metrics={"width": lambda outputs, data: outputs.shape[1]},
+            mode="max",
         )
     assert run.history["width"][0].tolist() == WIDTHS
 
@@ -273,8 +274,8 @@ def make(width, rate=0.2, activation=nn.Relu):
     return nn.Serial(*layers).init(DATA[0], width)
 
 
-def loss_and_model(model, batch, key):
-    outputs, model = model.apply(batch[0], key, training=True)
+def loss_and_model(model, batch, key, training=True):
+    outputs, model = model.apply(batch[0], key, training=training)
     return jnp.mean((outputs[:, 0] - batch[1]) ** 2), model
 
 

@@ -49,7 +49,10 @@ def scored(**changes):
     [
         {"validation_batch_size": 10, "validation_loss": loss, "members": ALIKE},
         {"validation": Batches(), "validation_loss": loss, "members": ALIKE},
-        {"validation_rows": [np.arange(9), np.arange(22, 8, -1), np.arange(11, 20)]},
+        {
+            "validation_rows": [np.arange(9), np.arange(22, 8, -1), np.arange(11, 20)],
+            "data": (-X, -Y),
+        },
     ],
     ids=["batches", "stream", "folds"],
 )
@@ -102,25 +105,12 @@ def test_the_highest_metric_stops_ranks_and_is_shown(capsys, monkeypatch):
     assert_close(panels["gap"].lines[1].get_ydata(), np.array([-1.75, -0.5, 0.75, 2, np.nan]))
 
 
-def test_a_validation_loss_sees_the_whole_set_unless_batches_are_asked_for():
-    def r2(member, batch, key):
-        return 1 - loss(member, batch, key) / batch[1].var()
-
-    arguments = {"epochs": 1, "validation": DATA, "validation_loss": r2, "batch_size": 8}
-    whole = fit(ITEMS[:1], loss, SGD, DATA, **arguments)
-    outputs = outputs_of(whole.members[0], X)
-    assert_close(whole.scores[0], r2_score(Y, outputs))
-    cut = fit(ITEMS[:1], loss, SGD, DATA, validation_batch_size=10, **arguments)
-    each = [r2_score(Y[i : i + 10], outputs[i : i + 10]) for i in (0, 10, 20)]
-    assert_close(cut.scores[0], np.average(each, weights=[10, 10, 3]))
-
-
 @pytest.mark.slow
-def test_a_set_that_does_not_fit_is_cut_with_a_warning():
+def test_a_set_that_does_not_fit_is_cut_in_silence():
     x = np.asarray(normal(2, 3000, 3))
     arguments = {"epochs": 1, "validation": (x, x[:, 0]), "memory": 200_000}
     items = [network(i, width=128) for i in range(2)]
-    with pytest.warns(RuntimeWarning, match="does not fit in memory.*batches of 23"):
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
         run = fit(items, loss, SGD, DATA, **arguments)
     expected = [np.mean((outputs_of(member, x) - x[:, 0]) ** 2) for member in run.members]
     assert_close(run.scores, np.array(expected))

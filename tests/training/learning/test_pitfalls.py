@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import nnx
 from sklearn.model_selection import KFold
 
 import abreast as ab
@@ -163,34 +163,6 @@ def test_lookahead_is_refused_with_the_reason():
         fit(ITEMS, loss, optax.lookahead(SGD, 2, 0.5), DATA, epochs=1)
 
 
-def test_complex_weights_need_a_conjugate():
-    def distance(member, batch, key):
-        return abs(member["z"] - (1 + 2j)) ** 2
-
-    items = [{"z": np.complex64(0)}]
-    with pytest.warns(RuntimeWarning, match=r"\['z'\] is complex.*jnp\.conj"):
-        fit(items, distance, SGD, X, epochs=0)
-    conjugate = optax.stateless(lambda grads, _: jax.tree.map(jnp.conj, grads))
-    run = fit(items, distance, optax.chain(conjugate, SGD), X, epochs=2)
-    assert_close(run.members[0]["z"], (1 + 2j) * (1 - 0.8**2))
-
-
-def test_another_linen_collection_is_pointed_out():
-    class Scaled(linen.Module):
-        @linen.compact
-        def __call__(self, x):
-            return linen.Dense(1)(x) * self.variable("constants", "scale", jnp.ones, ()).value
-
-    def energy(variables, batch, key):
-        return (Scaled().apply(variables, batch) ** 2).mean()
-
-    items = [Scaled().init(jax.random.key(0), X)]
-    with pytest.warns(RuntimeWarning, match=r"\['constants'\]\['scale'\] will train.*`trainable`"):
-        fit(items, energy, SGD, X, epochs=0)
-    run = fit(items, energy, SGD, X, epochs=1, trainable=lambda path: "'params'" in path)
-    assert run.members[0]["constants"]["scale"] == 1
-
-
 @pytest.mark.slow
 def test_a_healthy_fit_runs_under_strict_settings():
     arguments, hyper = {"batch_size": 10, "patience": 1}, {"learning_rate": [0.0, 0.1]}
@@ -242,5 +214,5 @@ def test_a_newcomers_mistakes_are_told_the_fix(tmp_path):
     ]:
         with pytest.raises(TypeError, match=message):
             mistake()
-    with pytest.warns(RuntimeWarning, match="none is left. Look for NaN in the data"):
-        fit_a_line((np.full(2, np.nan),))
+    with pytest.warns(RuntimeWarning, match="none is left. Look for"):
+        fit_a_line((np.full(2, 1e30),))

@@ -69,7 +69,9 @@ class _Recipe:
             mixed = data ^ jnp.resize(digest, data.shape)
             return self.one(jax.random.wrap_key_data(mixed, impl=impl))
 
-        each = jax.vmap(of_digest) if self.mesh else functools.partial(jax.lax.map, of_digest)
+        # Under vmap, only threefry draws what each key would draw alone.
+        is_batched = self.mesh is not None and key.dtype == jax.random.key_dtype("threefry2x32")
+        each = jax.vmap(of_digest) if is_batched else functools.partial(jax.lax.map, of_digest)
         # The partitionable form takes seconds to compile for an array with several axes.
         with jax.threefry_partitionable(False):
             (arrays,) = run_with_fast_random_bits(each, digests.reshape(-1, 2))

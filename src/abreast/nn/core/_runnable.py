@@ -98,14 +98,14 @@ class Runnable(LayerSettings):
         return declare(self, x, training).output_signature
 
     def __call__(
-        self, x: PyTree = (), rng: ArrayLike | None = None, training: bool = False
+        self, x: PyTree = (), rng: ArrayLike | None = None, training: bool | None = None
     ) -> PyTree:
         """Runs a layer that has no weights and no state.
 
         Args:
             x: the packed input.
             rng: a seed or a key, if it draws.
-            training: whether to run in training mode.
+            training: as for `Model.apply`.
 
         Returns:
             The packed output.

@@ -24,7 +24,7 @@ RULES = (
     | _derivatives.RULES
 )
 _WITHOUT_DERIVATIVE = frozenset({"stop_gradient", "sign", "floor", "ceil", "round"})
-_ELEMENTWISE = _WITHOUT_DERIVATIVE | {
+ELEMENTWISE = _WITHOUT_DERIVATIVE | {
     *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "max", "min", "clamp", "pow"),
     *("integer_pow", "square", "sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log1p"),
     *("logistic", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
@@ -236,7 +236,7 @@ def _is_elementwise(eqn: JaxprEqn) -> bool:
         return not shape_of(eqn.invars[0])
     if eqn.primitive.name == "bitcast_convert_type":
         return shape_of(eqn.invars[0]) == shape
-    return eqn.primitive.name in _ELEMENTWISE
+    return eqn.primitive.name in ELEMENTWISE
 
 
 def _is_elementwise_call(eqn: JaxprEqn, inner: Sequence[Outline]) -> bool:

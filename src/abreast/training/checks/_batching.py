@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from abreast.programs import stage
-from abreast.programs.packs._outline import _ELEMENTWISE as ELEMENTWISE
+from abreast.programs.packs import ELEMENTWISE
 from abreast.training.checks._graph import Graph, Operation
 from abreast.trees import PyTree, flatten, is_inexact, to_host
 
@@ -89,7 +89,9 @@ def _rows_change(outputs_of: Callable[[PyTree], PyTree], batch: PyTree) -> bool:
 
     def swapped(array: np.ndarray, keeps_first: bool) -> np.ndarray:
         first, second = array[:half], array[half:]
-        return np.concatenate([_other(second), first] if keeps_first else [second, _other(first)])
+        return np.concatenate(
+            [other_examples(second), first] if keeps_first else [second, other_examples(first)]
+        )
 
     before = jax.tree.leaves(outputs_of(batch))
     for keeps_first in True, False:
@@ -103,7 +105,7 @@ def _rows_change(outputs_of: Callable[[PyTree], PyTree], batch: PyTree) -> bool:
     return False
 
 
-def _other(examples: np.ndarray) -> np.ndarray:
+def other_examples(examples: np.ndarray) -> np.ndarray:
     """Other examples, in which integers are still valid ids."""
     if is_inexact(examples):
         return np.asarray(examples / 2 + 0.25, examples.dtype)

@@ -2,27 +2,17 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from abreast.programs import inner_jaxprs
-from abreast.programs._primitives import CALLS
+from abreast.programs import CALLS, callers, inner_jaxprs
 
-
-class Caller(NamedTuple):
-    """A Python function, by its file and its qualified name."""
-
-    file: Path
-    name: str
-
-
-def callers(eqn: JaxprEqn) -> Iterator[Caller]:
-    """The functions that were running when the equation was traced, innermost first."""
-    if traceback := eqn.source_info.traceback:
-        yield from (Caller(Path(f.file_name), f.function_name) for f in traceback.frames)
+_HERE = Path(
+    __file__
+).parent.parent  # a trace begins in this package, and outer callers are not its
 
 
 @dataclasses.dataclass(eq=False)
@@ -53,9 +43,13 @@ class Operation:
     def name(self) -> str:
         return self.eqn.primitive.name
 
-    def callers(self) -> Iterator[Caller]:
-        """The Python functions that made it, innermost first. JAX's cached traces keep them."""
-        return itertools.chain.from_iterable(map(callers, (self.eqn, *self.around)))
+    def is_made_by(self, function: re.Pattern[str]) -> bool:
+        """Whether a function of that qualified name made it. JAX's cached traces remember that."""
+        for eqn in self.eqn, *self.around:
+            inside = itertools.takewhile(lambda each: _HERE not in each.file.parents, callers(eqn))
+            if any(function.fullmatch(caller.name) for caller in inside):
+                return True
+        return False
 
 
 class Graph:

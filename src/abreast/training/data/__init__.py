@@ -4,7 +4,6 @@ from abreast.training.data._conversion import Columns, as_numeric, columns_of
 from abreast.training.data._datasets import Dataset, HeldArrays, Stream, opened_dataset
 from abreast.training.data._examples import (
     GivenRows,
-    check_same_columns,
     checked_rows,
     count_examples,
     take_examples,

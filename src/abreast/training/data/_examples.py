@@ -13,25 +13,6 @@ from abreast.trees import PyTree, describe, is_array
 GivenRows = np.ndarray | jax.Array | Sequence[ArrayLike]
 
 
-def check_same_columns(data: PyTree, validation: PyTree) -> None:
-    """Columns are read by position, so another order would give wrong scores."""
-    trained, held_out = _columns(data), _columns(validation)
-    for path in trained.keys() & held_out.keys():
-        if trained[path] != held_out[path] and set(trained[path]) == set(held_out[path]):
-            where = jax.tree_util.keystr(path)
-            raise ValueError(
-                f"validation{where} has the columns {held_out[path]}, but data{where} has "
-                f"{trained[path]}. Put them in one order."
-            )
-
-
-def _columns(data: PyTree) -> dict[tuple[object, ...], list[object]]:
-    """Those of each table in it, by path."""
-    pairs = jax.tree.leaves_with_path(data, lambda x: not jax.tree_util.is_tree_node(type(x)))
-    tables = ((path, x) for path, x in pairs if hasattr(x, "columns") and hasattr(x, "__array__"))
-    return {path: list(table.columns) for path, table in tables}
-
-
 def count_examples(argument: str, data: PyTree) -> int:
     """The length of axis 0, which all arrays in `data` must agree on."""
     pairs = [(jax.tree_util.keystr(path), x) for path, x in jax.tree.leaves_with_path(data)]

@@ -22,7 +22,7 @@ from abreast.training.driver._arrays import (
 from abreast.training.driver._block import Block
 from abreast.training.driver._roles import Roles, type_of_a_row, whole_type
 from abreast.training.driver._roster import Beginning, Roster, rows_of
-from abreast.training.driver._state import Constants, Named, Own, State
+from abreast.training.driver._state import Averages, Constants, Named, Own, State
 from abreast.trees import PyTree
 
 # The optimizer's first state, from a member's changing arrays and its hyperparameters.
@@ -60,6 +60,7 @@ class Cohort:
         array_types = jax.tree.map(lambda x: type_of_a_row(x, keeps_weak=False), changing)
         self._declare(array_types, jax.tree.map(type_of_a_row, constants))
         self.has_new_frozen_arrays = False
+        self.averages: Averages = {}
 
     @property
     def likeness(self) -> Hashable:

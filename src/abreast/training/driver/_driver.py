@@ -86,6 +86,9 @@ class Driver:
     has_trained: bool = False
     packs: list[Pack] = dataclasses.field(default_factory=list)
     apart: str = ""
+    on_failure: Callable[[int, Call], None] | None = (
+        None  # gets a member and the call that it failed in
+    )
 
     def __post_init__(self) -> None:
         if not self.packs:  # or else it is a copy
@@ -136,7 +139,7 @@ class Driver:
         """Trains to the end of the epoch, or returns False if it had to pause between parts."""
         ledger, is_active, is_complete = self.ledger, self.ledger.is_active, True
         self.has_trained = True
-        flying: collections.deque[list[tuple[Started, list[int]]]] = collections.deque()
+        flying: collections.deque[list[tuple[Started, Sequence[Call]]]] = collections.deque()
         with self.course.parts(ledger) as parts:
             for part in parts:
                 flying.append(list(self._start_part(part, is_active)))
@@ -158,8 +161,12 @@ class Driver:
         batch: int,
         is_chosen: np.ndarray,
         at_best: np.ndarray | None = None,
+        examples: Callable[[int], np.ndarray] | None = None,
     ) -> list[Started]:
-        """Starts each cohort's measure on the chosen members, of which some may be `at_best`."""
+        """Starts each cohort's measure on the chosen members, of which some may be `at_best`.
+
+        `examples(member)` gives other validation rows than its own, and as many.
+        """
         started = []
         for pack, done, mask in self._groups(is_chosen):
             common = pack.common(data, np.array([done, batch], np.uint32))
@@ -167,9 +174,17 @@ class Driver:
             masks = [mask] if at_best is None else [mask & ~at_best, mask & at_best]
             for block, (is_past, chosen) in itertools.product(pack.blocks, enumerate(masks)):
                 if (rows := block.among(chosen)).any():
-                    arrays = block.state.best if is_past else block.state.arrays
-                    state = block.state._replace(arrays=arrays)
-                    work = functools.partial(program, state, block.constants, common)
+                    arrays = (
+                        block.state.best if is_past else pack.for_evaluation(block).state.arrays
+                    )
+                    state, constants = block.state._replace(arrays=arrays), block.constants
+                    if examples is not None and constants.validation_rows is not None:
+                        width = constants.validation_rows.shape[1]
+                        own = [np.resize(examples(max(i, 0)), width) for i in block.members]
+                        constants = constants._replace(
+                            validation_rows=self.placement.rows(np.stack(own))
+                        )
+                    work = functools.partial(program, state, constants, common)
                     started.append(self._start(work, [program], block, rows))
         return started
 
@@ -300,17 +315,18 @@ class Driver:
             for behind in np.unique(lag[pack.members[is_chosen[pack.members]]]):
                 yield pack, self.ledger.done - int(behind), is_chosen & (lag == behind)
 
-    def _start_part(self, part: Part, is_active: np.ndarray) -> Iterator[tuple[Started, list[int]]]:
+    def _start_part(
+        self, part: Part, is_active: np.ndarray
+    ) -> Iterator[tuple[Started, Sequence[Call]]]:
         for pack, done, mask in self._groups(is_active):
             calls = part(pack, done)
             commons = [pack.common(call.data, call.position) for call in calls]
             programs = list(map(pack.step_map, calls))
-            weights = [call.weight for call in calls]
             for block in pack.blocks:
                 if (rows := block.among(mask)).any():
                     flags = np.stack([rows, rows & self.ledger.is_best[block.members]], axis=1)
                     work = functools.partial(_advance, block, programs, flags, commons)
-                    yield self._start(work, programs, block, rows), weights
+                    yield self._start(work, programs, block, rows), calls
 
     def _start(
         self, work: Callable[[], PyTree], programs: list[BlockMap], block: Block, rows: np.ndarray
@@ -323,10 +339,14 @@ class Driver:
             outcome.set_result(work())  # JAX returns while the device still works
         return Started(block.members[rows], rows, outcome)
 
-    def _settle(self, part: Iterable[tuple[Started, list[int]]]) -> None:
-        for started, weights in part:
-            for reports, weight in zip(started.result(), weights, strict=True):
-                self.ledger.add(started.members, reports, weight)
+    def _settle(self, part: Iterable[tuple[Started, Sequence[Call]]]) -> None:
+        for started, calls in part:
+            had_failed = self.ledger.failed[started.members]
+            for reports, call in zip(started.result(), calls, strict=True):
+                self.ledger.add(started.members, reports, call.weight)
+            failed = started.members[self.ledger.failed[started.members] & ~had_failed]
+            if failed.size and self.on_failure is not None:
+                self.on_failure(int(failed[0]), calls[0])
 
 
 def _advance(

@@ -27,7 +27,9 @@ def gathered_members(
         is_of_kind = np.isin(np.arange(len(initial)), kind.members)
         holding = [pack for pack in packs if is_of_kind[pack.members].any()]
         own = [c for pack in holding for c in pack.cohorts if is_of_kind[c.members[0]]]
-        blocks = [b for pack in holding for b in pack.blocks if b.among(is_of_kind).any()]
+        blocks = [
+            p.for_evaluation(b) for p in holding for b in p.blocks if b.among(is_of_kind).any()
+        ]
         rows = _Rows(is_of_kind, blocks, packs[0].placement)
         named = dict(zip(own[0].roles.names, kind.arrays, strict=True))
         # In one order, and so not as a set, since hosts gather each array together.

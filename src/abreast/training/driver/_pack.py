@@ -142,6 +142,13 @@ class Pack:
         staged = self._staged(measure, call, common)
         return self._map(staged, len(jax.tree.leaves(self.types)), 0)
 
+    def for_evaluation(self, block: Block) -> Block:
+        """With the arrays that are scored and handed back."""
+        if not (averages := self.cohorts[0].averages):
+            return block
+        state = block.state._replace(arrays=block.state.for_evaluation(averages))
+        return dataclasses.replace(block, state=state)
+
     def common(self, data: PyTree, position: np.ndarray) -> Common:
         return Common(self.shared, data, position)
 
@@ -257,7 +264,9 @@ class Pack:
     def _staged_step(self, call: Call) -> Staged:
         def step(own: tuple[State, Constants], flags: jax.Array, common: Common) -> PyTree:
             state, constants = with_keys(own, self.types)
-            return stored(under_flags(call.step, state, constants, flags, common))
+            return stored(
+                under_flags(call.step, self.cohorts[0].averages, state, constants, flags, common)
+            )
 
         return self._staged(call.step, step, _FLAGS, self.common(call.data, call.position))
 

@@ -18,7 +18,7 @@ T = TypeVar("T")
 Role = Literal["weight", "state", "frozen", "shared"]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Roles:
     """The role of each array of a kind. Sorts a member's arrays by it, and joins them again."""
 
@@ -75,13 +75,17 @@ def find_roles(
 
     Weights are the candidates that `trainable` accepts; if there are any, the result is the loss.
     """
-    paths, staged = kind.structure.paths, stage(fn, member_types(kind), *others)
-    program = inline_jits(staged.program)
-    changed = [program.outvars[i] is not program.invars[i] for i in range(len(paths))]
     trains = [
         flag and (trainable is None or bool(trainable(path)))
-        for flag, path in zip(trains_alone(kind), paths, strict=True)
+        for flag, path in zip(trains_alone(kind), kind.structure.paths, strict=True)
     ]
+    return roles_in(argument, stage(fn, member_types(kind), *others).program, kind, trains)
+
+
+def roles_in(argument: str, traced: Jaxpr, kind: Kind, trains: Sequence[bool]) -> Roles:
+    """The same from the trace of such a function, given which arrays are weights if unchanged."""
+    paths, program = kind.structure.paths, inline_jits(traced)
+    changed = [program.outvars[i] is not program.invars[i] for i in range(len(paths))]
     doubtful = [i for i in range(len(paths)) if changed[i] and trains[i]]
     for i in _reached_by_gradient(program, doubtful):
         raise ValueError(

@@ -1,7 +1,7 @@
 """The members of a run as it begins, with what each is given."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -90,7 +90,7 @@ class Roster:
 
 
 def _bytes_in(tree: PyTree) -> float:
-    arrays = filter(is_array, jax.tree.leaves(tree))
+    arrays = filter(is_array, jax.tree.leaves(tree, lambda node: isinstance(node, Iterator)))
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
 
 

@@ -14,6 +14,8 @@ from abreast.trees import PyTree
 Named = dict[str, jax.Array]
 # Indices of examples; None for all.
 Rows = jax.Array | None
+# For each weight of a schedule-free optimizer, the names of its `z` and `b1` in that one's state.
+Averages = dict[str, tuple[str, str]]
 
 
 class State(NamedTuple):
@@ -38,6 +40,23 @@ class State(NamedTuple):
         # The optimizer's state does not wait for the checks, so that it can be updated in place.
         optimizer = _select(self.is_halted, self.optimizer, cast_like(optimizer, self.optimizer))
         return State(arrays, optimizer, self.best, is_halted)
+
+    def for_evaluation(self, averages: Averages) -> Named:
+        """`arrays`, of one member or of many, as they are scored and handed back.
+
+        A schedule-free optimizer takes gradients at other weights than those that it averages. The
+        step that fails spoils its state, so a failed member keeps the weights that it has.
+        """
+
+        def average(y: jax.Array, z: jax.Array, b1: jax.Array) -> jax.Array:
+            b1, has_failed = (
+                jnp.expand_dims(x, range(x.ndim, y.ndim)) for x in (b1, self.is_halted)
+            )
+            return jnp.where(has_failed, y, ((y - (1 - b1) * z) / b1).astype(y.dtype))
+
+        state = self.optimizer
+        found = {n: average(self.arrays[n], state[z], state[b1]) for n, (z, b1) in averages.items()}
+        return self.arrays | found
 
 
 class Constants(NamedTuple):
@@ -102,7 +121,12 @@ def mean_over_steps(
 
 
 def under_flags(
-    step: Step, state: State, constants: Constants, flags: jax.Array, common: Common
+    step: Step,
+    averages: Averages,
+    state: State,
+    constants: Constants,
+    flags: jax.Array,
+    common: Common,
 ) -> tuple[State, jax.Array]:
     """A step as the driver calls it. The report ends with whether the member has failed.
 
@@ -110,7 +134,7 @@ def under_flags(
     are inputs, so that a change of either compiles nothing.
     """
     is_active, is_best = flags
-    best = _select(is_best, state.arrays, state.best) if state.best else {}
+    best = _select(is_best, state.for_evaluation(averages), state.best) if state.best else {}
     given = State(state.arrays, state.optimizer, {}, state.is_halted | ~is_active)
     new, values = step(given, constants, common)
     has_failed = jnp.where(is_active, new.is_halted, state.is_halted)

@@ -1,6 +1,7 @@
 """How one member is scored on held-out data. It is written for one, and mapped by the engine."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from abreast.training.checks import with_count
 from abreast.training.data import take_examples
 from abreast.training.driver import Common, Constants, Named, Roles, Rows, State, as_reported
 from abreast.training.learning._learner import batch_of
@@ -24,6 +26,7 @@ class Examiner:
     Attributes:
         loss_batch: the examples that the loss sees at once; None for all that a call is given.
         predict_batch: likewise, for `predict`.
+        is_streamed: whether a call is given one batch of many.
     """
 
     roles: Roles
@@ -32,9 +35,13 @@ class Examiner:
     loss_batch: int | None
     predict_batch: int | None
     example_axis: str | None
+    is_streamed: bool
 
     def __call__(self, state: State, constants: Constants, common: Common) -> PyTree:
-        """The mean loss and the outputs, or None for either; and the shapes of those unpadded."""
+        """The mean loss with its count, the outputs, and the shapes of those unpadded.
+
+        Either of the first two may be None.
+        """
         arrays = self.roles.ordered(common.shared, constants.arrays, state.arrays)
         mean = outputs = None
         if self.loss is not None:
@@ -60,24 +67,32 @@ class Examiner:
         return outputs
 
     def _mean_loss(self, arrays: PyTree, constants: Constants, common: Common) -> jax.Array:
+        """The loss, and the count that it is a mean over."""
         (epoch, first), rows, size = common.position, constants.validation_rows, self.loss_batch
         key = jax.random.fold_in(constants.key, ~epoch)  # apart from every epoch's key
+        examples = _count(common.data if rows is None else rows)
+        size = min(size or examples, examples)
 
         def loss(rows: Rows, index: jax.Array | np.uint32) -> jax.Array:
             batch = batch_of(common.data, rows, self.example_axis)
             batch_key = jax.random.fold_in(key, first + index)
-            return as_reported(self.score(arrays, batch, batch_key, constants.hyper))
+            score = functools.partial(self.score, arrays, key=batch_key, hyper=constants.hyper)
+            is_whole = size == examples and not self.is_streamed
+            value, count = (score(batch), 1) if is_whole else with_count(score, batch)
+            # A masked mean of nothing may be NaN.
+            return jnp.stack([as_reported(jnp.where(count == 0, 0, value)), as_reported(count)])
 
-        examples = _count(common.data if rows is None else rows)
-        if size is None or size >= examples:
+        if size == examples:
             return loss(rows, np.uint32(0))
         order = jnp.arange(examples) if rows is None else rows
         steps, rest = divmod(examples, size)
         batches = order[: steps * size].reshape(steps, size), np.arange(steps, dtype=np.uint32)
-        mean: jax.Array = (jax.lax.map(lambda each: loss(*each), batches) * (size / examples)).sum()
-        if not rest:
-            return mean
-        return mean + loss(order[steps * size :], np.uint32(steps)) * (rest / examples)
+        values, counts = jax.lax.map(lambda each: loss(*each), batches).T
+        total, count = (values * counts).sum(), counts.sum()
+        if rest:
+            value, last = loss(order[steps * size :], np.uint32(steps))
+            total, count = total + value * last, count + last
+        return jnp.stack([total / jnp.where(count == 0, 1, count), count])
 
     def _all_outputs(self, arrays: PyTree, data: PyTree, rows: Rows) -> PyTree:
         """The first examples fill up the last batch, so one trace serves all folds and batches."""

@@ -57,12 +57,14 @@ def explaining_traces(argument: str, names: Sequence[str], advice: str) -> Itera
     """Around a call of the user's function that is given the hyperparameters in `names`."""
     try:
         yield
-    except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError) as error:
-        if not names:
+    except (TypeError, IndexError) as error:
+        is_of_a_tracer = isinstance(error, jax.errors.JAXTypeError) or "Tracer" in str(error)
+        if not (names and is_of_a_tracer):
             raise
         raise TypeError(
             f"The values in `hyper` are traced, but `{argument}` needs one as a Python value, or "
-            f"another traced array. {advice}; and sweep over flags and counts with separate calls."
+            f"another traced array. {advice}; and sweep over flags and sizes with separate calls, "
+            "or with ab.search, which passes plain values."
         ) from error
 
 

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import TypeAlias
 
 import jax
+import numpy as np
 import optax
 
 from abreast.training.driver import Named
@@ -16,6 +17,11 @@ Transformation: TypeAlias = optax.GradientTransformation
 OptimizerLike: TypeAlias = Transformation | Callable[..., Transformation]
 # Extra arguments for an update.
 Offer = Mapping[str, object]
+_NEEDS_EACH_GRADIENT = (
+    "`optimizer` reads axis 0 of a gradient as examples, as optax.contrib.dpsgd does, but it gets "
+    "the gradient of a whole batch. Take each example's gradient in a step of your own, and use "
+    "ab.iterate."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,6 +47,8 @@ class Optimizer:
                 "`optimizer` uses optax.lookahead, whose weights are a pair of fast and slow ones "
                 "and whose gradient is not, so it needs a loop of its own. Use ab.iterate."
             )
+        if any(map(_is_private, jax.tree.leaves(state, _is_private))):
+            raise TypeError(_NEEDS_EACH_GRADIENT)
         return state
 
     def update(
@@ -53,11 +61,15 @@ class Optimizer:
             for extra in offers:
                 try:
                     updates, new_state = made.update(gradient, state, weights, **extra)
-                    return updates, new_state
-                except TypeError as error:
-                    if "keyword" not in str(error):
+                except (TypeError, ValueError) as error:
+                    if "keyword" not in str(error) and "obj_fn" not in str(error):
                         raise
                     refusals.append(error)
+                    continue
+                pairs = zip(*map(jax.tree.leaves, (updates, gradient)), strict=False)
+                if any(np.ndim(update) == np.ndim(each) - 1 for update, each in pairs):
+                    raise TypeError(_NEEDS_EACH_GRADIENT)
+                return updates, new_state
         raise refusals[0]
 
     def _made(self, hyper: Named) -> optax.GradientTransformationExtraArgs:
@@ -107,6 +119,10 @@ def _is_opened(node: object) -> bool:
 
 def is_transformation(value: object) -> bool:
     return hasattr(value, "init") and hasattr(value, "update")
+
+
+def _is_private(node: object) -> bool:
+    return isinstance(node, optax.contrib.DifferentiallyPrivateAggregateState)
 
 
 def _is_lookahead(node: object) -> bool:

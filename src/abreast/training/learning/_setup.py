@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
+import jax
 import numpy as np
 
 from abreast.mapping import Members, Options
@@ -13,19 +15,30 @@ from abreast.training import checks
 from abreast.training.data import (
     Dataset,
     GivenRows,
+    HeldArrays,
     Stream,
     checked_rows,
     opened_dataset,
 )
-from abreast.training.driver import Cohort, Driver, Goal, Ledger, Mode, Roster, Seeds, find_roles
-from abreast.training.learning import _pitfalls
+from abreast.training.driver import (
+    Call,
+    Cohort,
+    Driver,
+    Goal,
+    Ledger,
+    Mode,
+    Named,
+    Roster,
+    Seeds,
+)
 from abreast.training.learning._course import FitCourse
 from abreast.training.learning._examiner import Examiner, Predict
 from abreast.training.learning._hyper import Hyper, check_hyper_size, checked_hyper
 from abreast.training.learning._learner import Batches, batch_type
 from abreast.training.learning._loss import Loss, LossFunction, scoring_loss, training_loss
 from abreast.training.learning._metrics import Metric, checked_metrics
-from abreast.training.learning._optimizer import OptimizerLike, checked_optimizer
+from abreast.training.learning._optimizer import Optimizer, OptimizerLike, checked_optimizer
+from abreast.training.learning._trials import Trials
 from abreast.training.learning._update import Objective, Update
 from abreast.training.learning._validation import Validation
 from abreast.trees import (
@@ -106,30 +119,68 @@ class Setup:
             self.validation, self.validation_rows = self._opened(
                 "validation", request.validation, "validation_rows", request.validation_rows
             )
+        if self.validation and self.validation_rows and isinstance(self.data, HeldArrays):
+            held_out = self.validation.sample, self.validation_rows
+            checks.check_rows_are_held_out(self.data.sample, self.rows, *held_out)
+        self.trials = Trials(self.roster)
 
     @collector_paused()
     def driver(self) -> Driver:
         cohorts, updates, batches, examiners = [], [], [], []
-        update_of, examiner_of = functools.cache(Update), functools.cache(self._examiner)
+        update_of, examiner_of = functools.cache(self._update), functools.cache(self._examiner)
         for objective, places in self._objectives():
-            roles, members = objective.roles, objective.roles.kind.members
+            members = objective.roles.kind.members
             for alike in positions_of_equals(self._common(members[place]) for place in places):
                 first = members[places[alike[0]]]
                 updates.append(update_of(objective, self.optimizers[first]))
                 batches.append(self._batches(first))
                 examiners.append(examiner_of(objective, self.validation_losses[first]))
                 cohorts.append(self._cohort(updates[-1], [places[i] for i in alike]))
-            _pitfalls.warn_of_roles(roles, self.request.trainable)
-        for update in dict.fromkeys(updates):
-            _pitfalls.warn_of_complex_ascent(update, self.hyper)
         validation = None
         if self.validation is not None:
-            validation = Validation(self.validation, self.validation_rows, examiners, self.metrics)
+            is_chosen = self.goal.patience is not None and self.goal.monitor != "loss"
+            cross_fits = is_chosen and self.request.keeps_predictions
+            validation = Validation(
+                self.validation,
+                self.validation_rows,
+                examiners,
+                self.metrics,
+                self.trials,
+                cross_fits,
+            )
+            if (
+                isinstance(self.validation, Stream)
+                and operator.length_hint(self.request.validation) > 1
+            ):
+                validation.check_stream_adds_up()
         course = FitCourse(
             updates, batches, self.data, validation, self.steps_per_epoch, self.example_axis
         )
         ledger = Ledger.empty(len(self.roster), ["loss"], validation.names if validation else [])
-        return Driver(self.roster, cohorts, course, ledger, self.goal)
+        by_member = {
+            i: update
+            for c, update in zip(cohorts, updates, strict=True)
+            for i in c.members.tolist()
+        }
+        on_failure = functools.partial(self._check_gaps, by_member)
+        return Driver(self.roster, cohorts, course, ledger, self.goal, on_failure=on_failure)
+
+    def _update(self, objective: Objective, optimizer: Optimizer) -> Update:
+        return Update(objective, optimizer).with_conjugates(self.hyper)
+
+    def _check_gaps(self, updates: Mapping[int, Update], member: int, call: Call) -> None:
+        """Refuses the data if it is why that member has failed. A healthy run never scans it."""
+        objective, is_stream = updates[member].objective, isinstance(self.data, Stream)
+
+        def loss_and_gradient(arrays: Named, *others: PyTree) -> PyTree:
+            both = jax.value_and_grad(objective, has_aux=True)
+            (value, _), gradient = both(objective.weights(arrays), arrays, *others)
+            return value, gradient
+
+        argument = f"data[{call.position[1]}]" if is_stream else "data"
+        rows = None if self.rows is None else self.rows[member]
+        size = call.weight if is_stream else self._batches(member).size
+        self.trials.check_gaps(argument, call.data, rows, size, objective.roles, loss_and_gradient)
 
     def _checked_validation_losses(self) -> Sequence[Loss | None]:
         request = self.request
@@ -172,7 +223,13 @@ class Setup:
         prefers_arrays = is_cut or request.batch_size is not None
         columns = None if is_training else self.data.columns
         dataset = opened_dataset(
-            argument, data, is_read_again, prefers_arrays, self.roster.placement, columns
+            argument,
+            data,
+            is_read_again,
+            prefers_arrays,
+            self.roster.placement,
+            columns,
+            None if is_training else self.data,
         )
         if isinstance(dataset, Stream) and is_cut:
             raise ValueError(
@@ -189,15 +246,14 @@ class Setup:
 
     def _objectives(self) -> list[tuple[Objective, Sequence[int]]]:
         """One for each kind and loss, with the rows of the kind that have that loss."""
-        (key, hyper), trainable = self.roster.types(), self.request.trainable
+        trainable = self.request.trainable
         found: list[tuple[Objective, Sequence[int]]] = []
         for kind in kinds_of(self.request.members):
             for places in positions_of_equals(self.losses[member] for member in kind.members):
                 first = kind.members[places[0]]
                 batch = batch_type(self.data.sample, self._batches(first).size)
-                call = functools.partial(self.losses[first].arrays_and_value, kind)
-                roles = find_roles("loss", call, kind, (batch, key, hyper), trainable)
-                found.append((Objective(roles, self.losses[first]), places))
+                functions = self.losses[first], self.optimizers[first]
+                found.append((self.trials.objective(kind, *functions, batch, trainable), places))
         if not any("weight" in objective.roles.each for objective, _ in found):
             raise ValueError(
                 "Nothing would train: no floating weight that is not shared"
@@ -205,7 +261,7 @@ class Setup:
                 f"{', '.join(found[0][0].roles.kind.structure.paths) or 'none'}."
             )
         by_kind = {objective.roles.kind.members: objective.roles for objective, _ in found}
-        _pitfalls.warn_of_copies(list(by_kind.values()))
+        checks.warn_of_copies(list(by_kind.values()))
         return found
 
     def _common(self, member: int) -> Hashable:
@@ -223,8 +279,28 @@ class Setup:
         return self.validation_batch or min(sizes, default=_PREDICTED_AT_ONCE)
 
     def _examiner(self, objective: Objective, loss: Loss | None) -> Examiner:
-        sizes = self.validation_batch, self._predicted_at_once
-        return Examiner(objective.roles, loss, self.request.predict, *sizes, self.example_axis)
+        """A function that would give another result in batches sees the whole set."""
+        roles, dataset, rows = objective.roles, self.validation, self.validation_rows
+        sizes, is_stream = (
+            (self.validation_batch, self._predicted_at_once),
+            isinstance(dataset, Stream),
+        )
+        examiner = Examiner(roles, loss, self.request.predict, *sizes, self.example_axis, is_stream)
+        if dataset is None:
+            return examiner
+        examples = dataset.examples if rows is None else max(map(len, rows))
+        if loss is not None:
+            size = min(examples, self.validation_batch or examples)
+            self.trials.check_scoring(roles, loss, batch_type(dataset.sample, size))
+
+        def cut(which: Literal["loss", "predict"], size: int | None) -> int | None:
+            if size is None or size >= examples or getattr(examiner, which) is None:
+                return size
+            return None if self.trials.needs_whole_set(examiner, which, dataset, size) else size
+
+        return dataclasses.replace(
+            examiner, loss_batch=cut("loss", sizes[0]), predict_batch=cut("predict", sizes[1])
+        )
 
     def _cohort(self, update: Update, places: Sequence[int]) -> Cohort:
         members = [update.roles.kind.members[place] for place in places]
@@ -233,7 +309,10 @@ class Setup:
             for each in (self.rows, self.validation_rows)
         ]
         keeps_best = self.goal.patience is not None
-        return Cohort(self.roster, update.roles, places, update.start, keeps_best, rows)
+        cohort = Cohort(self.roster, update.roles, places, update.start, keeps_best, rows)
+        beginning = cohort.beginning
+        cohort.averages = update.averages(beginning.optimizer_names, beginning.optimizer_tree)
+        return cohort
 
 
 def _once_each(check: Callable[[T], U], values: Sequence[T]) -> list[U]:
