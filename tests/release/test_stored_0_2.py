@@ -4,6 +4,7 @@ import pickle
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -63,8 +64,14 @@ def test_the_stored_blend_predicts_the_same(stored, expected):
     assert_close(results, tuple(map(expected.get, ("blend", "blend_score", "blend_weights"))))
 
 
-def test_the_stored_pickles_open_whole(stored, expected):
-    saved = pickle.loads((stored / "objects.pickle").read_bytes())
+@pytest.mark.parametrize("written_with", [(0, 10), (0, 12)], ids=str)
+def test_the_stored_pickles_open_whole(stored, expected, written_with):
+    if jax.__version_info__ < written_with:
+        pytest.skip("JAX does not read what a later JAX has pickled")
+    older = Path(__file__).parent / "objects_0_2_jax_0_10.pickle"
+    saved = pickle.loads(
+        (older if written_with < (0, 12) else stored / "objects.pickle").read_bytes()
+    )
     run, steps, of_search = saved["run"], saved["iterate"], saved["search_run"]
     assert_close(saved["members"](X), expected["search_outputs"])
     assert_close(saved["model"](X), expected["fit_outputs"][0])

@@ -151,7 +151,7 @@ def test_a_checkpoint_resumes_between_cuts_and_knows_its_search(tmp_path):
         line(STARTS, RATES, **options | {"epochs": 18})
     with pytest.raises(ValueError, match="`configs`"):
         line(STARTS, [*RATES[:-1], 0.4], **options)
-    with pytest.raises(ValueError, match="`optimizer`"):
+    with pytest.raises(ValueError, match="`configs`"):
         line(STARTS, [*RATES[:-1], 0.50004], **options)
 
 

@@ -156,6 +156,7 @@ def _metrics(found: Results) -> dict[str, np.ndarray]:
     return {
         name: np.where(is_scored, _by_config(found, values).mean(1), np.nan)
         for name, values in found.run.metrics.items()
+        if name != found.run.monitor
     }
 
 

@@ -172,6 +172,7 @@ def search(
     referee = Referee(len(configs), setup.goal, epochs, halving)
     settings = {
         "configs": json.dumps([{n: label(v) for n, v in sorted(c.items())} for c in configs]),
+        "entries": json.dumps([{n: label(v, 17) for n, v in sorted(c.items())} for c in configs]),
         "halving": halving and [halving, *referee.rungs, *setup.goal[:2]],
     }
     run, predictions = train(setup, _refereed(watch, referee, count), "search", **settings)

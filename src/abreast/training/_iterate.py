@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import jax
 
 from abreast.mapping import Members, Strategy, checked_options
+from abreast.programs import refusing_draws
 from abreast.storage import FilePath
 from abreast.support import checked_count
 from abreast.training._iterate_identity import describe_iterate
@@ -110,7 +111,7 @@ def _steppers(step: StepFunction, roster: Roster) -> list[Stepper]:
     names: list[str] = []
 
     def call(kind: Kind, *args: PyTree) -> PyTree:
-        arrays, report = call_step(step, kind, *args)
+        arrays, report = call_step(refusing_draws("`step`", step), kind, *args)
         names[:] = report  # in the user's order, which a traced dict loses
         return arrays, report
 

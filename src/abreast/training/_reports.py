@@ -44,7 +44,7 @@ def table(run: Results, chosen: Sequence[int]) -> str:
     status = dict.fromkeys(run.stopped, "stopped") | dict.fromkeys(run.failed, "failed")
     scores = {} if run.monitor is None else {run.monitor: run.scores}
     columns = [(name, distinct_labels(values)) for name, values in run.hyper.items()]
-    for name, values in (*scores.items(), *run.metrics.items()):
+    for name, values in (scores | run.metrics).items():
         columns.append((name, [f"{value:.4g}" for value in values]))
     unit, ends = _axis(run)
     lengths = lengths_in(run.history, ends, len(run.scores)) if run.lengths is None else run.lengths

@@ -49,8 +49,9 @@ class Run(Results):
         plan: how the epochs ran; None if none did.
         monitor: the entry of `history` that ranks members, if any does.
         mode: whether its "min" or its "max" is best.
-        metrics: the other entries of `history`, in the epoch of each member's score. From
-            `iterate`, one that has no value there gives its own last report that has.
+        metrics: each metric, and any other entry of `history` beside the training loss and
+            `scores`, in the epoch of each member's score. From `iterate`, one that has no value
+            there gives its own last report that has.
         steps: from `iterate`, the steps done at each report.
         lengths: for each member, the epochs that it has completed, or from `iterate` the steps.
         former_hyper: each change of `hyper` by a callback, in order: the first epoch after it, the
@@ -189,7 +190,7 @@ class Run(Results):
 def finished(driver: Driver, watch: Watch) -> Run:
     ledger, (monitor, mode, _) = driver.ledger, driver.goal
     is_fit = driver.course.unit == "epoch"
-    hidden = (monitor, "loss") if is_fit else (monitor,)
+    hidden = ("loss", *["validation"] * (monitor == "validation")) if is_fit else (monitor,)
 
     def scores(name: str) -> np.ndarray:
         return ledger.scores(name) if is_fit else ledger.last_reports(name, monitor)

@@ -36,7 +36,7 @@ def test_the_only_metric_ranks_and_not_the_training_loss():
     scoring = {"validation": held_out, "predict": predict}
     by_error = fit(members, mse, STILL, (X, Y), epochs=1, metrics={"error": error}, **scoring)
     expected = np.array([error(V @ member["w"], held_out) for member in members])
-    assert_close(by_error.scores, expected)
+    assert_close((by_error.scores, by_error.metrics["error"]), (expected, expected))
     assert by_error.table().split()[:3] == ["member", "error", "epochs"]
     gain = {"r2": lambda outputs, data: 1 - error(outputs, data) / data[1].var()}
     by_gain = fit(members, mse, STILL, (X, Y), epochs=1, metrics=gain, **scoring)

@@ -159,9 +159,11 @@ def test_a_hyperparameter_cannot_be_a_size():
         fit([LINE] * 2, loss, SGD, (X, Y), epochs=1, hyper={"draws": [2, 3]})
 
 
-def test_a_loss_cannot_draw_from_numpy():
+def test_a_loss_or_a_step_cannot_draw_from_numpy():
     def noisy(member, batch, key):
         return mse(member, (batch[0], batch[1] + np.random.randn()), key)
 
     with pytest.raises(ValueError, match=r"`loss` draws from `np\.random`"):
         fit([LINE], noisy, SGD, (X, Y), epochs=1)
+    with pytest.raises(ValueError, match=r"`step` draws from `np\.random`"):
+        ab.iterate(lambda state, key: (state + np.random.randn(), {}), [W], steps=1)

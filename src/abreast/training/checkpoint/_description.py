@@ -14,6 +14,7 @@ from abreast.trees import PyTree
 Record = dict[str, Any]
 _LABELS = {
     "call": "the function called",
+    "entries": "`configs`",
     "members": "the number of members",
     "shapes": "the shapes of the members or of their optimizer",
     "weights": "the initial weights",

@@ -139,6 +139,8 @@ class Identity:
     def _changed_inputs(self, saved: Record, is_here: bool) -> list[str]:
         tolerance, changes = tolerance_for(is_here), []
         for name, old, new in _side_by_side(saved["settings"], self._settings):
+            if name == "entries" and name not in saved["settings"]:  # release 0.2 kept four digits
+                continue
             if old != new:
                 is_short = not isinstance(old, str | list) and not isinstance(new, str | list)
                 changes.append(label(name) + (f" ({old} there, {new} here)" if is_short else ""))
