@@ -39,6 +39,6 @@ def _keep_old_objects_out_of_collections():
 @pytest.fixture(autouse=True, scope="session")
 def _plans_that_are_the_same_on_every_cpu(tmp_path_factory):
     os.environ["ABREAST_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
-    two_cores = {"cores": 2, "near_cache": 1 << 20, "far_cache": 32 << 20}
+    two_cores = {"cores": 2, "far_cache": 32 << 20}
     with pretending(**two_cores if jax.default_backend() == "cpu" else {}):
         yield

@@ -11,9 +11,8 @@ GPU = {"backend": "gpu", "kind": "made-up card", "rates": _rates.ACCELERATOR, "c
 TPU = {**GPU, "backend": "tpu"}
 # Steps cost nothing here and the cache is tiny, so small members get the plans of large ones.
 FOND_OF_STEPS = {
-    "near_cache": 16,
     "far_cache": 1 << 16,
-    "rates": _rates.CPU._replace(operation=0, step=0, copying=1e15, near_miss=10, far_miss=1e3),
+    "rates": _rates.CPU._replace(operation=0, step=0, copying=1e15, far_miss=1e3),
 }
 FOND_OF_UNROLLING = {
     "cores": 3,

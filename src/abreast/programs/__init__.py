@@ -1,7 +1,7 @@
 """Traced programs: tracing, editing, comparing and caching them."""
 
 from abreast.programs._cache import cached, cached_for, call_compiled, clear_caches
-from abreast.programs._costs import Product, Profile, Window, profile, size_in_bytes
+from abreast.programs._costs import STORED_SHARE, Product, Profile, Window, profile, size_in_bytes
 from abreast.programs._dependence import members_part_ways, only_calls, own_outputs, own_results
 from abreast.programs._fingerprint import Fingerprint
 from abreast.programs._fixed_draws import refusing_draws

@@ -12,15 +12,16 @@ from abreast.programs._jaxprs import Atom, inner_jaxprs
 from abreast.programs._primitives import CALLS
 from abreast.support import guessed
 
-# Gets an equation, whether each operand is own, and how often the scans around it repeat it.
-Visitor = Callable[[JaxprEqn, list[bool], int], None]
+Loops = tuple[int, ...]  # the lengths of the scans around an equation
+# Gets an equation, whether each operand is own, and its loops.
+Visitor = Callable[[JaxprEqn, list[bool], Loops], None]
 
 _ONE_FOR_ONE = "optimization_barrier", "device_put"
 _ALWAYS_OWN = "axis_index", "new_ref", "rng_uniform"
 
 
 def own_outputs(
-    jaxpr: Jaxpr, own_inputs: Sequence[bool], visit: Visitor | None = None, repeats: int = 1
+    jaxpr: Jaxpr, own_inputs: Sequence[bool], visit: Visitor | None = None, loops: Loops = ()
 ) -> list[bool]:
     """For each output, whether it can differ between members. `visit` sees every equation."""
     own = {var for var, flag in zip(jaxpr.invars, own_inputs, strict=True) if flag}
@@ -31,8 +32,8 @@ def own_outputs(
     for eqn in jaxpr.eqns:
         operands = flags(eqn.invars)
         if visit is not None:
-            visit(eqn, operands, repeats)
-        results = own_results(eqn, operands, visit, repeats)
+            visit(eqn, operands, loops)
+        results = own_results(eqn, operands, visit, loops)
         own.update(var for var, flag in zip(eqn.outvars, results, strict=True) if flag)
     return flags(jaxpr.outvars)
 
@@ -50,28 +51,28 @@ def members_part_ways(eqn: JaxprEqn, own: list[bool]) -> bool:
 
 
 def own_results(
-    eqn: JaxprEqn, own: list[bool], visit: Visitor | None = None, repeats: int = 1
+    eqn: JaxprEqn, own: list[bool], visit: Visitor | None = None, loops: Loops = ()
 ) -> list[bool]:
     inner, name = list(inner_jaxprs(eqn)), eqn.primitive.name
     if eqn.primitive is primitives.scan_p:
-        return _own_results_of_scan(eqn, own, visit, repeats)
+        return _own_results_of_scan(eqn, own, visit, loops)
     if eqn.primitive is primitives.while_p:
-        return _own_results_of_while(eqn, own, visit, repeats)
+        return _own_results_of_while(eqn, own, visit, loops)
     if eqn.primitive is primitives.cond_p:
         operands = [own[0] or flag for flag in own[1:]]
-        by_branch = [own_outputs(branch, operands, visit, repeats) for branch in inner]
+        by_branch = [own_outputs(branch, operands, visit, loops) for branch in inner]
         return [own[0] or any(column) for column in zip(*by_branch, strict=True)]
     if name in CALLS:
-        return own_outputs(inner[0], own, visit, repeats)
+        return own_outputs(inner[0], own, visit, loops)
     if name in _ONE_FOR_ONE:
         return own
     for body in inner:
-        own_outputs(body, [any(own)] * len(body.invars), visit, repeats)
+        own_outputs(body, [any(own)] * len(body.invars), visit, loops)
     return [any(own) or name in _ALWAYS_OWN] * len(eqn.outvars)
 
 
 def _own_results_of_scan(
-    eqn: JaxprEqn, own: list[bool], visit: Visitor | None, repeats: int
+    eqn: JaxprEqn, own: list[bool], visit: Visitor | None, loops: Loops
 ) -> list[bool]:
     body, (consts, carried) = opened(eqn.params["jaxpr"]), scan_counts(eqn)
     while True:  # a carry that turns own in one iteration may make another own in the next
@@ -82,17 +83,17 @@ def _own_results_of_scan(
             break
         own = spread
     if visit is not None:
-        own_outputs(body, own, visit, repeats * guessed([eqn.params["length"]])[0])
+        own_outputs(body, own, visit, (*loops, *guessed([eqn.params["length"]])))
     return [*carry, *results[carried:]]
 
 
 def _own_results_of_while(
-    eqn: JaxprEqn, own: list[bool], visit: Visitor | None, repeats: int
+    eqn: JaxprEqn, own: list[bool], visit: Visitor | None, loops: Loops
 ) -> list[bool]:
     carry, _ = _settled_while(eqn, own)
     if visit is not None:
         for program, consts in _parts_of_while(eqn, own):
-            own_outputs(program, [*consts, *carry], visit, repeats)
+            own_outputs(program, [*consts, *carry], visit, loops)
     return carry
 
 

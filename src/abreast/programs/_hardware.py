@@ -28,8 +28,7 @@ class Hardware:
         backend: "cpu", "gpu" or "tpu".
         kind: the name of the model.
         cores: those that one call may use.
-        near_cache: the bytes that each core has to itself.
-        far_cache: the bytes that they share.
+        far_cache: the bytes of the cache that they share.
         memory: the bytes that are free for scratch.
         capability: the compute capability of an NVIDIA card.
         device: where to compile and time. Devices of one kind share their plans.
@@ -39,7 +38,6 @@ class Hardware:
     kind: str
     rates: Rates
     cores: int = 2
-    near_cache: int = 1 << 20
     far_cache: int = 32 << 20
     memory: float = math.inf
     capability: float = 0
@@ -90,8 +88,8 @@ def describe(device: Any) -> Hardware:
     found = Hardware("cpu", device.device_kind, _rates.CPU, memory=_host_memory(), device=device)
     if jax.process_count() > 1:  # hosts may differ, and must agree on their programs
         return found
-    near, far = _cache_bytes(2) or found.near_cache, _cache_bytes(3) or found.far_cache
-    return dataclasses.replace(found, cores=count_cores(), near_cache=near, far_cache=far)
+    cache = _cache_bytes(3) or found.far_cache
+    return dataclasses.replace(found, cores=count_cores(), far_cache=cache)
 
 
 def _accelerator(device: Any) -> Hardware:

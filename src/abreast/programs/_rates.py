@@ -24,9 +24,7 @@ class Rates(NamedTuple):
         step: the seconds for one turn of a loop.
         parallel_flops: those of one product that are worth another core.
         parallel_bytes: likewise, for any other operation.
-        near_miss: the share that is added to work that has left the cores' own caches.
-        far_miss: likewise, for the cache that they share.
-        transposed_miss: as `near_miss`, for a transposition.
+        far_miss: the share that is added to work that has left the cache that the cores share.
         overlap: the share of idle cores that steps written side by side put to use.
     """
 
@@ -45,14 +43,17 @@ class Rates(NamedTuple):
     step: float
     parallel_flops: float
     parallel_bytes: float
-    near_miss: float
     far_miss: float
-    transposed_miss: float
     overlap: float
+
+    def seconds(self, flops: float = 0, value_bytes: float = 0) -> float:
+        """The time that one core takes for that much of a `Profile`'s work, if it is in cache."""
+        return flops / self.flops + value_bytes / self.values
 
 
 # Fitted on 2 cores of an AMD EPYC, with JAX 0.10 and with 0.12. `operation` and `overlap` are set
-# by hand, since they are lost in the noise.
+# by hand, since they are lost in the noise. So is the older `far_miss`, which has to stand for the
+# cores' own caches too.
 _OLDER_CPU = Rates(
     flops=1.7e11,
     values=7.3e9,
@@ -69,9 +70,7 @@ _OLDER_CPU = Rates(
     step=2.6e-6,
     parallel_flops=2.9e7,
     parallel_bytes=4.4e4,
-    near_miss=0.63,
-    far_miss=1.1,
-    transposed_miss=0.57,
+    far_miss=4,
     overlap=0.15,
 )
 _NEWER_CPU = Rates(
@@ -90,9 +89,7 @@ _NEWER_CPU = Rates(
     step=9e-6,
     parallel_flops=1.6e6,
     parallel_bytes=1.4e5,
-    near_miss=0.012,
     far_miss=1.2,
-    transposed_miss=2.7,
     overlap=0.15,
 )
 CPU = _NEWER_CPU if HAS_PRODUCT_LIBRARY else _OLDER_CPU
@@ -114,8 +111,6 @@ ACCELERATOR = Rates(
     step=1e-5,
     parallel_flops=2e6,
     parallel_bytes=2e4,
-    near_miss=0,
     far_miss=0,
-    transposed_miss=0,
     overlap=0,
 )

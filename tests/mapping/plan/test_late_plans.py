@@ -77,7 +77,9 @@ def test_a_callback_with_no_result_runs_under_a_gradient(options):
         io_callback(calls.append, None, x[0] > 0)
         return jnp.sin(x).sum()
 
+    differentiated = jax.grad(lambda xs: ab.map(member, xs, **options).sum())
     with pretending(**FOND_OF_STEPS):
-        gradient = jax.grad(lambda xs: ab.map(member, xs, **options).sum())(XS[0])
+        assert ab.explain(differentiated, XS[0])[0].chunk < len(XS[0])
+        gradient = differentiated(XS[0])
     jax.effects_barrier()
     assert_close((gradient, len(calls)), (jnp.cos(XS[0]), 4))

@@ -87,7 +87,7 @@ def planned(members, network):
 @pytest.mark.parametrize("machine", MACHINES)
 def test_the_table_of_plans(machine):
     """A change of the costs shows here. `make bench ARGS=planner` says whether it is a gain."""
-    with pretending(**MACHINES[machine], near_cache=1 << 20, far_cache=32 << 20, memory=2**35):
+    with pretending(**MACHINES[machine], far_cache=32 << 20, memory=2**35):
         found = {name: planned(*workload) for name, workload in WORKLOADS.items()}
     assert found == tomllib.loads(Path(__file__).with_name("plans.toml").read_text())[machine]
 
@@ -121,7 +121,7 @@ def test_any_candidate_equals_the_loop(name, data):
 def test_the_hardware_is_read_from_the_machine():
     found = describe.__wrapped__(jax.devices("cpu")[0])
     assert found.cores == len(psutil.Process().cpu_affinity())
-    assert 2**16 <= found.near_cache <= found.far_cache < found.memory
+    assert 2**16 <= found.far_cache < found.memory
     assert found.memory <= psutil.virtual_memory().total
 
 

@@ -121,7 +121,8 @@ class Candidates:
 
     def _value_bytes(self, moved: Set[int]) -> int:
         """Only a derivative taken from outside keeps the values of every turn of a loop."""
-        return self.work.value_bytes if moved else self.work.live_bytes
+        work = self.work
+        return work.value_bytes + work.unwritten_bytes if moved else work.live_bytes
 
     def _bytes(self, schedule: Schedule, moved: Set[int]) -> int:
         at_once, patches = min(schedule.chunk * schedule.unroll, schedule.members), 0

@@ -6,11 +6,10 @@ import math
 from typing import NamedTuple
 
 from abreast.mapping.plan._plan import Schedule
-from abreast.programs import Hardware, Product, Profile, Window
+from abreast.programs import STORED_SHARE, Hardware, Product, Profile, Window
 from abreast.programs.passes import SMALL_PATCH_ELEMENTS, WIDE_FEATURES, suits_strips
 
-_UNFUSED = 0.2  # the share of a program's values that XLA really stores
-_KEPT_BY_LOOPS = 0.35  # likewise, for the backward pass of a member's own loop
+_KEPT_BY_LOOPS = 0.35  # the share of a loop's values that its backward pass keeps
 _REUSED_SCRATCH = 32 << 20  # the allocator hands more back to the system after every call
 
 
@@ -66,18 +65,17 @@ class _Prediction:
         reading = product.shared_bytes / self.chunk / rates.rereading
         if is_batched and not product.shared_bytes:
             reading += product.own_bytes / rates.packing
-        seconds = product.flops / rates.flops + reading * self._step_misses
+        seconds = rates.seconds(flops=product.flops) + reading * self._step_misses
         seconds /= self._cores(product.flops * self.chunk, rates.parallel_flops)
         if is_batched and product.is_transposed:
             moved = product.own_bytes / product.repeats + product.result_bytes
-            missed = _beyond(self.chunk * moved, self._near_cache) * rates.transposed_miss
-            seconds += moved / rates.transposing * (1 + missed) / self._movers
+            seconds += moved / rates.transposing / self._movers
         return seconds
 
     def _convolution(self, product: Product, window: Window) -> float:
         rates, patches = self.rates, self._patch_bytes(product, window)
         is_product = self._runs_as_a_product(product, window)
-        seconds = product.flops / rates.flops
+        seconds = rates.seconds(flops=product.flops)
         if is_product:
             reading = patches / rates.gathering + (self.chunk > 1) * patches / rates.packing
             seconds += reading * self._misses(patches * self.chunk)
@@ -115,7 +113,8 @@ class _Prediction:
     def _values(self) -> float:
         size, rates = self.work.value_bytes, self.rates
         each = self.chunk * size / max(1, self.work.operations)
-        return size / rates.values * self._step_misses / self._cores(each, rates.parallel_bytes)
+        seconds = rates.seconds(value_bytes=size) * self._step_misses
+        return seconds / self._cores(each, rates.parallel_bytes)
 
     def _copies(self) -> float:
         """A short last step makes XLA copy all rows once more."""
@@ -146,13 +145,9 @@ class _Prediction:
     def _held(self) -> float:
         """The bytes that one member keeps. A gradient needs those of every turn of its loops."""
         if not self.has_gradient:
-            return _UNFUSED * self.work.step_bytes / 2
-        in_loops = self.work.value_bytes - self.work.step_bytes
-        return _UNFUSED * self.work.step_bytes + _KEPT_BY_LOOPS * in_loops
-
-    @property
-    def _near_cache(self) -> int:
-        return self.hardware.cores * self.hardware.near_cache
+            return STORED_SHARE * self.work.step_bytes / 2
+        in_loops = self.work.value_bytes + self.work.unwritten_bytes - self.work.step_bytes
+        return STORED_SHARE * self.work.step_bytes + _KEPT_BY_LOOPS * in_loops
 
     @property
     def _movers(self) -> int:
@@ -161,13 +156,12 @@ class _Prediction:
 
     @functools.cached_property
     def _step_misses(self) -> float:
-        values = _UNFUSED * self.work.step_bytes / 2 * (1 + self.has_gradient)
+        values = STORED_SHARE * self.work.step_bytes / 2 * (1 + self.has_gradient)
         return self._misses(self.at_once * (values + self.rows))
 
     def _misses(self, size: float) -> float:
-        """How many times slower work on that many bytes is than in the nearest cache."""
-        near, far = _beyond(size, self._near_cache), _beyond(size, self.hardware.far_cache)
-        return 1 + self.rates.near_miss * near + self.rates.far_miss * far
+        """How many times slower work on that many bytes is than in the cache."""
+        return 1 + self.rates.far_miss * _beyond(size, self.hardware.far_cache)
 
     def _cores(self, size: float, worth_a_core: float) -> float:
         """How many an operation of that size keeps busy."""

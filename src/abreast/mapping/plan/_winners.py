@@ -23,7 +23,7 @@ def file_for(job: Job, hardware: Hardware, question: object) -> Path:
     """Programs that print alike share a file, which can at worst choose a slower schedule."""
     (task,) = job.tasks
     program = re.sub(r"0x[0-9a-f]+", "", str(task.program))  # addresses differ between processes
-    device = hardware.kind, hardware.cores, hardware.near_cache, hardware.far_cache
+    device = hardware.kind, hardware.cores, hardware.far_cache
     mesh = None if job.mesh is None else job.mesh.shape
     layout = task.sizes, [feed.axes for feed in task.feeds], task.reductions, mesh
     text = repr((program, layout, question, device, platform.machine(), jax.__version__))

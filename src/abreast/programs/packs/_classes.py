@@ -7,23 +7,20 @@ so that a later run over the same space finds the same programs.
 import collections
 import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jax.extend.core import primitives
-
-from abreast.programs._costs import VIEWS, product_shape
+from abreast.programs._costs import STORED_SHARE, VIEWS, profile
 from abreast.programs._hardware import Hardware
 from abreast.programs._jaxprs import shape_of, type_of
 from abreast.programs.packs._apart import why_apart
-from abreast.programs.packs._outline import Outline
-from abreast.programs.packs._padding import Bounds, Shape, Sizes, bounds_among, is_ragged
+from abreast.programs.packs._outline import Outline, Step
+from abreast.programs.packs._padding import Bounds, Sizes, bounds_among, is_ragged
 from abreast.programs.packs._sketch import Sketch
 from abreast.trees import positions_of_equals
 
 _COMPILE_SECONDS, _COMPILE_SECONDS_AN_EQUATION = 0.1, 0.006
-_FUSED = 8  # how much faster than the mean value those are that padding adds
-_MASKS = 0.1  # the share that they add to a padded program
+_MASKS = 0.1  # the share that masks add to a padded program
 _MANY_KINDS = 24  # more of them bring no more classes, so that compile time stays flat
 # The rungs in each doubling of a size, and the compiles that a class costs: one with finer bounds
 # is less likely to serve a later run.
@@ -76,12 +73,11 @@ def sort_into_packs(
     keys = ((each.key, *(sketch.key for sketch in each.sketches)) for each in candidates)
     families, packs = positions_of_equals(keys), []
     # A CPU's cores compile side by side too, so the count of them changes nothing.
-    rates, cores = hardware.rates, hardware.for_one_lane().cores
-    speed = _Speed(cores * rates.flops, cores * rates.values * _FUSED)
+    lane = hardware.for_one_lane()
     for family in families:
         classes = [SizeClass((0,), {})]
         if len(family) > 1:
-            costs = _Costs([candidates[kind] for kind in family], speed, is_tight, copies)
+            costs = _Costs([candidates[kind] for kind in family], lane, is_tight, copies)
             classes = list(costs.classes(tuple(range(len(family)))))
         packs += [SizeClass(tuple(family[i] for i in kinds), bounds) for kinds, bounds in classes]
     apart = "padding would cost more than compiling" if len(packs) > 1 else ""
@@ -93,53 +89,13 @@ def sort_into_packs(
     return sorted(packs, key=lambda pack: pack.kinds), apart
 
 
-class _Speed(NamedTuple):
-    flops: float
-    bytes: float
-
-
-class _Work:
-    """The seconds that one member takes in all, as a sum over shapes."""
-
-    def __init__(self, candidate: Candidate, speed: _Speed) -> None:
-        self._speed = speed
-        self.by_shape: dict[Shape, float] = collections.defaultdict(float)
-        self.elementwise_seconds = self.equations = 0.0
-        self.operations: collections.Counter[object] = collections.Counter()
-        for outline, repeats in zip(candidate.outlines, candidate.repeats, strict=True):
-            self._add(outline, repeats, (), 3 if outline.is_differentiated else 1)
-        self.seconds = self.padded({})
-
-    def padded(self, bounds: dict[int, int]) -> float:
-        return sum(
-            weight * math.prod(bounds.get(size, size) for size in shape)
-            for shape, weight in self.by_shape.items()
-        )
-
-    def _add(self, outline: Outline, repeats: float, loops: Shape, passes: int) -> None:
-        elementwise = [node.step for node in outline.nodes.values() if node.step]
-        for step in (*outline.steps, *elementwise):
-            eqn, weight = step.eqn, repeats * passes
-            self.equations += passes
-            lengths = [eqn.params["length"]] if eqn.primitive is primitives.scan_p else []
-            for inner in step.inner:
-                self._add(inner, repeats, (*loops, *lengths), passes)
-            if terms := product_shape(eqn):
-                self.by_shape[*loops, *terms] += 2 * weight / self._speed.flops
-            for var in () if step.inner or eqn.primitive.name in VIEWS else eqn.outvars:
-                seconds = weight * type_of(var).dtype.itemsize / self._speed.bytes
-                self.by_shape[*loops, *shape_of(var)] += seconds
-                if step.key is None and shape_of(var):
-                    self.elementwise_seconds += seconds * math.prod((*loops, *shape_of(var)))
-                    self.operations[eqn.primitive] += 1
-
-
 class _Costs:
+    """The predicted seconds, in compiles and in work, of the ways to pack one family of kinds."""
+
     def __init__(
-        self, family: Sequence[Candidate], speed: _Speed, is_tight: bool, copies: float
+        self, family: Sequence[Candidate], hardware: Hardware, is_tight: bool, copies: float
     ) -> None:
-        self._family, self._speed, self._copies = family, speed, copies
-        self._works = [_Work(candidate, speed) for candidate in family]
+        self._family, self._hardware, self._copies = family, hardware, copies
         sizes = [[size for o in each.outlines for size in o.sizes()] for each in family]
         axes = dict.fromkeys(filter(is_ragged, zip(*sizes, strict=True)))
         # Sizes such as a width and four times that width keep their ratio when padded.
@@ -148,7 +104,15 @@ class _Costs:
         self._ladders, self._alone = ({0: 1.0}, 1.0) if is_tight else (_LADDERS, _ALONE)
         # Sizes stand for axes in the kind that has the fewest that are equal by chance.
         self._model = max(range(len(family)), key=lambda kind: len(set(sizes[kind])))
-        equations = self._works[self._model].equations
+        outlines = family[self._model].outlines
+        equations = sum(_passes(outline) for outline in outlines for _ in _steps(outline))
+        # That kind's work stands for every other's, with their sizes in place of its own.
+        self._profiles = [profile(o.program, [True] * len(o.program.invars)) for o in outlines]
+        own_sizes = ({axis[self._model]: axis[k] for axis in axes} for k in range(len(family)))
+        self._works = [self._work(kind, by_size) for kind, by_size in enumerate(own_sizes)]
+        elementwise = (self._price(0, each.elementwise_bytes) for each in self._profiles)
+        self._elementwise = self._in_all(self._model, elementwise)
+        self._operations = functools.cache(lambda kind: _operations(family[kind].outlines))
         self._compile = _COMPILE_SECONDS * len(family[0].outlines)
         self._compile += _COMPILE_SECONDS_AN_EQUATION * equations
         self._compile *= max(1, len(family) / _MANY_KINDS)
@@ -187,7 +151,7 @@ class _Costs:
     def _seconds(self, kinds: _Kinds) -> float:
         if len(kinds) > 1:
             return self._packed(kinds)[0]
-        work = self._works[kinds[0]].seconds * self._family[kinds[0]].members
+        work = self._works[kinds[0]] * self._family[kinds[0]].members
         return self._alone * self._compile + work
 
     def _packed(self, kinds: _Kinds) -> tuple[float, Bounds]:
@@ -196,19 +160,34 @@ class _Costs:
         return self._packs[kinds]
 
     def _cheapest_pack(self, kinds: _Kinds) -> tuple[float, Bounds]:
-        model, options = self._works[self._model], []
+        options = []
         # With a smaller batch, a member runs the same padded program more often.
         repeats = sum(self._family[kind].members * self._family[kind].repeats[0] for kind in kinds)
         members = repeats / max(self._family[self._model].repeats[0], 1)
-        other_forms = model.elementwise_seconds / max(model.seconds, 1e-30) * self._spare(kinds)
+        other_forms = self._elementwise / max(self._works[self._model], 1e-30) * self._spare(kinds)
         for rungs, compiles in self._ladders.items():
             bounds = {axis: self._bound(axis, kinds, rungs) for axis in self._factors}
             by_size = {axis[self._model]: bound for axis, bound in bounds.items()}
             is_padded = any(is_ragged(tuple(axis[k] for k in kinds)) for axis in bounds)
-            seconds = model.padded(by_size) * (1 + _MASKS * is_padded + other_forms)
-            seconds += self._copies * self._input_bytes(by_size) / self._speed.bytes
+            seconds = self._work(self._model, by_size) * (1 + _MASKS * is_padded + other_forms)
+            seconds += self._price(0, self._copies * self._input_bytes(by_size))
             options.append((compiles * self._compile + members * seconds, bounds))
         return min(options, key=lambda option: option[0])
+
+    def _work(self, kind: int, by_size: dict[int, int]) -> float:
+        """The seconds that one member takes in all, if it has the sizes given."""
+        return self._in_all(kind, (self._price(*p.resized(by_size)) for p in self._profiles))
+
+    def _in_all(self, kind: int, seconds: Iterable[float]) -> float:
+        """The total for a member, from the seconds for one forward pass of each sketch."""
+        candidate = self._family[kind]
+        runs = zip(seconds, candidate.repeats, candidate.outlines, strict=True)
+        return sum(once * repeats * _passes(outline) for once, repeats, outline in runs)
+
+    def _price(self, flops: float, value_bytes: float) -> float:
+        """Padding starts no more operations, so its values cost only where they are stored."""
+        seconds = self._hardware.rates.seconds(flops, STORED_SHARE * value_bytes)
+        return seconds / self._hardware.cores
 
     def _bound(self, axis: Sizes, kinds: _Kinds, rungs: int) -> int:
         sizes, factor = tuple(axis[kind] for kind in kinds), self._factors[axis]
@@ -216,7 +195,7 @@ class _Costs:
 
     def _spare(self, kinds: _Kinds) -> float:
         """The elementwise work of others' that a member does too, as a share of its own."""
-        counts = [self._works[form[0]].operations for form in self._forms(kinds)]
+        counts = [self._operations(form[0]) for form in self._forms(kinds)]
         own = sum(count.total() for count in counts) / len(counts)
         together = functools.reduce(collections.Counter.__or__, counts).total()
         return max(together - own, len(counts) - 1) / max(own, 1)
@@ -229,6 +208,30 @@ class _Costs:
             for var in inputs
             if not by_size.keys().isdisjoint(shape_of(var))
         )
+
+
+def _passes(outline: Outline) -> int:
+    """A backward pass is twice the work of the forward one."""
+    return 3 if outline.is_differentiated else 1
+
+
+def _steps(outline: Outline) -> Iterator[Step]:
+    """All its equations at any depth, the elementwise ones included."""
+    for step in (*outline.steps, *(node.step for node in outline.nodes.values() if node.step)):
+        yield step
+        for inner in step.inner:
+            yield from _steps(inner)
+
+
+def _operations(outlines: Sequence[Outline]) -> collections.Counter[object]:
+    """How many elementwise ones there are of each primitive, leaving out those on scalars."""
+    steps = (step for outline in outlines for step in _steps(outline))
+    equations = (step.eqn for step in steps if step.key is None and not step.inner)
+    return collections.Counter(
+        eqn.primitive
+        for eqn in equations
+        if eqn.primitive.name not in VIEWS and shape_of(eqn.outvars[0])
+    )
 
 
 def _rung(size: int, rungs: int) -> int:
