@@ -1,7 +1,7 @@
 """Run and train many neural networks as one JAX computation."""
 
 from abreast import interop, models, nn
-from abreast._pickles import restore_released_paths
+from abreast._pickles import _pickled_class, _pickled_object, register_pickled_names
 from abreast.mapping import Members, Plan, chunked_multihead_map, explain, map, route, vmap
 from abreast.nn.core import fast_eval_shape
 from abreast.programs import clear_caches
@@ -12,7 +12,7 @@ from abreast.trees import combine, partition, stack, unstack
 
 __version__ = "0.2.0"
 
-restore_released_paths()
+register_pickled_names()
 
 __all__ = [
     "Blend",

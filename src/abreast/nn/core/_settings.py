@@ -90,12 +90,16 @@ class LayerSettings(metaclass=_Freezing):
         fields = dict(self._fields)
         for field in dataclasses.fields(self):
             if callable(field.default) and fields.get(field.name) is field.default:
-                fields[field.name] = _Default
+                fields[field.name] = _Default()
         return fields, self._site
 
     def __setstate__(self, state: tuple[dict[str, object], tuple[str, int]]) -> None:
         defaults = {field.name: field.default for field in dataclasses.fields(self)}
-        fields = {name: defaults[name] if v is _Default else v for name, v in state[0].items()}
+        # The first releases stored the class itself.
+        fields = {
+            name: defaults[name] if value is _Default or type(value) is _Default else value
+            for name, value in state[0].items()
+        }
         vars(self).update(fields, _fields=fields, _site=state[1], _serial=next_serial())
 
     def __setattr__(self, name: str, value: object) -> None:
