@@ -8,12 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import abreast as ab
-from examples import housing, lora_adapters
+from examples import dqn, housing, lora_adapters
 from examples.deep_ensembles import read_table
 from tests.helpers import assert_close
 
@@ -53,6 +54,26 @@ def test_ppo_resumes_as_if_never_paused(tmp_path, monkeypatch):
     assert saved and set((tmp_path / "run").rglob("*")) != saved
     assert resumed == train(12)
     assert best(early) < best(resumed) > 100  # a random policy lasts about 22 steps
+
+
+@pytest.mark.extended
+def test_a_quick_trial_of_dqn_writes_its_figure(tmp_path):
+    output = run(ROOT / "examples/dqn.py", "--steps", "100", cwd=tmp_path)
+    assert 8 <= float(re.search(r"best mean return ([\d.]+)", output)[1]) <= 500
+    assert (tmp_path / "dqn_returns.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_dqn_replaces_its_oldest_rows_and_reports_only_episodes_that_ended():
+    rows, step = dqn.CARTS + 3, jax.jit(dqn.step)
+    state, seen = dqn.set_up(rows=rows)[0][0], []
+    for number in range(3):  # no pole falls so soon
+        seen += state["world"]["carts"].tolist()
+        state, report = step(state, jax.random.key(number), learning_rate=1e-3)
+        assert np.isnan(report["return"])
+    assert_close(state["buffer"]["carts"], np.roll(np.float32(seen[-rows:]), len(seen), axis=0))
+    state["world"]["age"] = state["world"]["age"].at[0].set(499)
+    assert step(state, jax.random.key(3), learning_rate=1e-3)[1]["return"] == 500
 
 
 @pytest.mark.extended
