@@ -75,7 +75,8 @@ class Stepper:
             state = state.advanced(new, {}, _turns_non_finite(state.arrays, new))
             values = as_reported(jnp.array([report[name] for name in self.names]))
             is_blank = jnp.isnan(values)  # there is nothing to report, as when no episode has ended
-            return state, jnp.stack([jnp.where(is_blank, 0, values), ~is_blank, is_blank])
+            flags = as_reported(jnp.stack([~is_blank, is_blank]))
+            return state, jnp.concatenate([jnp.where(is_blank, 0, values)[None], flags])
 
         start, stop = common.position
         shape = 3, len(self.names)
