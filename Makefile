@@ -7,7 +7,7 @@ NUMERICAL_CORE = tests/programs/passes tests/mapping/test_maps.py tests/mapping/
 TRAINING_AND_PACKS = $(addprefix tests/training/test_fit.py::, \
 		test_shuffled_batches_cover_each_epoch_and_train_as_plain_optax_does \
 		test_a_failed_member_keeps_its_last_good_weights_and_the_rest_go_on) \
-	$(addprefix tests/training/driver/test_packs.py::, \
+	$(addprefix tests/training/pack/test_packs.py::, \
 		test_members_with_other_batch_sizes_and_folds_share_a_program \
 		test_layers_with_state_dropout_and_other_activations \
 		test_early_stopping_gives_each_its_best) \

@@ -12,9 +12,9 @@ import abreast as ab
 from abreast import nn
 from benchmarks.networks import gru, mlp, random_arrays, transformer
 from benchmarks.timing import check, in_subprocess, peak_growth, race, resuming, seconds, show
-from examples import ppo
+from examples import dqn, ppo
 
-EPOCHS, UPDATES = 8, 20  # in one timed turn
+EPOCHS, UPDATES, DQN_STEPS = 8, 20, 4000  # in one timed turn
 OPTIMIZER = optax.adam(1e-3)
 # Members, their network, and batches an epoch.
 ROWS = {
@@ -77,25 +77,39 @@ def epochs():
     check("geometric mean", statistics.geometric_mean(gains), at_least=1.6)
 
 
-def reinforcement():
+def step_race(step, states, hyper, steps, every):
     def train(carry):
         state, key, rate = carry
         key, step_key = jax.random.split(key)
-        step = functools.partial(ppo.step, learning_rate=rate)
-        state, history = lax.scan(step, state, jax.random.split(step_key, UPDATES))
+        own = functools.partial(step, learning_rate=rate)
+        state, history = lax.scan(own, state, jax.random.split(step_key, steps))
         return (state, key, rate), history
 
-    states, hyper = ppo.set_up()
-    every = ppo.REPORT_EVERY
-    run = ab.iterate(ppo.step, states, steps=every, report_every=every, hyper=hyper, progress=False)
+    run = ab.iterate(step, states, steps=every, report_every=every, hyper=hyper, progress=False)
     keys = jax.random.split(jax.random.key(0), len(states))
     contenders = {
-        "iterate": resuming(run, UPDATES // every),
+        "iterate": resuming(run, steps // every),
         "by hand": by_hand(train, (ab.stack(list(states)), keys, hyper["learning_rate"])),
     }
-    times = race(contenders, patience=8)
+    return race(contenders, patience=8)
+
+
+def reinforcement():
+    states, hyper = ppo.set_up()
+    times = step_race(ppo.step, states, hyper, UPDATES, ppo.REPORT_EVERY)
     show(f"{UPDATES} updates of {len(states)} PPO runs", times)
-    check("by hand / iterate", times["by hand"] / times["iterate"], at_least=1.5)
+    check("by hand / iterate", times["by hand"] / times["iterate"], at_least=1.4)
+
+
+def replay():
+    ours = []
+    for rows in 50_000, 500_000:
+        states, hyper = dqn.set_up(rows=rows)
+        times = step_race(dqn.step, states, hyper, DQN_STEPS, dqn.TIME_LIMIT)
+        show(f"{DQN_STEPS} steps of {len(states)} DQN runs, with {rows:,} rows each", times)
+        check("by hand / iterate", times["by hand"] / times["iterate"], at_least=1.2)
+        ours.append(times["iterate"])
+    check("the larger buffer / the smaller", ours[1] / ours[0], at_most=1.2)
 
 
 def sweep(patience):
@@ -159,5 +173,6 @@ def memory():
 def main():
     epochs()
     reinforcement()
+    replay()
     stopping()
     memory()

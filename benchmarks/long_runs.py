@@ -103,6 +103,28 @@ def whole_fit(members):
     return time.perf_counter() - started, growth
 
 
+def late_epochs():
+    *arguments, x = problem(16, 16, 64)
+    times = epoch_seconds((*arguments, x), epochs=5100, validation=x, patience=5100)
+    return np.median(times[:200]), np.median(times[-200:])
+
+
+def wide_search():
+    def make(key):
+        return {"w": jax.random.normal(key, (4,))}
+
+    def squared_error(member, x, key):
+        return ((x @ member["w"] - x[:, 0]) ** 2).mean()
+
+    def search():
+        x = np.random.default_rng(0).standard_normal((10_000_000, 4), np.float32)
+        configs = [{"learning_rate": rate} for rate in np.geomspace(1e-3, 1e-1, 48).tolist()]
+        settings = {"epochs": 1, "steps_per_epoch": 100, "batch_size": 1024, "progress": False}
+        return ab.search(make, squared_error, optax.adam, x, configs, folds=5, **settings).scores
+
+    return peak_growth(search)
+
+
 def main():
     collective, spread, alone = in_subprocess(__name__, "on_four_devices")
     show("Bytes a device for an epoch", {"4 devices": spread, "1 device": alone}, "MiB")
@@ -114,3 +136,9 @@ def main():
     for i, (name, unit) in enumerate([("time", "s"), ("peak memory", "MiB")]):
         show(f"A whole fit, {name}", {"1,000 members": few[i], "10,000": many[i]}, unit)
         check("10,000 / 1,000", many[i] / few[i], at_most=11)
+    first, last = late_epochs()
+    show("An epoch of 16 small members", {"around the 100th": first, "the 5,000th": last})
+    check("the later / the earlier", last / first, at_most=1.1)
+    peak = in_subprocess(__name__, "wide_search")
+    show("48 configs on 5 folds of 10 million rows", {"peak growth": peak}, "MiB")
+    check("GB", peak / 1e9, at_most=4)

@@ -12,7 +12,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import abreast as ab
 from abreast import nn
-from abreast.mapping import BlockMap, _block_map
+from abreast.mapping import BlockCall, _block_map
 from tests.hardware import GPU, TPU, pretending
 from tests.helpers import assert_close, keys, loop, normal
 from tests.models.tiny_models import tiny
@@ -99,13 +99,13 @@ def test_the_step_of_a_fit(platform, dtype, widths):
         return (model.apply(x, key, training=True)[0] ** 2).mean()
 
     def lower_instead(program, arrays=None):
-        traced = program._run.trace(*program._types)
+        traced = program._run.trace(program._closed_over, *program._types)
         texts.append(traced.lower(lowering_platforms=(platform,)).as_text())
         program.compile_seconds = 0
 
     # Compiler options are not part of the text, so they are checked where they are made.
     with (
-        mock.patch.object(BlockMap, "compile", lower_instead),
+        mock.patch.object(BlockCall, "compile", lower_instead),
         mock.patch.object(_block_map, "_cpu_options", return_value=()) as cpu_options,
     ):
         run = ab.fit(cast(nets, dtype), loss, optax.adam(0.1), x, epochs=1, batch_size=4)

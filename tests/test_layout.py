@@ -15,8 +15,10 @@ ARCHITECTURE = (ROOT / "docs" / "architecture.md").read_text()
 ORDER = [
     *("support", "trees", "programs", "programs/passes", "programs/packs"),
     *("mapping/describe", "mapping/plan", "mapping/run", "mapping", "storage"),
-    *("training/driver", "training/data", "training/checks", "training/learning"),
-    *("training/checkpoint", "training", "searching"),
+    *("checks", "training/checkpoint/formats"),
+    *("training/state", "training/data", "training/trace", "training/pack"),
+    *("training/compile", "training/run", "training/checkpoint", "training/results"),
+    *("training", "searching"),
     *("nn/core", "nn/transforms", "nn/combinators", "nn/layers", "nn/many", "nn"),
     *("models", "interop", "."),
 ]

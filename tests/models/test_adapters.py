@@ -98,7 +98,7 @@ def test_equal_copies_of_a_frozen_backbone_are_a_warning(monkeypatch, recwarn):
         given = {"epochs": 0, "trainable": lambda path: "lora" in path, "progress": False}
         ab.fit(members, lambda m, x, key: m["lora_w"].sum(), optax.sgd(1), np.ones(4), **given)
 
-    monkeypatch.setattr("abreast.training.checks._weights._WORTH_SHARING", 16)
+    monkeypatch.setattr("abreast.checks._weights._WORTH_SHARING", 16)
     train(1.0, 2.0)
     train(1.0)
     assert not recwarn
@@ -169,7 +169,8 @@ def test_packs_on_a_mesh_hold_one_backbone():
     members = ab.Members([base, nn.add_lora(base, 1)], is_backbone)
     setup = {"epochs": 1, "mesh": mesh, "progress": False}
     run = ab.fit(members, lambda m, x, key: m(x).sum(), optax.sgd(1), np.ones((2, 3)), **setup)
-    one, other = (set(map(id, pack.shared.values())) for pack in run._paused("test").driver.packs)
+    groups = run._paused("test")[0].job.groups
+    one, other = (set(map(id, group.shared.values())) for group in groups)
     assert one == other
 
 

@@ -18,7 +18,7 @@ from sklearn.model_selection import KFold, ParameterSampler, TimeSeriesSplit
 import abreast as ab
 from abreast.searching._configs import checked_configs
 from abreast.searching._halving import Referee
-from abreast.training.driver import Goal
+from abreast.training.state import Goal
 from tests.helpers import assert_close, compilations, devices
 from tests.searching.problem import (
     BY_ERROR,
@@ -34,7 +34,7 @@ from tests.searching.problem import (
     predict,
     search,
 )
-from tests.training.driver.test_packs import alone
+from tests.training.pack.test_packs import alone
 
 slow = pytest.mark.slow
 

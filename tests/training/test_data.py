@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import abreast as ab
 from abreast.training.data import Stream, as_numeric, columns_of, is_stream, opened_dataset
-from abreast.training.driver import Placement, _placement
+from abreast.training.state import Placement, _placement
 
 PLACEMENT = Placement.following((), None)
 VALUES = np.arange(12, dtype=np.float32).reshape(4, 3)

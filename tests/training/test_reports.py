@@ -98,6 +98,6 @@ def test_a_history_leaves_out_unused_rows_only_if_there_are_millions():
 
 
 def test_a_history_grows_as_a_long_run_needs(monkeypatch):
-    monkeypatch.setattr("abreast.training.driver._ledger._SPARE_ENTRIES", 4)
+    monkeypatch.setattr("abreast.training.run._history._SPARE_ENTRIES", 4)
     run = iterate(lambda x, key: (x + 1, {"x": x}), steps=19, report_every=2)
     assert run.history["x"][:, 0].tolist() == [*np.arange(0.5, 18, 2), 18]

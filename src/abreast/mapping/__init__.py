@@ -1,6 +1,6 @@
 """The mapping engine and its maps. Internal: the public names are those `abreast` exports."""
 
-from abreast.mapping._block_map import BlockMap
+from abreast.mapping._block_map import BlockCall, BlockMap
 from abreast.mapping._engine import is_jit_disabled
 from abreast.mapping._explain import explain
 from abreast.mapping._maps import map, vmap

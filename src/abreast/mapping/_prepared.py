@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 from jax.core import ShapedArray
@@ -33,38 +33,31 @@ from abreast.trees import is_inexact_type, member_devices
 
 # The sources whose gradient is taken.
 Moved = frozenset[int]
-
-
-class Compilation(NamedTuple):
-    """What only a map that runs outside every `jit` can ask of the compiler.
-
-    Attributes:
-        donated: how many of the first sources give their memory to the results.
-        sharding: of all results.
-        options: the compiler's own, as pairs of name and value.
-    """
-
-    donated: int = 0
-    sharding: jax.sharding.Sharding | None = None
-    options: tuple[tuple[str, str | int], ...] = ()
+# Options for the compiler, as pairs of name and value.
+CompilerOptions = tuple[tuple[str, str | int], ...]
 
 
 class Planned(NamedTuple):
-    """A plan, and the jitted function from a job's sources to its results."""
+    """A plan, and the jitted function from a job's sources to its results.
+
+    Attributes:
+        calls: the jitted functions that have been built around `run`, which last as long as it.
+    """
 
     plan: Plan
     run: jax.stages.Wrapped
+    calls: dict[Hashable, jax.stages.Wrapped]
 
 
 def prepare(
-    job: Job, options: Options, hardware: Hardware, compilation: Compilation | None = None
+    job: Job, options: Options, hardware: Hardware, flags: CompilerOptions | None = None
 ) -> "Prepared":
-    """With a `compilation`, the caller has taken the job's arrays off the hardware's memory."""
+    """A caller that gives `flags` compiles with them, and has counted the job's arrays itself."""
     if options.pack and not can_pack_now():
         options = dataclasses.replace(options, pack=False)
     if is_checking_values():  # which would look at the padding too
         options = dataclasses.replace(options, pack=False, checked=True)
-    settings = options, hardware, compilation
+    settings = options, hardware, flags
     key = job.outline, jax.enable_x64.value, *settings
     return cached_for(job.programs, key, lambda same: Prepared(job.with_programs(same), *settings))
 
@@ -73,12 +66,12 @@ class Prepared:
     """Each plan is made when it is first needed, since that may compile, or refuse a budget."""
 
     def __init__(
-        self, job: Job, options: Options, hardware: Hardware, compilation: Compilation | None
+        self, job: Job, options: Options, hardware: Hardware, flags: CompilerOptions | None
     ) -> None:
         is_spread = member_devices(options.mesh) > 1 and all(t.members != 0 for t in job.tasks)
         self._job = job._replace(mesh=options.mesh if is_spread else None)
-        self._options, self._compilation = options, compilation or Compilation()
-        self._hardware = hardware if compilation else hardware.holding(_resident_bytes(self._job))
+        self._options, self._flags = options, flags or ()
+        self._hardware = hardware.holding(_resident_bytes(self._job)) if flags is None else hardware
         packed, self._apart = self._packed()
         self._planner = Planner(packed, options, self._hardware)
         self._is_x64 = jax.enable_x64.value
@@ -107,7 +100,7 @@ class Prepared:
     def _run(self, note: Callable[[Plan], None], moved: Moved) -> FlatFunction:
         def run(*sources: jax.Array) -> list[jax.Array]:
             with jax.enable_x64(self._is_x64):  # a rule runs after the caller's context has ended
-                plan, jitted = self.planned(moved)
+                plan, jitted, _ = self.planned(moved)
                 note(plan)
                 return list(jitted(*sources))
 
@@ -161,9 +154,9 @@ class Prepared:
         return self._planned_by(unpacked, moved, "padded copies would not fit `memory`")
 
     def _planned_by(self, planner: Planner, moved: Moved, apart: str) -> Planned:
-        job, backend, compilation = planner.job, self._hardware.backend, self._compilation
+        job, backend = planner.job, self._hardware.backend
         if self._options.strategy == "tune":
-            fastest = tuned(planner, moved, run_job, dict(compilation.options))
+            fastest = tuned(planner, moved, run_job, dict(self._flags))
         else:
             fastest = planner.fastest(moved)
         schedules: Sequence[Schedule] = hold_to_budget(planner, moved, fastest, run_job)
@@ -173,11 +166,7 @@ class Prepared:
 
         members, kinds = sum(task.members for task in job.tasks), len(self._job.tasks)
         plan = dataclasses.replace(summarize(schedules), members=members, kinds=kinds, apart=apart)
-        settings: dict[str, Any] = {"compiler_options": dict(compilation.options) or None}
-        if compilation.sharding is not None:
-            settings["out_shardings"] = compilation.sharding
-        donated = tuple(range(compilation.donated))
-        return Planned(plan, jax.jit(abreast_map, donate_argnums=donated, **settings))
+        return Planned(plan, jax.jit(abreast_map), {})
 
 
 def _resident_bytes(job: Job) -> float:

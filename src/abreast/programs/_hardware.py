@@ -47,7 +47,7 @@ class Hardware:
     def is_cpu(self) -> bool:
         return self.backend == "cpu"
 
-    def for_one_lane(self) -> Self:
+    def for_one_core(self) -> Self:
         """What a call has while others keep the remaining cores of a CPU busy."""
         return dataclasses.replace(self, cores=1) if self.is_cpu else self
 

@@ -13,7 +13,7 @@ from abreast.searching._blend_probe import check_probe, probe_of
 from abreast.searching._predictor import Predictor
 from abreast.storage import FilePath
 from abreast.support import wide_dtype
-from abreast.training.learning import Predict
+from abreast.training.trace import Predict
 from abreast.trees import PyTree, describe
 
 

@@ -39,8 +39,10 @@ def _drawn(count: int, examples: int, key: jax.Array) -> list[Fold]:
     if count > examples:
         raise ValueError(f"`folds` is {count}, but `data` has only {examples} examples.")
     order = np.random.default_rng(np.asarray(jax.random.key_data(key))).permutation(examples)
-    parts = np.array_split(order, count)
-    return [Fold(np.setdiff1d(order, part), np.sort(part)) for part in parts]
+    numbers = np.empty(examples, np.int32)
+    for number, part in enumerate(np.array_split(order, count)):
+        numbers[part] = number
+    return [Fold(np.flatnonzero(numbers != i), np.flatnonzero(numbers == i)) for i in range(count)]
 
 
 def _checked_fold(number: int, pair: object, examples: int) -> Fold:

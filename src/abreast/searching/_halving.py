@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from abreast.training import Epoch
-from abreast.training.driver import Goal
+from abreast.training.state import Goal
 
 
 class Standings(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 
 from abreast.searching._folds import Fold
 from abreast.support import wide_dtype
-from abreast.training.learning import Predictions
+from abreast.training.run import Predictions
 from abreast.trees import PyTree, describe, positions_of_equals
 
 # A metric of one fold, with the sign that makes lower better.

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from abreast.checks import mixes_examples
 from abreast.mapping import Members
 from abreast.mapping import map as map_members
 from abreast.programs import Staged, own_outputs, profile, stage
 from abreast.searching._form import Form, by_path, made_up
 from abreast.support import check_integers_fit, guessed, is_symbolic
-from abreast.training.checks import mixes_examples
 from abreast.training.data import as_numeric, is_stream
-from abreast.training.learning import Predict
+from abreast.training.trace import Predict
 from abreast.trees import Kind, PyTree, in_inference_mode, kinds_of, signature
 
 _ADVICE = "Give `batch` in the form of the search's data, such as (x, None)."

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from abreast.checks import Mode, mode_of
 from abreast.mapping import Members
 from abreast.searching import _reports
 from abreast.searching._blend import Blend
@@ -16,10 +17,10 @@ from abreast.searching._held_out import HeldOut
 from abreast.searching._reports import Results
 from abreast.storage import FilePath
 from abreast.support import checked_count
-from abreast.training.checks import mode_of
 from abreast.training.data import Columns
-from abreast.training.driver import Goal, Mode
-from abreast.training.learning import Metric, Predict, Predictions, score
+from abreast.training.run import Predictions, score
+from abreast.training.state import Goal
+from abreast.training.trace import Metric, Predict
 from abreast.trees import PyTree, describe, is_array, static_key
 
 if TYPE_CHECKING:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
@@ -9,6 +10,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
+from abreast.checks import Mode
 from abreast.mapping import Strategy, checked_options
 from abreast.programs.passes import fold_in_each
 from abreast.searching._configs import Config, GivenConfigs, checked_configs
@@ -22,13 +24,11 @@ from abreast.storage import FilePath
 from abreast.support import checked_count, label
 from abreast.training import Epoch, Run, Watch, train
 from abreast.training.data import as_numeric, columns_of, count_examples, is_stream
-from abreast.training.driver import Mode
-from abreast.training.learning import (
+from abreast.training.trace import (
     LossFunction,
     Metric,
     OptimizerLike,
     Predict,
-    Request,
     Setup,
 )
 from abreast.trees import PathPredicate, PyTree, as_key
@@ -48,7 +48,9 @@ def search(
     seeds: int = 1,
     halving: int | None = None,
     batch_size: int | None = None,
+    drop_last: bool = False,
     steps_per_epoch: int | None = None,
+    has_aux: bool = False,
     rng: int | jax.Array = 0,
     shared: PathPredicate | None = None,
     trainable: PathPredicate | None = None,
@@ -89,7 +91,9 @@ def search(
         halving: keeps the best `1 / halving` of the configs after `epochs / halving ** 2`, and
             again after `epochs / halving`.
         batch_size: for the configs that have none. None takes all examples.
+        drop_last: as for `fit`.
         steps_per_epoch: as for `fit`.
+        has_aux: as for `fit`.
         rng: a seed or a key. It decides the folds; and member `i` of every config is made and
             trained with `fold_in(key, i)`, so that no config's result depends on the others.
         shared: as for `Members.create`. It selects what all configs have one frozen copy of, such
@@ -145,14 +149,16 @@ def search(
         return [value for value in values for _ in range(count)]
 
     each_fold = [fold for fold in splits or () for _ in range(seeds)] * len(configs)
-    request = Request(
+    setup = Setup(
         members=create_members(functions.makers, keys, shared),
         losses=for_members(functions.losses),
         optimizers=for_members(functions.optimizers),
         data=data,
         epochs=epochs,
         batch_size=for_members(batch_sizes) if any(batch_sizes) else None,
+        drop_last=drop_last,
         steps_per_epoch=steps_per_epoch,
+        has_aux=has_aux,
         rng=keys[np.tile(np.arange(count), len(configs))],
         hyper=None,
         rows=[fold.training for fold in each_fold] or None,
@@ -166,22 +172,22 @@ def search(
         monitor=monitor,
         mode=mode,
         patience=patience,
+        options=options,
         keeps_predictions=predict is not None,
     )
-    setup = Setup(request, options)
-    referee = Referee(len(configs), setup.goal, epochs, halving)
+    referee = Referee(len(configs), setup.goal(), epochs, halving)
     settings = {
         "configs": json.dumps([{n: label(v) for n, v in sorted(c.items())} for c in configs]),
         "entries": json.dumps([{n: label(v, 17) for n, v in sorted(c.items())} for c in configs]),
-        "halving": halving and [halving, *referee.rungs, *setup.goal[:2]],
+        "halving": halving and [halving, *referee.rungs, *referee.goal[:2]],
     }
     run, predictions = train(setup, _refereed(watch, referee, count), "search", **settings)
     blending = None
     if predict is not None:
         held_out = HeldOut.of(predictions, splits, seeds, examples)
-        assert setup.validation is not None
-        columns = columns or setup.validation.columns
-        blending = Blending(held_out, predict, setup.metrics, functions.made_from, columns)
+        assert setup.job.validation is not None
+        columns = columns or setup.job.validation.columns
+        blending = Blending(held_out, predict, setup.job.metrics, functions.made_from, columns)
     return _by_config(run, configs, splits, referee, blending)
 
 
@@ -216,16 +222,14 @@ def _split(
 
 
 def _refereed(watch: Watch, referee: Referee, members_a_config: int) -> Watch:
-    def callback(epoch: Epoch) -> None:
-        referee.stop_losers(epoch, members_a_config)
-        if watch.callback is not None:
-            watch.callback(epoch)
-
     def naming(members: list[int]) -> str:
         configs = sorted({member // members_a_config for member in members})
         return f"Members {members}, of configs {configs},"
 
-    return dataclasses.replace(watch, callback=callback, naming=naming)
+    # The other members of a config that has failed are stopped at the next of these.
+    pauses = {*referee.rungs, *(2**power for power in range(referee.epochs.bit_length()))}
+    stop_losers = functools.partial(referee.stop_losers, members_a_config=members_a_config)
+    return dataclasses.replace(watch, naming=naming, pauses=pauses, at_pause=stop_losers)
 
 
 def _by_config(

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import optax
 
 from abreast.searching._configs import Config, entry_names
-from abreast.training.learning import LossFunction, OptimizerLike, Predict, is_transformation
+from abreast.training.trace import LossFunction, OptimizerLike, Predict, is_transformation
 from abreast.trees import PyTree, describe, positions_of_equals, static_key
 
 BATCH_SIZE = "batch_size"
-_FOR_ALL_CONFIGS = "epochs", "patience", "folds", "seeds", "steps_per_epoch"
+_FOR_ALL_CONFIGS = "epochs", "patience", "folds", "seeds", "steps_per_epoch", "drop_last"
 _LOSS_ARGUMENTS = "member", "batch", "key"
 
 
@@ -47,7 +47,8 @@ class Taker(NamedTuple):
             raise TypeError(f"`{argument}` must be {form}, but takes {signature}.") from None
         rest = [p for name, p in signature.parameters.items() if name not in filled]
         named = [p for p in rest if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        given = ["training"] if fixed is _LOSS_ARGUMENTS else []  # by the fit
+        counts = [p.name for p in named if p.name == "step" and p.kind is p.KEYWORD_ONLY]
+        given = ["training", *counts] if fixed is _LOSS_ARGUMENTS else []  # by the fit
         required = tuple(p.name for p in named if p.default is p.empty and p.name not in given)
         takes_any = any(p.kind is p.VAR_KEYWORD for p in rest)
         return cls(argument, fn, tuple(p.name for p in named), required, takes_any)

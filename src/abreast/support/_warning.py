@@ -5,7 +5,7 @@ import sys
 import traceback
 import warnings
 
-_OURS = (__name__, "abreast.training", "abreast.searching", "contextlib")
+_OURS = (__name__, "abreast.checks", "abreast.training", "abreast.searching", "contextlib")
 
 
 def warn(message: str) -> None:

@@ -1,9 +1,7 @@
 """Training many members. Internal: the public names are those that `abreast` exports."""
 
-from abreast.training._figures import finish_figure, panels
 from abreast.training._fit import fit, train
 from abreast.training._isolate import isolate
 from abreast.training._iterate import iterate
-from abreast.training._loop import Watch
-from abreast.training._run import Run
-from abreast.training.driver import Epoch
+from abreast.training.results import Run, finish_figure, panels
+from abreast.training.run import Epoch, Watch

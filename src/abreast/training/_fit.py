@@ -2,29 +2,29 @@
 
 import dataclasses
 import datetime
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
 
+from abreast.checks import Mode
 from abreast.mapping import Members, Strategy, checked_options
 from abreast.storage import FilePath
 from abreast.support import checked_count
-from abreast.training._fit_identity import describe_fit
-from abreast.training._loop import Watch, start
-from abreast.training._run import Run, finished
-from abreast.training.checkpoint import Description
+from abreast.training._pipeline import run_pipeline
+from abreast.training.checkpoint import Description, describe_fit
 from abreast.training.data import GivenRows
-from abreast.training.driver import Epoch, Mode, Seeds
-from abreast.training.learning import (
-    FitCourse,
+from abreast.training.results import Run
+from abreast.training.run import Epoch, Predictions, Trainer, Watch
+from abreast.training.trace import (
     Hyper,
     LossFunction,
     Metric,
     OptimizerLike,
     Predict,
-    Predictions,
-    Request,
+    Seeds,
     Setup,
+    trace_fit,
 )
 from abreast.trees import PathPredicate, PyTree, listed
 
@@ -37,7 +37,9 @@ def fit(
     *,
     epochs: int,
     batch_size: int | Sequence[int] | None = None,
+    drop_last: bool = False,
     steps_per_epoch: int | None = None,
+    has_aux: bool = False,
     rng: Seeds = 0,
     hyper: Hyper | None = None,
     rows: GivenRows | None = None,
@@ -66,14 +68,18 @@ def fit(
     Args:
         members: a `Members`, or a list of members.
         loss: `loss(member, batch, key)` returns a scalar, or `(scalar, member)` to carry state.
-            A parameter named `training` gets True when it trains, and False when it scores.
+            A parameter named `training` gets True when it trains, and False when it scores. A
+            keyword-only one named `step` gets the member's count of earlier batches.
         optimizer: an optax optimizer; with `hyper`, a factory such as `optax.adam`.
         data: a pytree of arrays or DataFrames with examples on axis 0, or a re-iterable of batches.
         epochs: passes over the data.
         batch_size: examples a step, for all members or for each. The last batch of a pass may be
             short. None takes all.
+        drop_last: whether to leave out the last batch of each pass, if it is short.
         steps_per_epoch: makes an epoch this many steps. Arrays are cycled and reshuffled, and a
             stream goes on from where it was.
+        has_aux: whether the last result of `loss` is a dict of scalars, as in `(scalar, dict)` or
+            `(scalar, member, dict)`. The history gets the mean of each over an epoch.
         rng: a seed, a key (member `i` gets `fold_in(key, i)`) or one key a member. It decides
             the member's shuffling and the keys that `loss` gets.
         hyper: for each name, one value a member. It goes to the factory if that takes it, and to
@@ -116,14 +122,17 @@ def fit(
     [0.5, 1.0]
     """
     members = members if isinstance(members, Members) else Members(listed("members", members))
-    request = Request(
+    watch = Watch(callback, progress, checkpoint, checkpoint_every)
+    setup = Setup(
         members=members,
         losses=[loss] * len(members),
         optimizers=[optimizer] * len(members),
         data=data,
         epochs=checked_count("epochs", epochs, least=0),
         batch_size=batch_size,
+        drop_last=drop_last,
         steps_per_epoch=steps_per_epoch,
+        has_aux=has_aux,
         rng=rng,
         hyper=hyper,
         rows=rows,
@@ -137,10 +146,7 @@ def fit(
         monitor=monitor,
         mode=mode,
         patience=patience,
-    )
-    watch = Watch(callback, progress, checkpoint, checkpoint_every)
-    setup = Setup(
-        request, checked_options(chunk, memory, strategy, mesh, pack, differentiable=False)
+        options=checked_options(chunk, memory, strategy, mesh, pack, differentiable=False),
     )
     return train(setup, watch)[0]
 
@@ -152,20 +158,13 @@ def train(
 
     A checkpoint must have been written by the same `call`, with the same `settings`.
     """
-    driver = setup.driver()
-    predictions: list[Predictions] = []
 
-    def description() -> Description:
-        plain = describe_fit(setup, driver)
+    def describe(trainer: Trainer, metrics: dict[str, list[float]]) -> Description:
+        plain = describe_fit(setup, trainer, metrics)
         if call == plain.call:
             return plain
         all_settings = {**plain.settings, **settings}
         return dataclasses.replace(plain, call=call, settings=all_settings, in_format_1=None)
 
-    def predict() -> None:
-        assert isinstance(driver.course, FitCourse)
-        if setup.request.keeps_predictions and driver.course.validation is not None:
-            predictions.extend(driver.course.validation.predictions(driver))
-
-    start(setup.request.epochs, driver, watch, description, predict)
-    return finished(driver, watch), predictions
+    trace = functools.partial(trace_fit, setup)
+    return run_pipeline(setup.job, trace, setup.epochs, watch, describe, setup.keeps_predictions)

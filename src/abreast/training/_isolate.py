@@ -10,16 +10,17 @@ import optax
 
 from abreast import mapping
 from abreast.mapping import Members
-from abreast.training.driver import Named, rows_of, trains_alone
-from abreast.training.learning import (
+from abreast.training.state import Named
+from abreast.training.trace import (
     Hyper,
     OptimizerLike,
     check_hyper_size,
     checked_hyper,
     checked_optimizer,
     for_optax,
+    rows_of,
 )
-from abreast.trees import Kind, PyTree, flatten, is_inexact, kinds_of, with_arrays
+from abreast.trees import Kind, PyTree, flatten, is_inexact, kinds_of, trains_alone, with_arrays
 
 
 def isolate(

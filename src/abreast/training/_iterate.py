@@ -1,32 +1,30 @@
 """`iterate`: advances each member's state by the user's own step."""
 
+import dataclasses
 import datetime
-import functools
 from collections.abc import Callable, Sequence
 
 import jax
 
+from abreast.checks import Mode
 from abreast.mapping import Members, Strategy, checked_options
-from abreast.programs import refusing_draws
 from abreast.storage import FilePath
 from abreast.support import checked_count
-from abreast.training._iterate_identity import describe_iterate
-from abreast.training._loop import Watch, start
-from abreast.training._run import Run, finished
-from abreast.training._stepper import StepCourse, StepFunction, Stepper, call_step
-from abreast.training.checks import checked_goal
-from abreast.training.driver import (
-    Cohort,
-    Driver,
-    Epoch,
-    Ledger,
-    Mode,
-    Roster,
+from abreast.training._pipeline import run_pipeline
+from abreast.training.checkpoint import describe_iterate
+from abreast.training.results import Run
+from abreast.training.run import Epoch, Watch
+from abreast.training.state import Named
+from abreast.training.trace import (
+    Hyper,
+    Job,
     Seeds,
-    find_roles,
+    StepFunction,
+    check_hyper_size,
+    checked_hyper,
+    trace_iterate,
 )
-from abreast.training.learning import Hyper, accepted_names, check_hyper_size, checked_hyper
-from abreast.trees import Kind, PyTree, describe, kinds_of, listed
+from abreast.trees import PyTree, listed
 
 _REPORTS = 100
 
@@ -87,53 +85,13 @@ def iterate(
     members = states if isinstance(states, Members) else Members(listed("states", states))
     steps = checked_count("steps", steps, least=0)
     every = max(1, steps // _REPORTS) if report_every is None else report_every
+    every = checked_count("report_every", every)
     watch = Watch(callback, progress, checkpoint, checkpoint_every)
     options = checked_options(chunk, memory, strategy, mesh, pack, differentiable=False)
-    roster = Roster(members, rng, checked_hyper(hyper), options)
-    check_hyper_size(roster.hyper, len(members))
-    steppers = _steppers(step, roster)
-    names = steppers[0].names
-    goal = checked_goal(monitor, "loss" if "loss" in names else None, mode, names)
+    job = Job.of(members, rng, checked_hyper(hyper), options)
+    check_hyper_size(job.hyper, len(members))
 
-    cohorts = [Cohort(roster, s.roles, range(len(s.roles.kind.members))) for s in steppers]
-    course = StepCourse(steppers, checked_count("report_every", every))
-    driver = Driver(roster, cohorts, course, Ledger.empty(len(members), names, []), goal)
-    start(steps, driver, watch, functools.partial(describe_iterate, driver, steppers))
-    return finished(driver, watch)
+    def trace(hyper: Named, scratch: float) -> Job:
+        return trace_iterate(step, dataclasses.replace(job, hyper=hyper), every, monitor, mode)
 
-
-def _steppers(step: StepFunction, roster: Roster) -> list[Stepper]:
-    if not callable(step):
-        raise TypeError(f"`step` must be a function of (state, key), not {describe(step)}.")
-    for name in roster.hyper.keys() - set(accepted_names(step, roster.hyper)):
-        raise TypeError(f"Nothing takes hyper[{name!r}]. Give `step` a parameter of that name.")
-    types = roster.types()
-    names: list[str] = []
-
-    def call(kind: Kind, *args: PyTree) -> PyTree:
-        arrays, report = call_step(refusing_draws("`step`", step), kind, *args)
-        names[:] = report  # in the user's order, which a traced dict loses
-        return arrays, report
-
-    steppers: list[Stepper] = []
-    for kind in kinds_of(roster.members):
-        _refuse_refs(kind)
-        roles = find_roles("step", functools.partial(call, kind), kind, types, lambda _: False)
-        first = steppers[0].names if steppers else list(names)
-        if set(names) != set(first):
-            raise ValueError(
-                f"`step` reports {names} for member {kind.members[0]}, but {first} for member 0. "
-                "All members must report the same names."
-            )
-        steppers.append(Stepper(roles, step, first))
-    return steppers
-
-
-def _refuse_refs(kind: Kind) -> None:
-    for path, leaf in zip(kind.structure.key_paths, kind.structure.statics, strict=True):
-        if isinstance(leaf, jax.Ref):
-            raise TypeError(
-                f"states[{kind.members[0]}]{jax.tree_util.keystr(path)} is a Ref, which a run "
-                "cannot copy, save or roll back. Give its value, `ref[...]`, and have `step` "
-                "return the new one."
-            )
+    return run_pipeline(job, trace, steps, watch, lambda t, _: describe_iterate(step, t))[0]

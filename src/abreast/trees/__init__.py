@@ -47,6 +47,7 @@ from abreast.trees._leaves import (
     signature,
     unwrapped,
 )
+from abreast.trees._member_types import member_types, trains_alone, type_of_a_row, whole_type
 from abreast.trees._modules import (
     AROUND_TRACES,
     NAMES_LAYERS_IN_TURN,

@@ -83,7 +83,11 @@ def test_members_are_created_and_stay_on_their_own_devices():
 
     members = ab.Members.create(lambda key: layer.init(x, key), keys(8), mesh=mesh(4))
     assert_close(members, ab.Members.create(lambda key: layer.init(x, key), keys(8)))
-    run = fit(members, lambda m, x, _: m(x).sum(), optax.adam(0.1), x, epochs=1, mesh=mesh(4))
+
+    def loss(model, x, key):
+        return model.apply(x, training=False)[0].sum()
+
+    run = fit(members, loss, optax.adam(0.1), x, epochs=1, mesh=mesh(4))
     assert rows_on_a_device(members) == rows_on_a_device(run.members) == {2}
 
 

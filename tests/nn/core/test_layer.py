@@ -260,7 +260,11 @@ def test_models_train_in_fit_with_their_batch_statistics():
             weights = jax.tree.map(lambda w, g: w - 0.1 * g, model.weights, gradient.weights)
             model = after.replace(weights=weights)
         assert_close(trained, model, 1e-4)
-    frozen = ab.fit(models, lambda m, x, _: m(x).sum(), optimizer, X, epochs=1, progress=False)
+
+    def in_inference(model, batch, key):
+        return model.apply(batch, training=False)[0].sum()
+
+    frozen = ab.fit(models, in_inference, optimizer, X, epochs=1, progress=False)
     assert_close(frozen.members[0].state, models[0].state)
 
 

@@ -75,7 +75,7 @@ def test_a_layer_sees_when_only_shapes_matter():
     assert seen == [(True, True), (False, True), (False, False)]
 
 
-def test_fit_warns_of_an_own_layer_that_never_trains():
+def test_fit_refuses_an_own_layer_that_never_trains():
     model = nn.Serial(nn.Dense(2), OwnDropout()).init(X)
-    with pytest.warns(RuntimeWarning, match="OwnDropout"):
+    with pytest.raises(ValueError, match="OwnDropout"):
         ab.fit([model], lambda m, x, _: m(x).sum(), optax.sgd(0.1), X, epochs=1, progress=False)

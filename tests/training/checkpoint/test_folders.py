@@ -218,8 +218,8 @@ def test_the_arrays_that_a_run_keeps_come_back(tmp_path):
         "": np.zeros((0, 2), bool),
     }
     found = {}
-    count(tmp_path, 1, lambda epoch: epoch._driver.ledger.kept.update(kept))
-    count(tmp_path, 2, lambda epoch: found.update(epoch._driver.ledger.kept))
+    count(tmp_path, 1, lambda epoch: epoch._trainer.history.kept.update(kept))
+    count(tmp_path, 2, lambda epoch: found.update(epoch._trainer.history.kept))
     assert list(found) == list(kept)
     for name, array in kept.items():
         np.testing.assert_array_equal(found[name], array, strict=True)

@@ -53,7 +53,7 @@ def plan_blocks(
         size = math.ceil(members / math.ceil(members / options.chunk))
         return BlockLayout(size, False, f"a chunk of {options.chunk} was given")
     work = profile(program, [i < own for i in range(len(program.invars))])
-    seconds_each = functools.partial(_seconds_each, work, hardware.for_one_lane())
+    seconds_each = functools.partial(_seconds_each, work, hardware.for_one_core())
     most = max(1, options.memory / max(1, work.live_bytes)) if options.memory else math.inf
     by_chunk = {2**power: seconds_each(2**power) for power in range(13) if 2**power <= most}
     best = min(by_chunk.values())

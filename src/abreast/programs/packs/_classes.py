@@ -73,11 +73,11 @@ def sort_into_packs(
     keys = ((each.key, *(sketch.key for sketch in each.sketches)) for each in candidates)
     families, packs = positions_of_equals(keys), []
     # A CPU's cores compile side by side too, so the count of them changes nothing.
-    lane = hardware.for_one_lane()
+    core = hardware.for_one_core()
     for family in families:
         classes = [SizeClass((0,), {})]
         if len(family) > 1:
-            costs = _Costs([candidates[kind] for kind in family], lane, is_tight, copies)
+            costs = _Costs([candidates[kind] for kind in family], core, is_tight, copies)
             classes = list(costs.classes(tuple(range(len(family)))))
         packs += [SizeClass(tuple(family[i] for i in kinds), bounds) for kinds, bounds in classes]
     apart = "padding would cost more than compiling" if len(packs) > 1 else ""

@@ -4,10 +4,14 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
+
 from abreast.training.checkpoint._probes import Probe
 from abreast.training.checkpoint._schedules import Schedule
 from abreast.training.checkpoint._streams import WatchedStream
-from abreast.training.driver import Driver
+from abreast.training.run import Trainer
+from abreast.training.state import MASTER, STEP, Named
+from abreast.training.trace import Group, Job
 from abreast.trees import PyTree
 
 # A JSON object.
@@ -40,7 +44,7 @@ class Description:
         repeats: says whether `step` leads a member of a kind to the state that was restored.
     """
 
-    driver: Driver
+    trainer: Trainer
     call: str
     settings: Mapping[str, object]
     arrays: Mapping[str, PyTree]
@@ -49,7 +53,7 @@ class Description:
     in_format_1: Callable[[], Record] | None = None
     streams: Mapping[str, WatchedStream] = dataclasses.field(default_factory=dict)
     schedules: Mapping[int, Schedule] = dataclasses.field(default_factory=dict)
-    repeats: Callable[[Driver, int], bool] | None = None
+    repeats: Callable[[Trainer, int], bool] | None = None
 
 
 class Doubt(NamedTuple):
@@ -82,3 +86,12 @@ class Comparison(NamedTuple):
 
 def label(name: str) -> str:
     return _LABELS.get(name, f"`{name}`")
+
+
+def optimizer_types(job: Job, group: Group) -> Named:
+    """Those of optax's state for the weights in their own types, by which a manifest knows it."""
+    state, (_, hyper) = group.types[0], job.argument_types()
+    if group.optimizer is None or not any(name.startswith(MASTER) for name in state.optimizer):
+        return {name: like for name, like in state.optimizer.items() if name != STEP}
+    narrow = jax.eval_shape(group.optimizer.start, group.roles.to_optax(state.arrays), hyper)
+    return dict(zip(*map(jax.tree.leaves, (group.optax_state, narrow)), strict=True))

@@ -16,16 +16,16 @@ import numpy as np
 
 from abreast.storage import FilePath, resolve
 from abreast.support import warn
-from abreast.training.checkpoint import _format_2
 from abreast.training.checkpoint._description import Comparison, Description, Record, label
 from abreast.training.checkpoint._digests import text_digest
-from abreast.training.checkpoint._format_1 import compare_in_format_1, restore_format_1, unpacked
-from abreast.training.checkpoint._format_2 import Saved
 from abreast.training.checkpoint._identity import Identity
+from abreast.training.checkpoint._identity_1 import compare_in_format_1, order_in_format_1
 from abreast.training.checkpoint._lock import LOCK, locked
-from abreast.training.checkpoint._orbax import Orbax
 from abreast.training.checkpoint._progress import changes_in_progress, progress
-from abreast.training.driver import Driver, on_any_process
+from abreast.training.checkpoint._saving import restore, snapshot
+from abreast.training.checkpoint.formats import Arrays, Orbax, Save, decode, decode_format_1, encode
+from abreast.training.run import Trainer
+from abreast.training.state import on_any_process
 
 T = TypeVar("T")
 FORMAT = 2
@@ -62,21 +62,21 @@ class Checkpoints:
         self._good: list[Path] = []
         self._resumes, self._may_save = 0, True
 
-    def resuming(self, driver: Driver) -> "Checkpoints":
-        """Those of `Run.resume`, which goes on with a copy of this driver."""
-        later, before, ledger = copy.copy(self), self._driver.ledger, driver.ledger
-        later._description = dataclasses.replace(self._description, driver=driver)
+    def resuming(self, trainer: Trainer) -> "Checkpoints":
+        """Those of `Run.resume`, which goes on with a copy of this trainer."""
+        later, before, history = copy.copy(self), self._trainer.history, trainer.history
+        later._description = dataclasses.replace(self._description, trainer=trainer)
         later._good, later._number, later._resumes = [], 0, self._resumes + 1
-        if (ledger.paused != before.paused).any():
+        if (history.paused != before.paused).any():
             # No plain call trains only some members, so none may find these saves.
             manifest = self._new_manifest or self._manifest
-            branch = [self._prefix, ledger.done, ledger.paused.tolist(), manifest]
+            branch = [self._prefix, history.done, history.paused.tolist(), manifest]
             later._prefix = f"only-{text_digest(json.dumps(branch))}-"
         return later
 
     @contextlib.contextmanager
     def opened(self, total: int) -> Iterator[bool]:
-        """Takes the folder, and brings the driver to its last save. A refusal changes nothing.
+        """Takes the folder, and brings the trainer to its last save. A refusal changes nothing.
 
         It gives whether the run should save, which it should not if the folder is past `total`.
         """
@@ -85,7 +85,7 @@ class Checkpoints:
             if manifest is None:  # another run may have come and gone meanwhile
                 manifest = self._checked_manifest()
             if manifest is None or (self._comparison.is_outdated and not self._new_manifest):
-                record = self._identity.record(self._driver.lanes)
+                record = self._identity.record(self._trainer.threads)
                 self._new_manifest = {"format": FORMAT, "run": record}
             if manifest is None:
                 self._write_manifest()
@@ -99,7 +99,7 @@ class Checkpoints:
 
     def save(self) -> None:
         """Starts a write, which goes on in the background."""
-        arrays = _format_2.snapshot(self._driver, progress(self._description, self._driver.ledger))
+        arrays = self._encoded(self._trainer)
         self._orbax.wait()
         self._prune()
         self._number = self._number or max(map(_number, self._saves(self._prefix)), default=0)
@@ -113,13 +113,6 @@ class Checkpoints:
             self._write_manifest()
             del self._good[:-1]
 
-    def raise_read_error(self) -> None:
-        """Raises any error that has cut the last pass over a stream short."""
-        for stream in self._description.streams.values():
-            if (error := stream.error) is not None:
-                stream.error = None
-                raise error
-
     def check_streams(self) -> None:
         """Refuses the folder, before more is saved, if the last epoch has read other examples."""
         streams = self._description.streams
@@ -127,8 +120,8 @@ class Checkpoints:
             self._refuse(changes)
 
     @property
-    def _driver(self) -> Driver:
-        return self._description.driver
+    def _trainer(self) -> Trainer:
+        return self._description.trainer
 
     def _checked_manifest(self) -> Record | None:
         """That of this very run, or None if the folder is free."""
@@ -163,7 +156,7 @@ class Checkpoints:
         if manifest["format"] < 1:
             raise KeyError("format")
         if manifest["format"] == FORMAT:
-            return self._identity.compare(saved, self._driver.lanes)
+            return self._identity.compare(saved, self._trainer.threads)
         if self._description.in_format_1 is None:
             return Comparison(["arguments that its release of abreast did not have"])
         return compare_in_format_1(saved, self._description.in_format_1())
@@ -183,24 +176,27 @@ class Checkpoints:
 
     def _keep_end(self) -> None:
         """Saves the run as its call ended, for a script that repeats the call and the `resume`."""
-        ledger = self._driver.ledger
-        path = self._folder / f"end-{ledger.done}"
+        history = self._trainer.history
+        path = self._folder / f"end-{history.done}"
         if not on_any_process(path.exists())[0]:
-            ended = dataclasses.replace(ledger, paused=np.zeros_like(ledger.paused))
-            driver = dataclasses.replace(self._driver, ledger=ended)
-            self._orbax.write(path, _format_2.snapshot(driver, progress(self._description, ledger)))
+            ended = dataclasses.replace(history, paused=np.zeros_like(history.paused))
+            trainer = dataclasses.replace(self._trainer, history=ended)
+            self._orbax.write(path, self._encoded(trainer))
             self._orbax.wait()
+
+    def _encoded(self, trainer: Trainer) -> Arrays:
+        return encode(snapshot(trainer, progress(self._description, trainer.history)))
 
     def _restore(self, total: int) -> bool:
         """Says whether the run should save."""
         assert self._manifest is not None
         is_old = self._manifest["format"] < FORMAT and self._prefix == "save-"
-        paths, unit = self._saves("" if is_old else self._prefix), self._driver.course.unit
+        paths, unit = self._saves("" if is_old else self._prefix), self._trainer.job.unit
         if (saved := self._last_good(paths, is_old)) is None:
             return True
-        done, batch = _format_2.position(saved)
+        done, batch = saved.position
         is_past = done + bool(batch) > total
-        if self._resumes and (is_past or (done, batch) <= (self._driver.ledger.done, 0)):
+        if self._resumes and (is_past or (done, batch) <= (self._trainer.history.done, 0)):
             self._good = paths
             return not is_past
         if is_past:
@@ -209,21 +205,21 @@ class Checkpoints:
                 raise ValueError(
                     f"{self._folder} has done {done} {unit}s, but `{unit}s` is {total}."
                 )
-        (restore_format_1 if is_old else _format_2.restore)(saved, self._driver)
+        restore(saved, self._trainer)
         with _reading_manifest(self._folder / _MANIFEST):
             scores = self._manifest["run"].get("metrics", {})
             first_scores = {
                 name: np.array(scores[name], float) for name in self._description.metrics
             }
-        found = _format_2.progress_in(saved)
+        found = dict(saved.progress)
         if changes := changes_in_progress(self._description, self._comparison, found, first_scores):
             self._refuse(changes)
         self._good = paths
         return not is_past
 
-    def _last_good(self, paths: list[Path], is_old: bool) -> Saved | None:
+    def _last_good(self, paths: list[Path], is_old: bool) -> Save | None:
         """Reads the last of those saves that is whole, and takes the later ones off the list."""
-        problems, unit = [], self._driver.course.unit
+        problems, unit = [], self._trainer.job.unit
         while paths:
             try:
                 saved = self._read(paths[-1], is_old)
@@ -231,19 +227,20 @@ class Checkpoints:
                 problems.append(f"{paths.pop()} is damaged ({str(error)[:200]})")
                 continue
             if problems:
-                done, _ = _format_2.position(saved)
+                done, _ = saved.position
                 warn(f"{'; '.join(problems)}. Resuming from the save before, at {unit} {done}.")
             return saved
         if problems:
             raise ValueError(f"{'; '.join(problems)}. No good save is left; give another folder.")
         return None
 
-    def _read(self, path: Path, is_old: bool) -> Saved:
-        if is_old:
-            return unpacked(self._orbax.read(path / "default")["run"])
-        saved = self._orbax.read(path)
-        _format_2.verify(saved)
-        return saved
+    def _read(self, path: Path, is_old: bool) -> Save:
+        if not is_old:
+            return decode(self._orbax.read(path))
+        job = self._trainer.job
+        kinds = [(group.members, order_in_format_1(group)) for group in job.groups]
+        run = self._orbax.read(path / "default")["run"]
+        return decode_format_1(run, kinds, job.goal.patience is not None)
 
     def _saves(self, prefix: str) -> list[Path]:
         """The complete ones, from the oldest. Format 1 numbers them with no prefix."""

@@ -17,7 +17,14 @@ import numpy as np
 from abreast.programs import Staged
 from abreast.programs.packs import can_pack_now
 from abreast.support import collector_paused
-from abreast.training.checkpoint._description import Comparison, Description, Doubt, Record, label
+from abreast.training.checkpoint._description import (
+    Comparison,
+    Description,
+    Doubt,
+    Record,
+    label,
+    optimizer_types,
+)
 from abreast.training.checkpoint._digests import (
     Summary,
     digest,
@@ -34,7 +41,8 @@ from abreast.training.checkpoint._probes import (
     runners,
     trace_digest,
 )
-from abreast.training.driver import Driver, Lanes
+from abreast.training.state import ThreadPool
+from abreast.training.trace import Job
 from abreast.trees import PyTree, describe, is_inexact, kinds_of, to_host
 
 _TOLERANCE_HERE, _TOLERANCE_ELSEWHERE = 1e-5, 1e-3  # as a share of an array's norm
@@ -50,9 +58,9 @@ class Identity:
     """Probes compile only when their traces do not settle the matter."""
 
     def __init__(self, description: Description) -> None:
-        driver, roster = description.driver, description.driver.roster
+        job = description.trainer.job
         self._description = description
-        self._platform = f"jax {jax.__version__} on {driver.placement.hardware.backend}"
+        self._platform = f"jax {jax.__version__} on {job.placement.hardware.backend}"
         self._versions = {
             name: getattr(sys.modules[name], "__version__", "")
             for name in _TRACED_LIBRARIES
@@ -60,16 +68,16 @@ class Identity:
         }
         settings = {
             "call": description.call,
-            "members": len(roster),
-            "shapes": text_digest(_shapes(driver)),
-            "rng": digest([roster.keys]),
-            "history": list(driver.ledger.history),
-            **({"monitor": driver.goal[:2]} if driver.goal.patience else {}),
+            "members": len(job.members),
+            "shapes": text_digest(_shapes(job)),
+            "rng": digest([job.keys]),
+            "history": list(description.trainer.history.values),
+            **({"monitor": job.goal[:2]} if job.goal.patience else {}),
             **description.settings,
         }
         self._settings = json.loads(json.dumps(settings))
-        self._hyper = {name: _reals(values).tolist() for name, values in roster.hyper.items()}
-        weights = [kind.arrays for kind in kinds_of(roster.members)]
+        self._hyper = {name: _reals(values).tolist() for name, values in job.hyper.items()}
+        weights = [kind.arrays for kind in kinds_of(job.members)]
         self._arrays = {
             n: summary(x) for n, x in {"weights": weights, **description.arrays}.items()
         }
@@ -80,12 +88,12 @@ class Identity:
                 self._contents[name] = {"digest": exact}
 
     @collector_paused()
-    def record(self, lanes: Lanes) -> Record:
+    def record(self, threads: ThreadPool) -> Record:
         running = {}
         functions: dict[str, list[Record]] = {}
         for name, probes in self._description.functions.items():
             traces = {kind: probe.staged() for kind, probe in probes.items()}
-            running[name] = self._results(probes, traces, lanes)
+            running[name] = self._results(probes, traces, threads)
             functions[name] = [{} for _ in range(max(traces) + 1)]
             for kind, staged in traces.items():
                 drawn = outline(staged, probes[kind].is_smooth)
@@ -104,7 +112,7 @@ class Identity:
             "metrics": self._description.metrics,
         }
 
-    def compare(self, saved: Record, lanes: Lanes) -> Comparison:
+    def compare(self, saved: Record, threads: ThreadPool) -> Comparison:
         is_here = saved["platform"] == self._platform
         if changes := self._changed_inputs(saved, is_here):
             return Comparison(changes)  # the functions are probed on those, so they differ too
@@ -120,7 +128,7 @@ class Identity:
                 k: each for k, each in traces.items() if old[k]["trace"] != trace_digest(each)
             }
             is_outdated |= bool(traces)
-            for kind, results in self._results(probes, traces, lanes).items():
+            for kind, results in self._results(probes, traces, threads).items():
                 probe, before = probes[kind], old[kind].get("outline")
                 after = outline(traces[kind], probe.is_smooth)
                 is_same = before is not None and _is_same_program(before, after, is_here)
@@ -165,14 +173,14 @@ class Identity:
         return list(dict.fromkeys(changes))
 
     def _results(
-        self, probes: Mapping[int, Probe], traces: Mapping[int, Staged], lanes: Lanes
+        self, probes: Mapping[int, Probe], traces: Mapping[int, Staged], threads: ThreadPool
     ) -> dict[int, Future[Summary]]:
         """Of the kinds in `traces`."""
 
         def summarized(run: Results) -> Future[Summary]:
-            return lanes.start(lambda: summary(run()))
+            return threads.start(lambda: summary(run()))
 
-        may_pack = self._description.driver.roster.options.pack and can_pack_now()
+        may_pack = self._description.trainer.job.options.pack and can_pack_now()
         runs = runners([probes[kind] for kind in traces], list(traces.values()), may_pack)
         return dict(zip(traces, map(summarized, runs), strict=True))
 
@@ -201,12 +209,12 @@ def _is_reworded(old: Record, new: Record, traces_alike: bool) -> bool:
     return old["branches"] == new["branches"] and (has_same_arrays or not new["branches"])
 
 
-def _shapes(driver: Driver) -> str:
+def _shapes(job: Job) -> str:
     parts = []
-    for cohort in driver.cohorts:
-        state, constants = cohort.types
-        parts += [str(cohort.members.tolist()), *cohort.roles.each]
-        for named in (state.arrays, state.optimizer, constants.arrays):
+    for group in job.groups:
+        state, constants = group.types
+        parts += [str(group.members.tolist()), *group.roles.each]
+        for named in (state.arrays, optimizer_types(job, group), constants.arrays):
             parts += [f"{name} {describe(named[name])}" for name in sorted(named)]
     return ", ".join(parts)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 
 from abreast.support import needs_extra
-from abreast.training.driver import on_any_process
+from abreast.training.state import on_any_process
 
 LOCK = ".abreast_run.lock"
 

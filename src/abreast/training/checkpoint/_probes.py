@@ -17,7 +17,7 @@ from abreast.training.checkpoint._digests import (
     summary,
     text_digest,
 )
-from abreast.training.driver import stored
+from abreast.training.state import stored
 from abreast.trees import PyTree, is_inexact, positions_of_equals, to_host
 
 Results = Callable[[], list[np.ndarray]]

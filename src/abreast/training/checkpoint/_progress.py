@@ -1,6 +1,5 @@
 """Checking that the steps which a save has taken are those that this run would have taken."""
 
-import contextlib
 import copy
 import dataclasses
 
@@ -10,7 +9,7 @@ from abreast.training.checkpoint._description import Comparison, Description, Re
 from abreast.training.checkpoint._digests import distance
 from abreast.training.checkpoint._identity import tolerance_for
 from abreast.training.checkpoint._streams import Seen
-from abreast.training.driver import Ledger
+from abreast.training.run import History, measure
 
 # Rounding may turn a prediction, and so move a metric that counts by much more than itself.
 _METRIC_TOLERANCE_HERE, _METRIC_TOLERANCE_ELSEWHERE = 1e-3, 1e-2
@@ -20,9 +19,9 @@ _SCHEDULE = (
 )
 
 
-def progress(description: Description, ledger: Ledger) -> Record:
+def progress(description: Description, history: History) -> Record:
     """What a save holds about the streams and the schedules so far."""
-    steps = {kind: each.count_steps(ledger) for kind, each in description.schedules.items()}
+    steps = {kind: each.count_steps(history) for kind, each in description.schedules.items()}
     return {
         "streams": {name: stream.seen._asdict() for name, stream in description.streams.items()},
         "schedules": {
@@ -64,7 +63,7 @@ def _changed_functions(
     changes, repeats = [], description.repeats
     for name, kind, is_reworded in comparison.doubts:
         is_settled = is_reworded or name == "weight_decay" or (name == "optimizer" and followed)
-        if not is_settled and not (repeats and repeats(description.driver, kind)):
+        if not is_settled and not (repeats and repeats(description.trainer, kind)):
             changes.append(f"the numbers or branches in {label(name)}")
     return list(dict.fromkeys(changes))
 
@@ -75,9 +74,9 @@ def _changed_metrics(
     """They are measured again on the saved weights, or else compared before any training."""
     if not description.metrics:
         return []
-    driver, ledger = description.driver, description.driver.ledger
+    trainer, history = description.trainer, description.trainer.history
     # The others have been stopped, replaced or trained on since the last row of the history.
-    is_as_scored = ledger.is_active & (ledger.since < ledger.epoch) & (ledger.batch == 0)
+    is_as_scored = history.is_active & (history.since < history.epoch) & (history.batch == 0)
     tolerance = _METRIC_TOLERANCE_HERE if is_here else _METRIC_TOLERANCE_ELSEWHERE
 
     def differ(name: str, old: np.ndarray, new: np.ndarray) -> bool:
@@ -86,16 +85,13 @@ def _changed_metrics(
         return bool(np.mean(~is_close) > 0.25)
 
     def measured() -> dict[str, np.ndarray]:
-        apart = dataclasses.replace(
-            driver, ledger=copy.deepcopy(ledger)
-        )  # measuring may write in it
-        with contextlib.closing(apart.lanes):
-            return {name: x[is_as_scored] for name, x in apart.course.measure(apart).items()}
+        apart = dataclasses.replace(trainer, history=copy.deepcopy(history))  # it may write there
+        return {name: scores[is_as_scored] for name, scores in measure(apart).items()}
 
     old = {name: first_scores[name] for name in description.metrics}
     new = {name: np.array(values) for name, values in description.metrics.items()}
     if may_measure and is_as_scored.any():
-        old = {name: ledger.history[name][ledger.epoch - 1, is_as_scored] for name in old}
+        old = {name: history.values[name][history.epoch - 1, is_as_scored] for name in old}
         new = measured()
     names = [name for name in old if differ(name, old[name], new[name])]
     if names and is_as_scored.any():  # a metric that draws random numbers cannot be compared

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from abreast.training.checkpoint._digests import Summary, wave_and_squares
-from abreast.training.driver import Ledger, Named
-from abreast.training.learning import Update, offers
+from abreast.training.run import History
+from abreast.training.state import Named
+from abreast.training.trace import Optimizer
 from abreast.trees import PyTree, to_host
 
 _STEPS_IN_A_CALL = 256
@@ -34,10 +35,10 @@ class Schedule:
         count_steps: gives the updates that a member has had, at most, in a run that far along.
     """
 
-    update: Update
+    optimizer: Optimizer
     weights: PyTree
     hyper: Named
-    count_steps: Callable[[Ledger], int]
+    count_steps: Callable[[History], int]
 
     def __post_init__(self) -> None:
         self._position: tuple[int, PyTree, np.ndarray] | None = None
@@ -75,16 +76,13 @@ class Schedule:
             return jax.tree.map(lambda w: jnp.full(shape_for(w), value, w.dtype), self.weights)
 
         def start(scale: jax.Array, hyper: Named) -> PyTree:
-            return jax.tree.map(jnp.asarray, self.update.optimizer.init(filled(1), hyper))
+            return jax.tree.map(jnp.asarray, self.optimizer.init(filled(1), hyper))
 
         def advance(state: PyTree, first: jax.Array, scale: jax.Array, hyper: Named) -> PyTree:
             def step(state: PyTree, number: jax.Array) -> PyTree:
                 cycle = jnp.array(_GRADIENT_CYCLE, np.float32)
-                gradient, value = filled(scale * cycle[number % len(cycle)]), jnp.ones(())
-                extra = offers(value, gradient, lambda _: value)
-                updates, new = self.update.optimizer.update(
-                    gradient, state, filled(1), hyper, extra
-                )
+                gradient = filled(scale * cycle[number % len(cycle)])
+                updates, new = self.optimizer.step(gradient, state, filled(1), hyper)
                 sizes = [jnp.abs(x).astype(np.float32).sum() for x in jax.tree.leaves(updates)]
                 new = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), new, state)
                 return new, jnp.array(sizes).sum()

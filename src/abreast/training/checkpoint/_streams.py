@@ -46,18 +46,13 @@ class WatchedStream(Stream):
 
     Args:
         given: the user's object, which `stream` reads.
-        holds_errors: whether an error in reading only ends the pass, and waits in `error`. The
-            updates that are under way then finish, so that the run can still be saved.
     """
 
-    def __init__(
-        self, argument: str, stream: Stream, given: Iterable[PyTree], holds_errors: bool
-    ) -> None:
+    def __init__(self, argument: str, stream: Stream, given: Iterable[PyTree]) -> None:
         self.sample, self.examples, self.columns = stream.sample, stream.examples, stream.columns
         self._argument, self._stream, self._given = argument, stream, given
-        self._holds_errors, self._first = holds_errors, _checksum(stream.sample)
+        self.gaps, self._first = stream.gaps, _checksum(stream.sample)
         self.seen = Seen(self._first)
-        self.error: Exception | None = None
         self._saved: Seen | None = None  # until a pass has been compared with it
         self._surprise: tuple[Seen, int] | None = None
 
@@ -92,26 +87,13 @@ class WatchedStream(Stream):
         # One saved pass does not show whether every pass holds other examples.
         return saved.passes > 1 or self._always_gives(first)
 
-    def one_pass(self, skip: int = 0) -> AbstractContextManager[Batches]:
-        return self._reading(self._stream.one_pass(skip), skip)
+    @contextlib.contextmanager
+    def one_pass(self, skip: int = 0) -> Iterator[Batches]:
+        with self._stream.one_pass(skip) as batches:
+            yield self._noted(batches, skip)
 
     def stretch(self, start: int, stop: int) -> AbstractContextManager[Batches]:
-        return self._reading(self._stream.stretch(start, stop), None)
-
-    @contextlib.contextmanager
-    def _reading(
-        self, reading: AbstractContextManager[Batches], skip: int | None
-    ) -> Iterator[Batches]:
-        def read(batches: Batches) -> Iterator[tuple[int, PyTree]]:
-            try:
-                yield from batches if skip is None else self._noted(batches, skip)
-            except Exception as error:
-                if not self._holds_errors:
-                    raise
-                self.error = error
-
-        with reading as batches:
-            yield read(batches)
+        return self._stream.stretch(start, stop)
 
     def _noted(self, batches: Batches, skip: int) -> Iterator[tuple[int, PyTree]]:
         checksums = []

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import queue
 import threading
@@ -11,15 +12,19 @@ from contextlib import AbstractContextManager
 import jax
 import numpy as np
 
+from abreast.checks import rows_with_gaps
 from abreast.training.data._conversion import Columns, as_numeric, columns_of
 from abreast.training.data._examples import count_examples
 from abreast.training.data._lists import is_stream
-from abreast.training.driver import Placement, in_callers_settings
-from abreast.trees import PyTree
+from abreast.training.state import Placement, in_callers_settings
+from abreast.trees import PyTree, to_host
 
 _PREFETCHED = 2
+_KEPT_WITH_GAPS = 16  # batches of a pass
 # How many examples there are, and their arrays on the devices.
 Batch = tuple[int, PyTree]
+# What some data is called, that data, and those of its examples that have a NaN or an infinity.
+Gaps = tuple[str, PyTree, np.ndarray]
 
 
 class HeldArrays:
@@ -34,7 +39,15 @@ class HeldArrays:
         self.columns: Columns = {**columns_of(data), **(columns or {})}
         self.sample = as_numeric(argument, data, columns)
         self.examples = count_examples(argument, self.sample)
-        self.placed = placement.examples(self.sample)
+        self._argument, self.placed = argument, placement.examples(self.sample)
+
+    @functools.cached_property
+    def on_host(self) -> PyTree:
+        return jax.tree.map(to_host, self.sample)
+
+    @functools.cached_property
+    def gaps(self) -> list[Gaps]:
+        return [(self._argument, self.sample, rows_with_gaps(self.sample))]
 
     def one_pass(self) -> AbstractContextManager[Iterable[Batch]]:
         return contextlib.nullcontext([(self.examples, self.placed)])
@@ -55,6 +68,10 @@ class Stream:
     `columns` names the columns of its tables: those that are given, or else those that come first.
     Held-out batches are told of the `training` stream, since the two may share an iterator, as
     those of a PyTorch loader with persistent workers do.
+
+    Attributes:
+        drops_last: whether a last batch that is shorter than the first is left out.
+        gaps: those in the first few batches of the latest pass that have any.
     """
 
     def __init__(
@@ -66,7 +83,7 @@ class Stream:
         training: "Stream | None" = None,
     ) -> None:
         self._given_columns: Columns = columns or {}
-        self.columns = self._given_columns
+        self.columns, self.drops_last, self.gaps = self._given_columns, False, list[Gaps]()
         self._argument, self._data, self._placement = argument, data, placement
         # The latest pass of this stream and of its partner, by argument.
         self._passes: dict[str, _Pass] = {} if training is None else training._passes
@@ -120,6 +137,19 @@ class Stream:
         return new
 
     def _numbered(self) -> Iterator[tuple[int, PyTree]]:
+        """The batches of one pass. A short one may have to wait, to see whether it is the last."""
+        waiting: list[tuple[int, PyTree]] = []
+        for number, batch in self._all_numbered():
+            yield from waiting
+            waiting = []
+            if self.drops_last:
+                batch = self._copied(number, batch)
+                if count_examples(f"{self._argument}[{number}]", batch) < self.examples:
+                    waiting = [(number, batch)]
+                    continue
+            yield number, batch
+
+    def _all_numbered(self) -> Iterator[tuple[int, PyTree]]:
         current, self._started, count = self._started, None, 0
         if current is None or current.is_spoiled:
             current = self._new_pass()
@@ -143,9 +173,14 @@ class Stream:
             )
 
     def _checked(self, batches: Iterable[tuple[int, PyTree]]) -> Iterator[Batch]:
+        self.gaps.clear()
         for number, given in batches:
-            batch = self._copied(number, given)
-            yield count_examples(f"{self._argument}[{number}]", batch), self._placement.whole(batch)
+            where, batch = f"{self._argument}[{number}]", self._copied(number, given)
+            examples, leaves = count_examples(where, batch), jax.tree.leaves(batch)
+            is_near = self._placement.has_threads or isinstance(leaves[0], np.ndarray)
+            if is_near and len(self.gaps) < _KEPT_WITH_GAPS and len(rows := rows_with_gaps(batch)):
+                self.gaps.append((where, batch, rows))
+            yield examples, self._placement.whole(batch)
 
     def _copied(self, number: int, batch: PyTree) -> PyTree:
         """As arrays of our own, since a loader may refill its buffers while we read ahead."""

@@ -1,16 +1,11 @@
-"""Checking the examples and rows that `fit` is given."""
+"""Counting examples, and taking batches of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable
 
 import jax
-import numpy as np
-from numpy.typing import ArrayLike
 
 from abreast.support import check_integers_fit
-from abreast.trees import PyTree, describe, is_array
-
-# For each member, the indices of its examples, as the caller gives them.
-GivenRows = np.ndarray | jax.Array | Sequence[ArrayLike]
+from abreast.trees import PyTree, describe, is_array, signature
 
 
 def count_examples(argument: str, data: PyTree) -> int:
@@ -36,32 +31,27 @@ def count_examples(argument: str, data: PyTree) -> int:
     return len(first)
 
 
-def checked_rows(argument: str, rows: GivenRows, members: int, examples: int) -> list[np.ndarray]:
-    """The indices of each member's examples."""
-    table = np.asarray(rows) if hasattr(rows, "__array__") else rows
-    is_listed = isinstance(table, Iterable) and getattr(table, "ndim", 1) > 0
-    each = [np.asarray(row) for row in table] if is_listed else []
-    if len(each) != members or any(row.ndim != 1 for row in each):
-        raise ValueError(
-            f"`{argument}` must be integer indices of shape ({members}, m), one row for each "
-            f"member, but is {describe(table)}. Rows may differ in length."
-        )
-    for member, row in enumerate(each):
-        if not row.size:
-            raise ValueError(
-                f"{argument}[{member}] is empty, but member {member} needs at least one example."
-            )
-        if row.dtype.kind not in "iu":
-            raise ValueError(
-                f"`{argument}` must be integer indices, but member {member} has {describe(row)}. "
-                "For a mask, give np.flatnonzero(mask)."
-            )
-        for place in np.flatnonzero((row < 0) | (row >= examples)):
-            raise IndexError(
-                f"{argument}[{member}, {place}] is {row[place]}, but member {member} can only use "
-                f"examples 0 to {examples - 1}."
-            )
-    return [row.astype(np.int32) for row in each]
+def count_of(data: PyTree) -> int:
+    """The examples in data that has been checked."""
+    return int(jax.tree.leaves(data)[0].shape[0])
+
+
+def batch_type(data: PyTree, size: int) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), signature(x)[1]), data)
+
+
+def types_key(batch: PyTree) -> Hashable:
+    """Equal for the batches that one trace serves."""
+    arrays, tree = jax.tree.flatten(batch)
+    return tree, tuple(map(signature, arrays))
+
+
+def batch_of(data: PyTree, rows: jax.Array | None, example_axis: str | None) -> PyTree:
+    """Inside a trace: those rows, or all, split over any such axis of the mesh."""
+    batch = data if rows is None else take_examples(data, rows)
+    if example_axis is None:
+        return batch
+    return jax.lax.with_sharding_constraint(batch, jax.P(example_axis))
 
 
 def take_examples(data: PyTree, rows: jax.Array) -> PyTree:

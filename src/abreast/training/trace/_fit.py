@@ -1,0 +1,401 @@
+"""Tracing the programs of `fit`: for each group its loss, its update and its evaluation."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+
+import jax
+import numpy as np
+
+from abreast import checks
+from abreast.mapping import tracing_for
+from abreast.programs import (
+    Staged,
+    equations_under,
+    own_outputs,
+    profile,
+    refusing_draws,
+    zero_outputs,
+)
+from abreast.support import collector_paused
+from abreast.training.data import HeldArrays, RowTable, Stream, batch_type, count_of, types_key
+from abreast.training.state import Inputs, Named, State
+from abreast.training.trace._evaluation import all_outputs, mean_loss
+from abreast.training.trace._job import Batches, Group, Job, Program
+from abreast.training.trace._loss import Loss
+from abreast.training.trace._optimizer import Optimizer
+from abreast.training.trace._roles import Roles, find_roles, with_outputs
+from abreast.training.trace._setup import Setup
+from abreast.training.trace._update import (
+    NEEDS_LOSS,
+    averages_in,
+    complex_weights_to_conjugate,
+    first_state,
+    updated,
+)
+from abreast.trees import (
+    ArrayValue,
+    Kind,
+    PyTree,
+    in_inference_mode,
+    kinds_of,
+    member_types,
+    positions_of_equals,
+    to_host,
+    whole_type,
+)
+
+_PREDICTED_AT_ONCE = 1024  # where no batch size is given
+_LARGE_SCRATCH = 64 << 20  # for one member; a held-out set that needs more is faster in batches
+_LEAST_TRIED, _MOST_TRIED = 4, 1024  # examples, in a trial of how a function treats a batch
+
+
+@collector_paused()
+def trace_fit(setup: Setup, hyper: Named, scratch: float) -> Job:
+    """The job, in which one member's evaluation should take at most `scratch` bytes."""
+    job = dataclasses.replace(setup.job, hyper=hyper)
+    tracer = _Tracer(setup, job, scratch)
+    found = [
+        (tracer.roles(kind, kind.members[places[0]]), places)
+        for kind in kinds_of(job.members)
+        for places in positions_of_equals(setup.functions[i][0] for i in kind.members)
+    ]
+    if not any("weight" in roles.each for roles, _ in found):
+        raise ValueError(
+            "Nothing would train: no floating weight that is not shared"
+            f"{' passes `trainable`' if setup.trainable else ' was found'}. The paths are "
+            f"{', '.join(found[0][0].kind.structure.paths) or 'none'}."
+        )
+    by_kind = {roles.kind.members: roles for roles, _ in found}
+    checks.warn_of_copies((roles.kind, roles.each) for roles in by_kind.values())
+
+    goal = setup.goal(tracer.reported)
+    is_chosen = goal.patience is not None and goal.monitor not in tracer.reported
+    cross_fits = is_chosen and setup.keeps_predictions
+    if cross_fits and isinstance(job.validation, HeldArrays) and job.validation_rows is None:
+        rows = RowTable.of_all(len(job.members), job.validation.examples)  # to score its halves by
+        job = tracer.job = dataclasses.replace(job, validation_rows=rows)
+    groups = [
+        tracer.group(roles, [places[i] for i in alike])
+        for roles, places in found
+        for alike in positions_of_equals(tracer.likeness(roles.kind.members[i]) for i in places)
+    ]
+    check_stream = functools.cache(functools.partial(tracer.check_stream, groups))
+    if isinstance(job.validation, Stream) and operator.length_hint(setup.validation) > 1:
+        check_stream()
+    settings = {"reported": tracer.reported, "goal": goal, "cross_fits": cross_fits}
+    return job.with_groups(groups, check_stream=check_stream, **settings)
+
+
+class _Tracer:
+    """Traces each function once for each kind and shape, and has the checks read those traces."""
+
+    def __init__(self, setup: Setup, job: Job, scratch: float) -> None:
+        self.job, self._setup, self._scratch = job, setup, scratch
+        self.reported: list[str] = []
+        self._traces: dict[Hashable, PyTree] = {}
+        self._statistics: dict[Roles, list[int]] = {}
+        # What a check has learnt of one kind holds for all whose losses have its outline.
+        self._outlines: dict[Roles, Hashable] = {}
+        self._mixing: dict[Hashable, bool] = {}
+
+    def roles(self, kind: Kind, member: int) -> Roles:
+        """Tells the weights from the rest, by a trace of that member's loss."""
+        (loss, optimizer, _), job = self._setup.functions[member], self.job
+        assert job.data is not None
+        batch = batch_type(job.data.sample, self._setup.batches(member).size)
+        call = refusing_draws("`loss`", functools.partial(self._call, loss, kind))
+        with tracing_for(job.placement.mesh):
+            traced = checks.trace_loss(call, kind, batch, *job.argument_types())
+        trains = checks.may_train(traced, self._setup.trainable)
+        roles = find_roles("loss", traced.staged.program, kind, trains)
+        self._outlines[roles] = traced.outline
+        self._statistics[roles] = checks.batch_statistics(traced, roles.each)
+        if roles.types == member_types(kind):
+            key = "loss", roles, types_key(batch)
+            self._traces[key] = self._as_loss(roles, traced.staged, batch)
+        moving = functools.cache(lambda: self._moving(roles, loss, optimizer, batch))
+        checks.check_loss_pairs_examples("loss", traced)
+        checks.check_layers_train(traced, roles.each, moving)
+        checks.check_statistics_are_kept(traced, roles.each, moving)
+        return roles
+
+    def likeness(self, member: int) -> Hashable:
+        """What the members of a group have in common, besides their kind."""
+        rows = self.job.validation_rows
+        held_out = rows and rows.lengths[member]
+        return self._setup.functions[member], self._setup.batches(member), held_out
+
+    def group(self, roles: Roles, places: Sequence[int]) -> Group:
+        job, member = self.job, roles.kind.members[places[0]]
+        assert job.data is not None
+        group, (loss, optimizer, scorer) = job.group(roles, places), self._setup.functions[member]
+        init, optax_state = self._once(self._init, roles, optimizer)
+        (arrays, *_), constants = group.types
+        best = arrays if self._setup.patience else {}
+        group = dataclasses.replace(
+            group,
+            types=(State(arrays, jax.tree.map(whole_type, init.result), best), constants),
+            batches=self._setup.batches(member),
+            loss=loss,
+            validation_loss=scorer,
+            optimizer=optimizer,
+            optax_state=optax_state,
+            averages=averages_in(roles, optax_state),
+        )
+        programs = self._training(group, job.data.sample, self._setup.batches(member))
+        if not all(zero_outputs(init.program)):
+            programs["init"] = Program((init,), (0,))
+        if job.validation is not None:
+            programs |= self._evaluation(group, job.validation.sample)
+
+        def for_batch(argument: str, batch: PyTree) -> dict[str, Program]:
+            if argument == "validation":
+                return self._evaluation(group, batch)
+            return self._training(group, batch, Batches.of(count_of(batch)))
+
+        needs_loss = ("needs loss", roles, optimizer) in self._traces
+        return dataclasses.replace(
+            group, programs=programs, needs_loss=needs_loss, for_batch=for_batch
+        )
+
+    def check_stream(self, groups: Sequence[Group]) -> None:
+        """For a `validation` stream of several batches, which each function sees one at a time."""
+        assert self.job.validation is not None
+        for group in groups:
+            loss, size = group.validation_loss, self.job.validation.examples
+            if loss is not None and self._needs_all(group, "validate", size):
+                raise ValueError(
+                    f"`{loss.argument}` is no mean over examples, so its values on the batches of "
+                    "`validation` do not give that of the whole set. Return a mean, compute it in "
+                    "`metrics`, or give `validation` as arrays."
+                )
+            if self.job.predict is not None and self._needs_all(group, "predict", size):
+                raise ValueError(
+                    "`predict` gives an example an output that depends on the others in its batch, "
+                    "so the batches of `validation` would decide the scores. Run the model in "
+                    "inference mode, or give `validation` as arrays."
+                )
+
+    def _once(self, make: Callable[..., PyTree], *args: Hashable) -> PyTree:
+        if (key := (make.__name__, *args)) not in self._traces:
+            self._traces[key] = make(*args)
+        return self._traces[key]
+
+    # The loss and the optimizer
+
+    def _call(self, loss: Loss, kind: Kind, *args: PyTree) -> PyTree:
+        """The member's new arrays, the auxiliary numbers and the loss."""
+        arrays, aux, value = loss.results(kind, *args)
+        self.reported = self.reported or ["loss", *aux]
+        if set(aux) != set(self.reported[1:]):
+            raise ValueError(
+                f"`loss` reports {list(aux)} for member {kind.members[0]}, but "
+                f"{self.reported[1:]} for member 0. All members must report the same names."
+            )
+        return arrays, [aux[name] for name in self.reported[1:]], value
+
+    def _as_loss(self, roles: Roles, staged: Staged, batch: PyTree) -> Staged:
+        """From a trace of `_call`, one that gives `(loss, (new state, auxiliary numbers))`."""
+        program, count = staged.program, len(roles.names)
+        arrays, (*aux, value) = program.outvars[:count], program.outvars[count:]
+        # A batch of one example has no variance, so it leaves the running statistics.
+        for i in self._statistics[roles] if count_of(batch) == 1 else ():
+            arrays = [*arrays[:i], program.invars[i], *arrays[i + 1 :]]
+        return with_outputs(staged, (value, (roles.pick(arrays, "state"), aux)))
+
+    def _loss(self, roles: Roles, loss: Loss, batch: PyTree) -> Staged:
+        if (key := ("loss", roles, types_key(batch))) not in self._traces:
+            call = functools.partial(self._call, loss, roles.kind)
+            staged = self.job.stage(call, roles.types, batch, *self.job.argument_types())
+            self._traces[key] = self._as_loss(roles, staged, batch)
+        found: Staged = self._traces[key]
+        return found
+
+    def _init(self, roles: Roles, optimizer: Optimizer) -> tuple[Staged, PyTree]:
+        optax_states = []
+
+        def init(arrays: Named, hyper: Named) -> Named:
+            named, state = first_state(roles, optimizer, self.job.counts_steps, arrays, hyper)
+            optax_states.append(state)
+            return named
+
+        hyper = {n: t for n, t in self.job.argument_types()[1].items() if n in self.job.hyper}
+        staged = self.job.stage(init, roles.pick(roles.types, "weight", "state"), hyper)
+        return staged, optax_states[0]
+
+    def _update(self, group: Group, loss: Staged, batch: PyTree) -> Staged:
+        roles, optimizer, (state, _) = group.roles, group.optimizer, group.types
+        assert optimizer is not None
+        key, hyper = self.job.argument_types()
+
+        def traced(loss_inputs: PyTree) -> Staged:
+            conjugated = complex_weights_to_conjugate(roles, optimizer, self.job.hyper)
+            fn = functools.partial(updated, roles, optimizer, group.optax_state, conjugated, loss)
+            changed, gradient = (roles.pick(roles.types, role) for role in ("state", "weight"))
+            value = whole_type(loss.result[0])
+            given = state.arrays, changed, state.optimizer, gradient, value, hyper, loss_inputs
+            return self.job.stage(fn, *given)
+
+        for_all, needs_loss = ("update", roles, optimizer), ("needs loss", roles, optimizer)
+        if for_all not in self._traces and needs_loss not in self._traces:
+            try:
+                self._traces[for_all] = traced(None)
+            except NotImplementedError as error:
+                if error.args != (NEEDS_LOSS,):
+                    raise
+                self._traces[needs_loss] = True
+        own = for_all if for_all in self._traces else (*for_all, loss)
+        if own not in self._traces:
+            self._traces[own] = traced((roles.types, batch, key))
+        found: Staged = self._traces[own]
+        return found
+
+    def _training(self, group: Group, sample: PyTree, batches: Batches) -> dict[str, Program]:
+        assert group.loss is not None
+        steps = self.job.steps_per_epoch or batches.steps
+        if isinstance(self.job.data, Stream):
+            steps = self.job.steps_per_epoch or operator.length_hint(self._setup.data, 100)
+        types = [batch_type(sample, size) for size in dict.fromkeys([batches.size, batches.last])]
+        losses = tuple(self._loss(group.roles, group.loss, batch) for batch in types)
+        updates = tuple(map(functools.partial(self._update, group), losses, types))
+        runs = (steps - 1, 1) if len(types) > 1 else (steps,)
+        return {"loss": Program(losses, runs, True), "update": Program(updates, runs)}
+
+    def _moving(self, roles: Roles, loss: Loss, optimizer: Optimizer, batch: PyTree) -> set[int]:
+        """The positions of the weights that a gradient reaches, and the optimizer then changes."""
+        staged = self._loss(roles, loss, batch)
+
+        def changes(scale: jax.Array, every: list[jax.Array], *others: PyTree) -> PyTree:
+            arrays, hyper = dict(zip(roles.names, every, strict=True)), others[-1]
+            weights = roles.to_optax(arrays)
+            value, backward = jax.vjp(
+                lambda w: staged(roles.ordered(arrays, roles.from_optax(w)), *others)[0], weights
+            )
+            (gradient,) = backward(scale.astype(value.dtype))
+            return optimizer.step(gradient, optimizer.init(weights, hyper), weights, hyper)[0]
+
+        given = whole_type(np.float32(1)), roles.types, batch, *self.job.argument_types()
+        program = self.job.stage(changes, *given).program
+        flags = own_outputs(program, [i == 0 for i in range(len(program.invars))])
+        weights = (i for i, role in enumerate(roles.each) if role == "weight")
+        return {i for i, flag in zip(weights, flags, strict=True) if flag}
+
+    # Evaluation
+
+    def _evaluation(self, group: Group, data: PyTree) -> dict[str, Program]:
+        job, rows = self.job, self.job.validation_rows
+        examples = count_of(data) if rows is None else int(rows.lengths[group.members[0]])
+        programs = {}
+        for name, fn in ("validate", group.validation_loss), ("predict", job.predict):
+            key = name, group.roles, group.validation_loss, examples, types_key(data)
+            if fn is not None and key not in self._traces:
+                self._traces[key] = self._in_batches(group, name, data, examples)
+            if fn is not None:
+                is_each_epoch = name == "validate" or bool(job.metrics)
+                programs[name] = Program((self._traces[key],), (float(is_each_epoch),))
+        return programs
+
+    def _in_batches(self, group: Group, name: str, data: PyTree, examples: int) -> Staged:
+        """It takes all examples at once, unless batches are wanted and change no result."""
+        is_streamed = isinstance(self.job.validation, Stream)
+        size = self._setup.validation_batch_size
+        if name == "predict" and size is None and not is_streamed:
+            size = self._once(self._predicted_at_once)
+        size = min(size or examples, examples)
+        if name == "validate":
+            self._check_scoring(group, batch_type(data, size))
+        if size < examples and self._needs_all(group, name, size):
+            size = examples
+        staged = self._evaluating(group, name, data, examples, size)
+        if is_streamed or self._setup.validation_batch_size:
+            return staged
+        # Batches would change the draws of a loss with noise, so they must be needed for that.
+        equations = (eqn for outer in staged.program.eqns for eqn in equations_under(outer))
+        has_noise = any(eqn.primitive.name == "random_bits" for eqn in equations)
+        room = self._scratch if has_noise else min(self._scratch, _LARGE_SCRATCH)
+        inputs = [i < len(group.roles.names) for i in range(len(staged.program.invars))]
+        if (needed := profile(staged.program, inputs).live_bytes) <= room:
+            return staged
+        smaller = max(1, int(size * room / needed / 4))
+        if self._needs_all(group, name, smaller):
+            return staged
+        return self._evaluating(group, name, data, examples, smaller)
+
+    def _evaluating(self, group: Group, name: str, data: PyTree, count: int, size: int) -> Staged:
+        job, roles, start = self.job, group.roles, group.types[1].validation_rows
+        _, table = job.tables
+        inputs = jax.tree.map(whole_type, Inputs({}, data, table, np.zeros(2, np.uint32)))
+        cut = job.example_axis, count, size
+        if name == "predict" and job.predict:
+            outputs = functools.partial(all_outputs, roles.kind, job.predict, *cut)
+            return job.stage(outputs, roles.types, start, inputs)
+        assert group.validation_loss is not None
+        is_streamed = isinstance(job.validation, Stream)
+        loss = functools.partial(mean_loss, roles.kind, group.validation_loss, is_streamed, *cut)
+        return job.stage(loss, roles.types, *job.argument_types(), start, inputs)
+
+    def _predicted_at_once(self) -> int:
+        """One number for all members, so that their batch sizes do not keep them apart."""
+        given = (i for i, size in enumerate(self._setup.batch_sizes) if size)
+        return min((self._setup.batches(i).size for i in given), default=_PREDICTED_AT_ONCE)
+
+    def _scoring_trace(self, group: Group, batch: PyTree) -> checks.LossTrace:
+        loss, kind = group.validation_loss, group.roles.kind
+        assert loss is not None
+
+        def call(arrays: list[jax.Array], *others: PyTree) -> PyTree:
+            return arrays, loss.value(kind, arrays, *others)
+
+        with tracing_for(self.job.placement.mesh):
+            return checks.trace_loss(call, kind, batch, *self.job.argument_types())
+
+    def _check_scoring(self, group: Group, batch: PyTree) -> None:
+        assert group.validation_loss is not None
+        if (key := ("scoring", self._outlines[group.roles])) not in self._traces:
+            self._traces[key], argument = True, group.validation_loss.argument
+            checks.check_loss_pairs_examples(argument, traced := self._scoring_trace(group, batch))
+            if argument == "loss":
+                checks.check_scores_in_inference_mode(traced)
+
+    def _needs_all(self, group: Group, name: str, size: int) -> bool:
+        """Whether that program gives another result in batches of that size than on all at once."""
+        dataset, kind = self.job.validation, group.roles.kind
+        assert dataset is not None
+        is_streamed = isinstance(dataset, Stream)
+        size = max(size, 2) if is_streamed else min(max(size, _LEAST_TRIED), _MOST_TRIED)
+        traced = None
+        if name == "validate":
+            traced = self._scoring_trace(group, batch_type(dataset.sample, size))
+        if (
+            key := ("needs all", group.roles if traced is None else traced.outline)
+        ) in self._traces:
+            return bool(self._traces[key])
+        batch = jax.tree.map(lambda x: to_host(x)[np.arange(size) % len(x)], dataset.sample)
+        arrays = list(self.job.first_member(group.roles)[0].values())
+        if traced is None:
+            assert self.job.predict is not None
+            member = in_inference_mode(kind.structure.build(arrays))
+            needs_all = checks.mixes_examples(self.job.predict, member, batch, self._mixing)
+        elif is_streamed and checks.compares_pairs(traced):
+            needs_all = False  # such a loss is defined by the batches that it is given
+        else:
+            moved = checks.nudged(arrays, kind.structure.is_state)
+            needs_all = not _is_a_mean(self.job, group, moved, batch)
+        self._traces[key] = needs_all
+        return needs_all
+
+
+def _is_a_mean(job: Job, group: Group, arrays: Sequence[ArrayValue], batch: PyTree) -> bool:
+    """A term may be off at first, or for some members, so it tries both ends of each keyword."""
+    loss, key = group.validation_loss, jax.random.key(0)
+    assert loss is not None
+    values = {name: to_host(x) for name, x in job.hyper.items()}
+    values = {"step": np.array([0, 1 << 20], np.int32), **values}
+    for end in (np.min, np.max) if loss.names else (np.min,):
+        hyper = {name: end(values[name], axis=0) for name in loss.names}
+        score = functools.partial(loss.value, group.roles.kind, key=key, hyper=hyper)
+        if not checks.is_a_mean(score, arrays, batch):
+            return False
+    return True
