@@ -12,16 +12,13 @@ from abreast import checks
 from abreast.mapping import tracing_for
 from abreast.programs import (
     Staged,
-    equations_under,
     own_outputs,
-    profile,
     refusing_draws,
     zero_outputs,
 )
 from abreast.support import collector_paused
 from abreast.training.data import HeldArrays, RowTable, Stream, batch_type, count_of, types_key
-from abreast.training.state import Inputs, Named, State
-from abreast.training.trace._evaluation import all_outputs, mean_loss
+from abreast.training.state import Named, State
 from abreast.training.trace._job import Batches, Group, Job, Program
 from abreast.training.trace._loss import Loss
 from abreast.training.trace._optimizer import Optimizer
@@ -34,21 +31,20 @@ from abreast.training.trace._update import (
     first_state,
     updated,
 )
+from abreast.training.trace._validation import (
+    Traces,
+    check_scoring,
+    check_stream,
+    evaluation_programs,
+)
 from abreast.trees import (
-    ArrayValue,
     Kind,
     PyTree,
-    in_inference_mode,
     kinds_of,
     member_types,
     positions_of_equals,
-    to_host,
     whole_type,
 )
-
-_PREDICTED_AT_ONCE = 1024  # where no batch size is given
-_LARGE_SCRATCH = 64 << 20  # for one member; a held-out set that needs more is faster in batches
-_LEAST_TRIED, _MOST_TRIED = 4, 1024  # examples, in a trial of how a function treats a batch
 
 
 @collector_paused()
@@ -81,11 +77,11 @@ def trace_fit(setup: Setup, hyper: Named, scratch: float) -> Job:
         for roles, places in found
         for alike in positions_of_equals(tracer.likeness(roles.kind.members[i]) for i in places)
     ]
-    check_stream = functools.cache(functools.partial(tracer.check_stream, groups))
+    check = functools.cache(functools.partial(check_stream, job, tracer.traces, groups))
     if isinstance(job.validation, Stream) and operator.length_hint(setup.validation) > 1:
-        check_stream()
+        check()
     settings = {"reported": tracer.reported, "goal": goal, "cross_fits": cross_fits}
-    return job.with_groups(groups, check_stream=check_stream, **settings)
+    return job.with_groups(groups, check_stream=check, **settings)
 
 
 class _Tracer:
@@ -94,11 +90,10 @@ class _Tracer:
     def __init__(self, setup: Setup, job: Job, scratch: float) -> None:
         self.job, self._setup, self._scratch = job, setup, scratch
         self.reported: list[str] = []
-        self._traces: dict[Hashable, PyTree] = {}
+        self.traces: Traces = {}
         self._statistics: dict[Roles, list[int]] = {}
         # What a check has learnt of one kind holds for all whose losses have its outline.
         self._outlines: dict[Roles, Hashable] = {}
-        self._mixing: dict[Hashable, bool] = {}
 
     def roles(self, kind: Kind, member: int) -> Roles:
         """Tells the weights from the rest, by a trace of that member's loss."""
@@ -114,7 +109,7 @@ class _Tracer:
         self._statistics[roles] = checks.batch_statistics(traced, roles.each)
         if roles.types == member_types(kind):
             key = "loss", roles, types_key(batch)
-            self._traces[key] = self._as_loss(roles, traced.staged, batch)
+            self.traces[key] = self._as_loss(roles, traced.staged, batch)
         moving = functools.cache(lambda: self._moving(roles, loss, optimizer, batch))
         checks.check_loss_pairs_examples("loss", traced)
         checks.check_layers_train(traced, roles.each, moving)
@@ -147,43 +142,27 @@ class _Tracer:
         programs = self._training(group, job.data.sample, self._setup.batches(member))
         if not all(zero_outputs(init.program)):
             programs["init"] = Program((init,), (0,))
+        if scorer is not None and (key := ("scoring", self._outlines[roles])) not in self.traces:
+            check_scoring(job, group, self._setup.validation_batch_size)
+            self.traces[key] = True
+        settings = self._setup, job, self._scratch, self.traces, group
         if job.validation is not None:
-            programs |= self._evaluation(group, job.validation.sample)
+            programs |= evaluation_programs(*settings, job.validation.sample)
 
         def for_batch(argument: str, batch: PyTree) -> dict[str, Program]:
             if argument == "validation":
-                return self._evaluation(group, batch)
+                return evaluation_programs(*settings, batch)
             return self._training(group, batch, Batches.of(count_of(batch)))
 
-        needs_loss = ("needs loss", roles, optimizer) in self._traces
+        needs_loss = ("needs loss", roles, optimizer) in self.traces
         return dataclasses.replace(
             group, programs=programs, needs_loss=needs_loss, for_batch=for_batch
         )
 
-    def check_stream(self, groups: Sequence[Group]) -> None:
-        """For a `validation` stream of several batches, which each function sees one at a time."""
-        assert self.job.validation is not None
-        for group in groups:
-            loss, size = group.validation_loss, self.job.validation.examples
-            if loss is not None and self._needs_all(group, "validate", size):
-                raise ValueError(
-                    f"`{loss.argument}` is no mean over examples, so its values on the batches of "
-                    "`validation` do not give that of the whole set. Return a mean, compute it in "
-                    "`metrics`, or give `validation` as arrays."
-                )
-            if self.job.predict is not None and self._needs_all(group, "predict", size):
-                raise ValueError(
-                    "`predict` gives an example an output that depends on the others in its batch, "
-                    "so the batches of `validation` would decide the scores. Run the model in "
-                    "inference mode, or give `validation` as arrays."
-                )
-
     def _once(self, make: Callable[..., PyTree], *args: Hashable) -> PyTree:
-        if (key := (make.__name__, *args)) not in self._traces:
-            self._traces[key] = make(*args)
-        return self._traces[key]
-
-    # The loss and the optimizer
+        if (key := (make.__name__, *args)) not in self.traces:
+            self.traces[key] = make(*args)
+        return self.traces[key]
 
     def _call(self, loss: Loss, kind: Kind, *args: PyTree) -> PyTree:
         """The member's new arrays, the auxiliary numbers and the loss."""
@@ -206,11 +185,11 @@ class _Tracer:
         return with_outputs(staged, (value, (roles.pick(arrays, "state"), aux)))
 
     def _loss(self, roles: Roles, loss: Loss, batch: PyTree) -> Staged:
-        if (key := ("loss", roles, types_key(batch))) not in self._traces:
+        if (key := ("loss", roles, types_key(batch))) not in self.traces:
             call = functools.partial(self._call, loss, roles.kind)
             staged = self.job.stage(call, roles.types, batch, *self.job.argument_types())
-            self._traces[key] = self._as_loss(roles, staged, batch)
-        found: Staged = self._traces[key]
+            self.traces[key] = self._as_loss(roles, staged, batch)
+        found: Staged = self.traces[key]
         return found
 
     def _init(self, roles: Roles, optimizer: Optimizer) -> tuple[Staged, PyTree]:
@@ -239,17 +218,17 @@ class _Tracer:
             return self.job.stage(fn, *given)
 
         for_all, needs_loss = ("update", roles, optimizer), ("needs loss", roles, optimizer)
-        if for_all not in self._traces and needs_loss not in self._traces:
+        if for_all not in self.traces and needs_loss not in self.traces:
             try:
-                self._traces[for_all] = traced(None)
+                self.traces[for_all] = traced(None)
             except NotImplementedError as error:
                 if error.args != (NEEDS_LOSS,):
                     raise
-                self._traces[needs_loss] = True
-        own = for_all if for_all in self._traces else (*for_all, loss)
-        if own not in self._traces:
-            self._traces[own] = traced((roles.types, batch, key))
-        found: Staged = self._traces[own]
+                self.traces[needs_loss] = True
+        own = for_all if for_all in self.traces else (*for_all, loss)
+        if own not in self.traces:
+            self.traces[own] = traced((roles.types, batch, key))
+        found: Staged = self.traces[own]
         return found
 
     def _training(self, group: Group, sample: PyTree, batches: Batches) -> dict[str, Program]:
@@ -281,121 +260,3 @@ class _Tracer:
         flags = own_outputs(program, [i == 0 for i in range(len(program.invars))])
         weights = (i for i, role in enumerate(roles.each) if role == "weight")
         return {i for i, flag in zip(weights, flags, strict=True) if flag}
-
-    # Evaluation
-
-    def _evaluation(self, group: Group, data: PyTree) -> dict[str, Program]:
-        job, rows = self.job, self.job.validation_rows
-        examples = count_of(data) if rows is None else int(rows.lengths[group.members[0]])
-        programs = {}
-        for name, fn in ("validate", group.validation_loss), ("predict", job.predict):
-            key = name, group.roles, group.validation_loss, examples, types_key(data)
-            if fn is not None and key not in self._traces:
-                self._traces[key] = self._in_batches(group, name, data, examples)
-            if fn is not None:
-                is_each_epoch = name == "validate" or bool(job.metrics)
-                programs[name] = Program((self._traces[key],), (float(is_each_epoch),))
-        return programs
-
-    def _in_batches(self, group: Group, name: str, data: PyTree, examples: int) -> Staged:
-        """It takes all examples at once, unless batches are wanted and change no result."""
-        is_streamed = isinstance(self.job.validation, Stream)
-        size = self._setup.validation_batch_size
-        if name == "predict" and size is None and not is_streamed:
-            size = self._once(self._predicted_at_once)
-        size = min(size or examples, examples)
-        if name == "validate":
-            self._check_scoring(group, batch_type(data, size))
-        if size < examples and self._needs_all(group, name, size):
-            size = examples
-        staged = self._evaluating(group, name, data, examples, size)
-        if is_streamed or self._setup.validation_batch_size:
-            return staged
-        # Batches would change the draws of a loss with noise, so they must be needed for that.
-        equations = (eqn for outer in staged.program.eqns for eqn in equations_under(outer))
-        has_noise = any(eqn.primitive.name == "random_bits" for eqn in equations)
-        room = self._scratch if has_noise else min(self._scratch, _LARGE_SCRATCH)
-        inputs = [i < len(group.roles.names) for i in range(len(staged.program.invars))]
-        if (needed := profile(staged.program, inputs).live_bytes) <= room:
-            return staged
-        smaller = max(1, int(size * room / needed / 4))
-        if self._needs_all(group, name, smaller):
-            return staged
-        return self._evaluating(group, name, data, examples, smaller)
-
-    def _evaluating(self, group: Group, name: str, data: PyTree, count: int, size: int) -> Staged:
-        job, roles, start = self.job, group.roles, group.types[1].validation_rows
-        _, table = job.tables
-        inputs = jax.tree.map(whole_type, Inputs({}, data, table, np.zeros(2, np.uint32)))
-        cut = job.example_axis, count, size
-        if name == "predict" and job.predict:
-            outputs = functools.partial(all_outputs, roles.kind, job.predict, *cut)
-            return job.stage(outputs, roles.types, start, inputs)
-        assert group.validation_loss is not None
-        is_streamed = isinstance(job.validation, Stream)
-        loss = functools.partial(mean_loss, roles.kind, group.validation_loss, is_streamed, *cut)
-        return job.stage(loss, roles.types, *job.argument_types(), start, inputs)
-
-    def _predicted_at_once(self) -> int:
-        """One number for all members, so that their batch sizes do not keep them apart."""
-        given = (i for i, size in enumerate(self._setup.batch_sizes) if size)
-        return min((self._setup.batches(i).size for i in given), default=_PREDICTED_AT_ONCE)
-
-    def _scoring_trace(self, group: Group, batch: PyTree) -> checks.LossTrace:
-        loss, kind = group.validation_loss, group.roles.kind
-        assert loss is not None
-
-        def call(arrays: list[jax.Array], *others: PyTree) -> PyTree:
-            return arrays, loss.value(kind, arrays, *others)
-
-        with tracing_for(self.job.placement.mesh):
-            return checks.trace_loss(call, kind, batch, *self.job.argument_types())
-
-    def _check_scoring(self, group: Group, batch: PyTree) -> None:
-        assert group.validation_loss is not None
-        if (key := ("scoring", self._outlines[group.roles])) not in self._traces:
-            self._traces[key], argument = True, group.validation_loss.argument
-            checks.check_loss_pairs_examples(argument, traced := self._scoring_trace(group, batch))
-            if argument == "loss":
-                checks.check_scores_in_inference_mode(traced)
-
-    def _needs_all(self, group: Group, name: str, size: int) -> bool:
-        """Whether that program gives another result in batches of that size than on all at once."""
-        dataset, kind = self.job.validation, group.roles.kind
-        assert dataset is not None
-        is_streamed = isinstance(dataset, Stream)
-        size = max(size, 2) if is_streamed else min(max(size, _LEAST_TRIED), _MOST_TRIED)
-        traced = None
-        if name == "validate":
-            traced = self._scoring_trace(group, batch_type(dataset.sample, size))
-        if (
-            key := ("needs all", group.roles if traced is None else traced.outline)
-        ) in self._traces:
-            return bool(self._traces[key])
-        batch = jax.tree.map(lambda x: to_host(x)[np.arange(size) % len(x)], dataset.sample)
-        arrays = list(self.job.first_member(group.roles)[0].values())
-        if traced is None:
-            assert self.job.predict is not None
-            member = in_inference_mode(kind.structure.build(arrays))
-            needs_all = checks.mixes_examples(self.job.predict, member, batch, self._mixing)
-        elif is_streamed and checks.compares_pairs(traced):
-            needs_all = False  # such a loss is defined by the batches that it is given
-        else:
-            moved = checks.nudged(arrays, kind.structure.is_state)
-            needs_all = not _is_a_mean(self.job, group, moved, batch)
-        self._traces[key] = needs_all
-        return needs_all
-
-
-def _is_a_mean(job: Job, group: Group, arrays: Sequence[ArrayValue], batch: PyTree) -> bool:
-    """A term may be off at first, or for some members, so it tries both ends of each keyword."""
-    loss, key = group.validation_loss, jax.random.key(0)
-    assert loss is not None
-    values = {name: to_host(x) for name, x in job.hyper.items()}
-    values = {"step": np.array([0, 1 << 20], np.int32), **values}
-    for end in (np.min, np.max) if loss.names else (np.min,):
-        hyper = {name: end(values[name], axis=0) for name in loss.names}
-        score = functools.partial(loss.value, group.roles.kind, key=key, hyper=hyper)
-        if not checks.is_a_mean(score, arrays, batch):
-            return False
-    return True

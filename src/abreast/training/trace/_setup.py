@@ -1,6 +1,7 @@
 """Checking the arguments of `fit` and `search`, and opening their data."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -117,6 +118,12 @@ class Setup:
         assert data is not None
         examples = data.examples if rows is None else int(rows.lengths[member])
         return Batches.of(examples, self.batch_sizes[member], self.drop_last)
+
+    @functools.cached_property
+    def least_batch_size(self) -> int | None:
+        """Of all members that have one. As one number, it keeps none of them out of a pack."""
+        given = (member for member, size in enumerate(self.batch_sizes) if size)
+        return min((self.batches(member).size for member in given), default=None)
 
     def _checked_validation_losses(self, hyper: Mapping[str, object]) -> Sequence[Loss | None]:
         given = {
