@@ -1,6 +1,7 @@
 """From a trainer to the plain arrays of a save, and back."""
 
 import collections
+import copy
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -19,7 +20,8 @@ _FIELDS = [field.name for field in dataclasses.fields(History) if field.name != 
 def snapshot(trainer: Trainer, progress: Mapping[str, object]) -> Save:
     """The run, in arrays that no later step changes."""
     history, job, store = trainer.history, trainer.job, trainer.store
-    fields = {name: jax.tree.map(np.array, getattr(history, name)) for name in _FIELDS}
+    fields = {name: copy.deepcopy(getattr(history, name)) for name in _FIELDS}
+    fields |= {"epoch": np.array(history.epoch), "batch": np.array(history.batch)}
     fields["ends"] = fields["ends"][: history.epoch]
     names = zip(array_names(history.values), history.values.values(), strict=True)
     rows = {name: values[: history.epoch].copy() for name, values in names}
