@@ -69,6 +69,10 @@ class Store:
                 self._homes[group.members] = number, place
             parts = [(g.members, (State(g.arrays, {}, {}), g.constants)) for g in pack.groups]
             self.blocks.append(self._arranged(pack, parts, np.sort(pack.members), size))
+            # Copied now, and not by their first call: the memory that a thread has allocated may
+            # not go back to the system when the results are joined.
+            for block in self.blocks[-1] if placement.has_threads else ():
+                block.state = jax.device_put(block.state, placement.device, may_alias=False)
             state = stored_types(pack.types[0])
             types = {} if "init" in pack.groups[0].programs else state.optimizer, state.best
             for block in self.blocks[-1]:
