@@ -1,4 +1,4 @@
-"""Holds maps of random programs to a Python loop, and prints each one that differs."""
+"""Holds random programs to a Python loop, and prints each one that differs."""
 
 import argparse
 import collections
@@ -9,15 +9,23 @@ import traceback
 
 import conftest  # noqa: F401  # the devices and compiler settings of the tests
 from tests.fuzz.packs import PackTrial, check_pack
+from tests.fuzz.searches import SearchTrial, check_search
 from tests.fuzz.trials import HAZARD_CHECKS, Trial, check, without
+
+SUBJECTS = {
+    "maps": (Trial, check),
+    "packs": (PackTrial, check_pack),
+    "searches": (SearchTrial, check_search),
+}
 
 
 def outcome_of(job):
-    seed, removed, is_pack = job
-    trial = (PackTrial if is_pack else Trial).of(seed)
+    seed, removed, subject = job
+    cls, check = SUBJECTS[subject]
+    trial = cls.of(seed)
     try:
         with without(removed) if removed else contextlib.nullcontext():
-            return (check_pack if is_pack else check)(trial)
+            return check(trial)
     except Exception:
         print(f"\n{trial}\n{traceback.format_exc(limit=-2)}", flush=True)
         return "DIFFERENT"
@@ -29,12 +37,13 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--processes", type=int, help="by default, one for each core")
     parser.add_argument("--without", choices=HAZARD_CHECKS, help="switches a hazard check off")
-    parser.add_argument("--packs", action="store_true", help="kinds differ in sizes and numbers")
+    for name, text in ("packs", "kinds differ in sizes"), ("searches", "configs differ in floats"):
+        parser.add_argument(f"--{name}", action="store_const", const=name, dest="of", help=text)
     arguments = parser.parse_args()
 
     seeds = range(arguments.first, arguments.first + arguments.programs)
     jobs, outcomes = (
-        [(seed, arguments.without, arguments.packs) for seed in seeds],
+        [(seed, arguments.without, arguments.of or "maps") for seed in seeds],
         collections.Counter(),
     )
     # A process that never ends would run out of memory mappings for its compiled programs.

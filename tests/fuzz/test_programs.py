@@ -5,6 +5,7 @@ import pytest
 import abreast as ab
 from abreast.programs.packs._padding import Padding
 from tests.fuzz.packs import PackTrial, check_pack
+from tests.fuzz.searches import SearchTrial, check_search
 from tests.fuzz.trials import HAZARD_CHECKS, Trial, check, without
 
 # For each check, a trial that needs it. `make fuzz ARGS="--without NAME"` finds others.
@@ -35,6 +36,14 @@ def test_a_random_pack_equals_its_loop(seed):
     trial = PackTrial.of(seed)
     print(trial)
     assert check_pack(trial).startswith(("same", "over budget"))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_search_equals_its_loop(seed):
+    trial = SearchTrial.of(seed)
+    print(trial)
+    assert check_search(trial).startswith("same")
 
 
 @pytest.mark.extended

@@ -26,6 +26,14 @@ def shape_of(atom: Atom) -> tuple[int, ...]:
     return tuple(type_of(atom).shape)
 
 
+def scattered_sizes(eqn: JaxprEqn) -> tuple[int, ...]:
+    """How much of each axis one update of a scatter covers."""
+    numbers, updates = eqn.params["dimension_numbers"], shape_of(eqn.invars[2])
+    single = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    windows = (updates[axis] for axis in numbers.update_window_dims)
+    return tuple(1 if a in single else next(windows) for a in range(len(shape_of(eqn.invars[0]))))
+
+
 def equations_under(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """Itself, and those of the programs in it at any depth."""
     yield eqn
@@ -133,7 +141,7 @@ class _Inliner:
 
         for eqn in body.eqns:
             callee = eqn.params["jaxpr"] if eqn.primitive is primitives.jit_p else None
-            if callee is not None and self._can_inline(callee) and not eqn.effects:
+            if callee is not None and self._can_inline(callee) and not must_stay(eqn):
                 results = self.copy(opened(callee), read(eqn.invars), constants(callee))
             else:
                 results = fresh = [Var(var.aval) for var in eqn.outvars]
@@ -146,6 +154,11 @@ class _Inliner:
         if not arrays or self._held is None:
             return not arrays
         return not holds_large_arrays(callee) and not any(map(is_key, arrays))
+
+
+def must_stay(call: JaxprEqn) -> bool:
+    """Whether a jitted call may not be inlined. One that is `unfused` would lose its mark."""
+    return bool(call.effects) or (call.ctx.xla_metadata or {}).get("inlineable") == "false"
 
 
 def with_only(eqn: JaxprEqn) -> Jaxpr:

@@ -15,7 +15,7 @@ from abreast.searching._blend_probe import Probe
 from abreast.searching._configs import Config
 from abreast.searching._form import Form
 from abreast.searching._making import create_members
-from abreast.searching._takers import bound_to
+from abreast.searching._variants import bound_to
 from abreast.storage import FilePath, Reader, read_tree, reading, save
 from abreast.support import label
 from abreast.trees import PyTree, flatten, positions_of_equals

@@ -5,7 +5,7 @@ import datetime
 import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -19,10 +19,20 @@ from abreast.searching._halving import Referee
 from abreast.searching._held_out import HeldOut
 from abreast.searching._making import create_members
 from abreast.searching._result import Blending, Search
-from abreast.searching._takers import BATCH_SIZE, Functions, check_takes_no_entries, defaults_of
+from abreast.searching._takers import (
+    BATCH_SIZE,
+    LOSS_ARGUMENTS,
+    Handout,
+    Taker,
+    check_takes_no_entries,
+    defaults_of,
+)
+from abreast.searching._variants import Variants, bound_to, optimizers, rows_in, with_entries
+from abreast.searching.floats import Unlike
 from abreast.storage import FilePath
 from abreast.support import checked_count, label
 from abreast.training import Epoch, Run, Watch, train
+from abreast.training.checkpoint import was_saved_without_hyper
 from abreast.training.data import as_numeric, columns_of, count_examples, is_stream
 from abreast.training.trace import (
     LossFunction,
@@ -30,6 +40,7 @@ from abreast.training.trace import (
     OptimizerLike,
     Predict,
     Setup,
+    is_transformation,
 )
 from abreast.trees import PathPredicate, PyTree, as_key
 
@@ -140,7 +151,25 @@ def search(
         configs = [c | {BATCH_SIZE: size} for c, size in zip(configs, batch_sizes, strict=True)]
     columns = {} if folds is None else columns_of(data)  # which `_split` turns into arrays
     data, splits, examples = _split(data, folds, validation, key)
-    functions = Functions(configs, make, loss, validation_loss, optimizer)
+    takers = [Taker.of("make", make, ["key"]), Taker.of("loss", loss, LOSS_ARGUMENTS)]
+    if validation_loss is not None:
+        takers.append(Taker.of("validation_loss", validation_loss, LOSS_ARGUMENTS))
+    if not is_transformation(optimizer):
+        takers.append(Taker.of("optimizer", optimizer, []))
+    handout = Handout(configs, takers)
+    names = {taker.argument: handout.names_for(taker) for taker in takers}
+    # A save holds the configs in the groups that it was written with.
+    may_share = checkpoint is None or not was_saved_without_hyper(checkpoint)
+    # A stream's later batch may need a new trace, too late to part the configs that differ there.
+    is_held = not any(is_stream("data", x, is_cut=True) for x in (data, validation))
+    variants: dict[str, Variants[Any]] = {
+        "losses": with_entries("loss", loss, configs, names["loss"], may_share and is_held)
+    }
+    if validation_loss is not None and validation_loss is not loss:
+        own = names["validation_loss"], may_share and is_held
+        variants["validation_losses"] = with_entries("validation", validation_loss, configs, *own)
+    factory = optimizer if "optimizer" in names else lambda: optimizer
+    variants["optimizers"] = optimizers(factory, configs, names.get("optimizer", ()), may_share)
     check_takes_no_entries(predict, configs)
     count = (len(splits) if splits else 1) * seeds
     keys = fold_in_each(key, count)
@@ -148,11 +177,14 @@ def search(
     def for_members(values: Sequence[T]) -> list[T]:
         return [value for value in values for _ in range(count)]
 
+    def functions() -> dict[str, Any]:
+        found = {argument: for_members(each.functions()) for argument, each in variants.items()}
+        scorers = None if validation_loss is None else found["losses"]
+        return {"validation_losses": scorers, **found, "hyper": rows_in(variants.values(), count)}
+
     each_fold = [fold for fold in splits or () for _ in range(seeds)] * len(configs)
     setup = Setup(
-        members=create_members(functions.makers, keys, shared),
-        losses=for_members(functions.losses),
-        optimizers=for_members(functions.optimizers),
+        members=create_members(bound_to(make, configs, names["make"]), keys, shared),
         data=data,
         epochs=epochs,
         batch_size=for_members(batch_sizes) if any(batch_sizes) else None,
@@ -160,11 +192,9 @@ def search(
         steps_per_epoch=steps_per_epoch,
         has_aux=has_aux,
         rng=keys[np.tile(np.arange(count), len(configs))],
-        hyper=None,
         rows=[fold.training for fold in each_fold] or None,
         trainable=trainable,
         validation=data if splits else validation,
-        validation_losses=for_members(functions.validation_losses) or None,
         validation_rows=[fold.held_out for fold in each_fold] or None,
         validation_batch_size=validation_batch_size,
         predict=predict,
@@ -174,6 +204,7 @@ def search(
         patience=patience,
         options=options,
         keeps_predictions=predict is not None,
+        **functions(),
     )
     referee = Referee(len(configs), setup.goal(), epochs, halving)
     settings = {
@@ -181,13 +212,20 @@ def search(
         "entries": json.dumps([{n: label(v, 17) for n, v in sorted(c.items())} for c in configs]),
         "halving": halving and [halving, *referee.rungs, *referee.goal[:2]],
     }
-    run, predictions = train(setup, _refereed(watch, referee, count), "search", **settings)
+    while True:
+        try:
+            run, predictions = train(setup, _refereed(watch, referee, count), "search", **settings)
+            break
+        except Unlike as unlike:
+            for each in variants.values():
+                each.split(unlike)
+            setup.replace_functions(**functions())
     blending = None
     if predict is not None:
         held_out = HeldOut.of(predictions, splits, seeds, examples)
         assert setup.job.validation is not None
         columns = columns or setup.job.validation.columns
-        blending = Blending(held_out, predict, setup.job.metrics, functions.made_from, columns)
+        blending = Blending(held_out, predict, setup.job.metrics, names["make"], columns)
     return _by_config(run, configs, splits, referee, blending)
 
 

@@ -1,21 +1,17 @@
 """Handing each entry of a config to the functions that have a parameter of its name."""
 
-import contextlib
 import difflib
-import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-import optax
-
 from abreast.searching._configs import Config, entry_names
-from abreast.training.trace import LossFunction, OptimizerLike, Predict, is_transformation
-from abreast.trees import PyTree, describe, positions_of_equals, static_key
+from abreast.training.trace import Predict
+from abreast.trees import PyTree, describe
 
 BATCH_SIZE = "batch_size"
 _FOR_ALL_CONFIGS = "epochs", "patience", "folds", "seeds", "steps_per_epoch", "drop_last"
-_LOSS_ARGUMENTS = "member", "batch", "key"
+LOSS_ARGUMENTS = "member", "batch", "key"
 
 
 class Taker(NamedTuple):
@@ -48,7 +44,7 @@ class Taker(NamedTuple):
         rest = [p for name, p in signature.parameters.items() if name not in filled]
         named = [p for p in rest if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         counts = [p.name for p in named if p.name == "step" and p.kind is p.KEYWORD_ONLY]
-        given = ["training", *counts] if fixed is _LOSS_ARGUMENTS else []  # by the fit
+        given = ["training", *counts] if fixed is LOSS_ARGUMENTS else []  # by the fit
         required = tuple(p.name for p in named if p.default is p.empty and p.name not in given)
         takes_any = any(p.kind is p.VAR_KEYWORD for p in rest)
         return cls(argument, fn, tuple(p.name for p in named), required, takes_any)
@@ -70,9 +66,6 @@ class Handout:
             for name in entry_names(self._configs)
             if name in taker.named or (taker.takes_any and name not in self._named)
         ]
-
-    def bound(self, taker: Taker) -> list[Callable[..., PyTree]]:
-        return bound_to(taker.fn, self._configs, self.names_for(taker))
 
     def _check_all_taken(self, index: int, config: Config) -> None:
         if any(taker.takes_any for taker in self._takers):
@@ -108,35 +101,6 @@ class Handout:
                 )
 
 
-class Functions:
-    """The user's functions with the entries of each config. Lists are by config, or empty."""
-
-    def __init__(
-        self,
-        configs: Sequence[Config],
-        make: Callable[..., PyTree],
-        loss: LossFunction,
-        validation_loss: LossFunction | None,
-        optimizer: OptimizerLike,
-    ) -> None:
-        takers = [Taker.of("make", make, ["key"]), Taker.of("loss", loss, _LOSS_ARGUMENTS)]
-        if validation_loss is not None:
-            takers.append(Taker.of("validation_loss", validation_loss, _LOSS_ARGUMENTS))
-        if not is_transformation(optimizer):
-            takers.append(Taker.of("optimizer", optimizer, []))
-        handout = Handout(configs, takers)
-        bound = {taker.argument: handout.bound(taker) for taker in takers}
-        self.makers, self.made_from = bound["make"], handout.names_for(takers[0])
-        self.losses, self.validation_losses = bound["loss"], bound.get("validation_loss", [])
-        if validation_loss is loss:
-            self.validation_losses = self.losses
-        self.optimizers = [optimizer] * len(configs)
-        for alike in positions_of_equals(bound.get("optimizer", [])):
-            made = _checked_optimizer(bound["optimizer"][alike[0]](), alike[0], configs[alike[0]])
-            for index in alike:
-                self.optimizers[index] = made
-
-
 def defaults_of(*functions: object) -> dict[str, object]:
     """The default of each parameter of those that are functions, or `Parameter.empty`."""
     signatures = (inspect.signature(fn) for fn in functions if callable(fn))
@@ -152,50 +116,6 @@ def check_takes_no_entries(predict: Predict | None, configs: Sequence[Config]) -
                 f"`predict` has a parameter {name!r}, but it gets no entries, since a blend calls "
                 "it on any member. Have `make` put what it needs into the member."
             )
-
-
-def _checked_optimizer(made: object, index: int, config: Config) -> OptimizerLike:
-    if not is_transformation(made):
-        raise TypeError(
-            f"`optimizer` must return an optax optimizer, but for config {index} it gives "
-            f"{describe(made)}."
-        )
-    # Optax first looks at a value, such as a rate, when it is used.
-    parts = optax.with_extra_args_support(made)
-    return optax.GradientTransformationExtraArgs(*map(_noting(index, config), parts))
-
-
-class _Bound(functools.partial[PyTree]):
-    """A function with its entries. An error in it names `config`, which is an index and a dict."""
-
-    config: tuple[int, Config]
-
-    def __call__(self, /, *args: PyTree, **kwargs: object) -> PyTree:
-        with _noting(*self.config):
-            return super().__call__(*args, **kwargs)
-
-
-def bound_to(
-    fn: Callable[..., PyTree], configs: Sequence[Config], names: Collection[str]
-) -> list[Callable[..., PyTree]]:
-    """For each config, `fn` with its entries of those names. Equal entries give one object."""
-
-    entries = [{name: config[name] for name in names if name in config} for config in configs]
-    found: dict[int, Callable[..., PyTree]] = {}
-    for alike in positions_of_equals(map(static_key, entries)):
-        bound = _Bound(fn, **entries[alike[0]])
-        bound.config = alike[0], configs[alike[0]]
-        found |= dict.fromkeys(alike, bound)
-    return [found[index] for index in range(len(configs))]
-
-
-@contextlib.contextmanager
-def _noting(index: int, config: Config) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"This was raised for config {index}: {config}")
-        raise
 
 
 def _nearest(name: str, names: Collection[str]) -> str:

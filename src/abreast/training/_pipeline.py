@@ -42,10 +42,11 @@ def run_pipeline(
             job = trace(hyper, scratch)
             packs, apart = pack_groups(job, total, job.options.pack and can_pack_now())
             try:
-                with contextlib.suppress(*[OverBudget] * any(pack.is_merged for pack in packs)):
-                    return job, compile_packs(job, packs, threads.start), apart
-                packs, _ = pack_groups(job, total, False)
-                apart = "padded members would not fit `memory`"
+                if any(pack.is_merged for pack in packs):
+                    with contextlib.suppress(OverBudget):
+                        return job, compile_packs(job, packs, threads.start), apart
+                    packs, _ = pack_groups(job, total, False)
+                    apart = "padded members would not fit `memory`"
                 return job, compile_packs(job, packs, threads.start), apart
             except OverBudget as error:
                 if job.validation is None:

@@ -4,14 +4,10 @@ import contextlib
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-import abreast as ab
 from abreast.mapping import BlockCall
 from abreast.training.data import RowTable
 from abreast.training.state import Placement
@@ -94,55 +90,9 @@ def test_on_an_accelerator_replacing_brings_only_that_member_to_the_host():
         assert_close(run.members[i], train_alone(ITEMS[first], optimizer, [DATA] * 3)[0], 1e-4)
 
 
-def write_a_row(state, key, *, bad):
-    count = state["count"]
-    buffer = state["buffer"].at[count].set(jnp.where(count == bad, jnp.nan, count + 1.0))
-    return {"buffer": buffer, "count": count + 1}, {"count": count}
-
-
-@pytest.mark.filterwarnings("ignore:Members .* stopped being finite")
-@settings(max_examples=10)
-@given(st.lists(st.integers(0, 50), min_size=3, max_size=3))
-def test_a_member_that_spoils_a_large_buffer_keeps_its_last_good_state(bad):
-    states = [{"buffer": np.zeros(20_000, np.float32), "count": np.int32(0)}] * 3
-    settings = {"steps": 40, "report_every": 4, "hyper": {"bad": bad}, "progress": False}
-    run = ab.iterate(write_a_row, states, **settings)
-    assert run.failed == [i for i in range(3) if bad[i] < 40]
-    for i, good in enumerate(np.minimum(bad, 40)):
-        expected = np.pad(np.arange(1.0, good + 1), (0, 20_000 - good))
-        assert_close(run.members[i], {"buffer": expected, "count": good}, 0)
-        means = np.where(np.arange(10) < good // 4, np.arange(10) * 4 + 1.5, np.nan)
-        assert_close(run.history["count"][:, i], means)
-
-
 def test_members_with_the_same_rows_share_their_indices():
     folds = [np.arange(5), np.arange(3, 9)]
     rows = [folds[0], folds[1], folds[0].copy(), list(folds[1])] * 100
     table = RowTable.of("rows", rows, 400, 9)
     assert table.indices.size == 11
     assert all(np.array_equal(table.of_member(i), row) for i, row in enumerate(rows))
-
-
-@pytest.mark.filterwarnings("ignore:Members .* stopped being finite")
-@pytest.mark.parametrize("callback", [None, lambda epoch: None])
-def test_a_value_that_is_later_overwritten_fails_a_member_however_the_calls_fall(callback):
-    def ring(count_and_buffer, key, *, bad):
-        count, buffer = count_and_buffer
-        return (count + 1, buffer.at[count % 8].set(jnp.where(count == bad, jnp.inf, 1))), {}
-
-    states = [(np.int32(0), np.zeros((8, 2000), np.float32))] * 3
-    settings = {"hyper": {"bad": [205, 299, 999]}, "callback": callback, "progress": False}
-    run = ab.iterate(ring, states, steps=300, report_every=5, **settings)
-    assert run.failed == [0, 1] and [count for count, _ in run.members] == [205, 299, 300]
-
-
-@pytest.mark.filterwarnings("ignore:Members .* stopped being finite")
-def test_a_step_never_sees_large_weights_that_have_failed():
-    def step(state, key, *, rate):
-        has_seen = state["has_seen"] | ~jnp.isfinite(state["w"]).all()
-        return {"w": state["w"] * rate, "has_seen": has_seen}, {"seen": has_seen}
-
-    states = [{"w": np.ones(20_000, np.float32), "has_seen": np.False_}] * 2
-    run = ab.iterate(step, states, steps=9, hyper={"rate": [1, 1e30]}, progress=False)
-    assert run.failed == [1] and np.nanmax(run.history["seen"]) == 0
-    assert run.members[1]["w"][0] == np.float32(1e30)

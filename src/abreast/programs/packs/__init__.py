@@ -2,5 +2,11 @@
 
 from abreast.programs.packs._classes import Candidate, SizeClass, sort_into_packs
 from abreast.programs.packs._outline import ELEMENTWISE
-from abreast.programs.packs._padding import Bounds, padded_shape, resized, resized_on_host
+from abreast.programs.packs._padding import (
+    Bounds,
+    looked_up,
+    padded_shape,
+    resized,
+    resized_on_host,
+)
 from abreast.programs.packs._sketch import Sketch, can_pack_now, in_turns, own_number, run_sketches

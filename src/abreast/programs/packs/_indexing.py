@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from abreast.programs._jaxprs import shape_of
+from abreast.programs._jaxprs import scattered_sizes, shape_of
 from abreast.programs.packs._padding import Shape, Sizes, is_ragged, positions, shifted, window
 from abreast.programs.packs._rule import Arrays, Rule, Site, settings
 
@@ -90,21 +90,13 @@ def _gather(site: Site) -> Arrays:
     return [site.sealed(*site.bind(array, indices, slice_sizes=taken, **flags))]
 
 
-def _written(eqn: JaxprEqn) -> Shape:
-    """How much of each axis one update covers."""
-    numbers, updates = eqn.params["dimension_numbers"], shape_of(eqn.invars[2])
-    single = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
-    windows = (updates[axis] for axis in numbers.update_window_dims)
-    return tuple(1 if a in single else next(windows) for a in range(len(shape_of(eqn.invars[0]))))
-
-
 def _scatter_key(eqn: JaxprEqn) -> Hashable:
     numbers = eqn.params["dimension_numbers"]
     indexed, batched = numbers.scatter_dims_to_operand_dims, numbers.operand_batching_dims
     applies_function = eqn.primitive.name == "scatter" and eqn.params["update_jaxpr"] is not None
     if applies_function or not indexed or eqn.params["mode"] not in _MODES:
         return None
-    uses = _uses(shape_of(eqn.invars[0]), _written(eqn), indexed, batched)
+    uses = _uses(shape_of(eqn.invars[0]), scattered_sizes(eqn), indexed, batched)
     return settings(eqn, "update_jaxpr"), *uses
 
 
@@ -113,7 +105,7 @@ def _scatter(site: Site) -> Arrays:
     (array, indices, updates), params = site.operands, site.eqn.params
     indices = _wide(indices)
     if params["mode"] == _Mode.CLIP:
-        written = list(zip(*map(_written, site.eqns), strict=True))
+        written = list(zip(*map(scattered_sizes, site.eqns), strict=True))
         columns = [
             _clamped(site, indices[..., column], site.sizes(0)[axis], written[axis])
             for column, axis in enumerate(params["dimension_numbers"].scatter_dims_to_operand_dims)

@@ -84,7 +84,7 @@ class Padding:
         table = np.full(_TABLE_ROWS * (1 + max(self.places) // _TABLE_ROWS), column[0])
         table[list(self.places)] = column
         table = self.tables.setdefault((table.dtype, table.tobytes()), table)
-        return _looked_up(table, self.kind)
+        return looked_up(table, self.kind)
 
     def flat_positions(self, axes: Sequence[Sizes]) -> jax.Array:
         """For each entry of a padded array, its flat position in the member's own."""
@@ -125,7 +125,7 @@ def row_of(table: np.ndarray, row: jax.Array) -> jax.Array:
 
 
 # Fused, it would be read again for each entry of a mask.
-_looked_up = unfused(row_of)
+looked_up = unfused(row_of)
 
 
 def positions(shape: Shape, axis: int) -> jax.Array:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 from jax.extend.core import primitives
 
-from abreast.programs._jaxprs import inline_jits
+from abreast.programs._jaxprs import inline_jits, must_stay
 from abreast.programs._tracing import Staged
 from abreast.programs.packs._merging import packing_key, run_traced
 from abreast.programs.packs._outline import Outline
@@ -23,7 +23,8 @@ class Sketch(NamedTuple):
     @classmethod
     def of(cls, staged: Staged, is_differentiated: bool = False) -> "Sketch":
         outline = Outline(staged.program, is_differentiated)
-        if any(step.eqn.primitive is primitives.jit_p for step in outline.steps):
+        calls = (step.eqn for step in outline.steps if step.eqn.primitive is primitives.jit_p)
+        if not all(map(must_stay, calls)):
             held = list(staged.closed_over)
             staged = Staged(inline_jits(staged.program, held), held, staged.result)
             outline = Outline(staged.program, is_differentiated)

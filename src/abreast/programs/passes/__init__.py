@@ -22,5 +22,6 @@ from abreast.programs.passes._random_bits import (
     run_with_fast_random_bits,
     with_fast_random_bits,
 )
+from abreast.programs.passes._undoing import changes, is_only_written, run_with_log, undone
 from abreast.programs.passes._unfused import unfused
 from abreast.programs.passes._weight_gradients import with_fast_weight_gradients

@@ -1,6 +1,7 @@
 """Keeping XLA's CPU compiler from fusing work into its neighbours."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
@@ -8,8 +9,10 @@ from jax.typing import ArrayLike
 
 from abreast.programs._hardware import hardware_of
 
+T = TypeVar("T")
 
-def unfused(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+
+def unfused(fn: Callable[..., T]) -> Callable[..., T]:
     """`fn` as a call that is never inlined, so that its inputs and result are stored.
 
     XLA would otherwise repeat cheap-looking work in each consumer. An optimization barrier is not
@@ -17,15 +20,15 @@ def unfused(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """
 
     @jax.jit
-    def unfused_call(*arrays: ArrayLike) -> jax.Array:
+    def unfused_call(*arrays: ArrayLike) -> T:
         with set_xla_metadata(inlineable="true"):  # for the jitted functions that `fn` calls
             return fn(*arrays)
 
-    def call(*arrays: ArrayLike) -> jax.Array:
+    def call(*arrays: ArrayLike) -> T:
         if not hardware_of().is_cpu:
             return fn(*arrays)
         with set_xla_metadata(inlineable="false"):
-            output: jax.Array = unfused_call(*arrays)
+            output: T = unfused_call(*arrays)
         return output
 
     return call

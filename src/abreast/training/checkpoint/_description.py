@@ -94,4 +94,4 @@ def optimizer_types(job: Job, group: Group) -> Named:
     if group.optimizer is None or not any(name.startswith(MASTER) for name in state.optimizer):
         return {name: like for name, like in state.optimizer.items() if name != STEP}
     narrow = jax.eval_shape(group.optimizer.start, group.roles.to_optax(state.arrays), hyper)
-    return dict(zip(*map(jax.tree.leaves, (group.optax_state, narrow)), strict=True))
+    return dict(zip(*map(jax.tree.leaves, (group.optax_state(), narrow)), strict=True))

@@ -47,6 +47,13 @@ def checked_folder(folder: FilePath) -> Path:
     return path
 
 
+def was_saved_without_hyper(folder: FilePath) -> bool:
+    """Whether it holds a run that had no `hyper`. Opening it reports any damage."""
+    with contextlib.suppress(OSError, *_SIGNS_OF_DAMAGE):
+        return not json.loads((resolve(folder) / _MANIFEST).read_bytes())["run"]["hyper"]
+    return False
+
+
 class Checkpoints:
     """The saves of one call of `fit` or `iterate`, or of one `Run.resume` after it."""
 

@@ -61,7 +61,7 @@ def order_in_format_1(group: Group) -> list[str]:
     changing = [*roles.named("weight"), *roles.named("state")]
     return [
         *(f"member.{name}" for name in changing),
-        *(f"optimizer.{name}" for name in jax.tree.leaves(group.optax_state)),
+        *(f"optimizer.{name}" for name in jax.tree.leaves(group.optax_state())),
         "is_frozen",
         *(f"frozen.{name}" for name in roles.named("frozen")),
         "key",

@@ -44,12 +44,10 @@ class CompiledPack:
     Attributes:
         layout: how its members are cut into blocks.
         shares_cores: whether other blocks keep the other cores busy meanwhile.
-        has_buffers: whether a call puts a member that fails back where the call began.
     """
 
     def __init__(self, job: Job, pack: Pack, layout: BlockLayout | None = None) -> None:
         self.job, self.pack, self.shares_cores = job, pack, False
-        self.has_buffers = job.unit == "step" and bool(_steps.buffers_of(pack))
         self._calls: dict[Hashable, BlockCall] = {}
         self._train = self._staged_training(pack, job.data and job.data.sample)
         self.layout = layout or self._planned_layout()
@@ -183,8 +181,7 @@ class CompiledPack:
             maps.append(validate)
         given = status, inputs, held_out, np.uint32(0)
         if job.unit == "step":
-            settings: tuple[Hashable, ...] = job.every, self.has_buffers
-            return self._call(_steps.advance_steps, settings, maps, given)
+            return self._call(_steps.advance_steps, (job.every,), maps, given)
         # On a mesh, asking whether any member is left would make the devices wait for each other.
         may_end_early = job.placement.mesh is None
         settings = job.goal, (*job.reported, *job.measured), self.capacity, may_end_early

@@ -132,7 +132,7 @@ class Run(Results):
         with jax.enable_x64(is_x64):
             group, (state, _) = trainer.group_of("index", index), trainer.member_state(index)
             leaves = with_keys(jax.device_put(state.optimizer), group.types[0].optimizer)
-            return jax.tree.map(leaves.__getitem__, group.optax_state)
+            return jax.tree.map(leaves.__getitem__, group.optax_state())
 
     def resume(self, epochs: int, only: int | Iterable[int] | None = None) -> "Run":
         """Goes on as if never paused, with the same callback and the same checkpoint folder.

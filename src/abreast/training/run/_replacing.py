@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from abreast.training.run._trainer import Trainer
-from abreast.training.state import Constants, Named, State, stored_types
+from abreast.training.state import ROW_OF, Constants, Named, State, stored_types
 from abreast.training.trace import Group
 from abreast.trees import (
     PyTree,
@@ -28,6 +28,8 @@ def replace_member(
     history, group = trainer.history, trainer.group_of("index", index)
     origin = group if source is None else trainer.group_of("source", source)
     is_alike = origin.roles is group.roles and origin.optimizer is group.optimizer
+    rows = (to_host(x) for name, x in trainer.job.hyper.items() if name.startswith(ROW_OF))
+    is_alike &= source is None or all(row[source] == row[index] for row in rows)
     if not is_alike or (member is not None and source is not None):
         raise ValueError(f"Replace member {index} by `member` or by a `source` of its own kind.")
     if source is not None and history.failed[source]:
@@ -92,7 +94,7 @@ def _first_optimizer_state(
 
 
 def _checked_hyper(group: Group, hyper: Mapping[str, ArrayLike]) -> dict[str, Any]:
-    types = group.types[1].hyper
+    types = {n: t for n, t in group.types[1].hyper.items() if not n.startswith(ROW_OF)}
     if unknown := set(hyper) - set(types):
         raise ValueError(f"`hyper` has {sorted(unknown)}, but the fit has {list(types)}.")
     values = {name: np.asarray(value) for name, value in hyper.items()}

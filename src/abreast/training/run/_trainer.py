@@ -16,7 +16,7 @@ from abreast.training.compile import CompiledPack
 from abreast.training.data import Dataset, HeldArrays
 from abreast.training.pack import Block, Store
 from abreast.training.run._history import History
-from abreast.training.state import Named, Status, ThreadPool
+from abreast.training.state import ROW_OF, Named, Status, ThreadPool
 from abreast.training.trace import Group, Job
 from abreast.trees import PyTree
 
@@ -110,15 +110,12 @@ class Trainer:
         picks = [operator.itemgetter(rows) for _, rows, _ in calls]
         return list(map(jax.tree.map, picks, found)), others
 
-    def advance(
-        self, is_chosen: np.ndarray, start: int, stop: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Trains those members without the host, in one call for each block.
+    def advance(self, units: int) -> tuple[np.ndarray, np.ndarray]:
+        """Trains the active members without the host, in one call for each block.
 
-        `start` and `stop` count units from the end of the history. For each member it gives its
-        new rows of the history, and the unit at which it failed, or else `stop`.
+        For each member it gives its new rows of the history, and the units that it completed.
         """
-        calls, count = [], np.uint32(stop - start)
+        calls, is_active = [], self.history.is_active
         datasets = self.data, self.validation
         data, held_out = (x.placed if isinstance(x, HeldArrays) else None for x in datasets)
 
@@ -126,19 +123,19 @@ class Trainer:
             block.state, *report = call(block.state, block.constants, *args)
             return report
 
-        for pack, block, rows, done in self.blocks_of(is_chosen):
+        for pack, block, rows, done in self.blocks_of(is_active):
             call, validates = pack.train(), "validation" in self.job.measured
-            inputs = pack.inputs(data, self.tables[0], (done + start, 0))
+            inputs = pack.inputs(data, self.tables[0], (done, 0))
             scored = pack.inputs(held_out, self.tables[1]) if validates else None
-            given = self.status_of(pack, block, rows), inputs, scored, count
+            given = self.status_of(pack, block, rows), inputs, scored, np.uint32(units)
             outcome = self.start(call, block, functools.partial(work, call, block, *given))
             calls.append((block.members[rows], rows, outcome))
         self.has_trained = True
-        epochs = math.ceil((stop - start) / self.job.every)
-        values = np.full((len(is_chosen), epochs, len(self.history.values)), np.nan)
-        reached = np.full(len(is_chosen), stop)
+        epochs = math.ceil(units / self.job.every)
+        values = np.full((len(is_active), epochs, len(self.history.values)), np.nan)
+        reached = np.full(len(is_active), units)
         for (members, *_), (found, completed) in zip(calls, self.read(calls)[0], strict=True):
-            values[members], reached[members] = found[:, :epochs], start + completed.astype(int)
+            values[members], reached[members] = found[:, :epochs], completed
         return values, reached
 
     def regroup(self, seconds_left: float) -> None:
@@ -159,7 +156,8 @@ class Trainer:
         parts = self.store.take(self.mask("", None), lambda _, state, constants: constants.hyper)
         order = np.argsort(np.concatenate([members for members, _ in parts]))
         trees = self.job.placement.read([hyper for _, hyper in parts])
-        return dict(jax.tree.map(lambda *arrays: np.concatenate(arrays)[order], *trees))
+        hyper = jax.tree.map(lambda *arrays: np.concatenate(arrays)[order], *trees)
+        return {name: x for name, x in hyper.items() if not name.startswith(ROW_OF)}
 
     def widen(self, names: Iterable[str]) -> None:
         """Makes floats of those hyperparameters, which were whole numbers. It compiles again."""

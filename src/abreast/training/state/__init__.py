@@ -16,6 +16,7 @@ from abreast.training.state._goal import Goal, checked_goal
 from abreast.training.state._placement import Placement, aligned_empty, on_any_process
 from abreast.training.state._state import (
     MASTER,
+    ROW_OF,
     STEP,
     WEIGHT_SCALE,
     Averages,

@@ -15,6 +15,9 @@ Averages = dict[str, tuple[str, str]]
 # Beside optax's leaves, `State.optimizer` may hold the count of batches so far, and a float32 copy
 # of each 16-bit weight. No name from a path has a hyphen there.
 STEP, MASTER = "fit-step", "fit-float32."
+# A name in `hyper` that starts so is not the user's. It holds each member's row in the tables of
+# floats, for a function that several configs of a search share.
+ROW_OF = "abreast_row_of_"
 # Weighted sums are scaled by this power of two, so that they do not overflow before their mean.
 WEIGHT_SCALE = 2.0**-16
 

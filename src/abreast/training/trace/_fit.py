@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import numpy as np
@@ -22,15 +22,9 @@ from abreast.training.state import Named, State
 from abreast.training.trace._job import Batches, Group, Job, Program
 from abreast.training.trace._loss import Loss
 from abreast.training.trace._optimizer import Optimizer
+from abreast.training.trace._optimizer_traces import optimizer_programs, trace_init, trace_update
 from abreast.training.trace._roles import Roles, find_roles, with_outputs
 from abreast.training.trace._setup import Setup
-from abreast.training.trace._update import (
-    NEEDS_LOSS,
-    averages_in,
-    complex_weights_to_conjugate,
-    first_state,
-    updated,
-)
 from abreast.training.trace._validation import (
     Traces,
     check_scoring,
@@ -126,25 +120,30 @@ class _Tracer:
         job, member = self.job, roles.kind.members[places[0]]
         assert job.data is not None
         group, (loss, optimizer, scorer) = job.group(roles, places), self._setup.functions[member]
-        init, optax_state = self._once(self._init, roles, optimizer)
+        batches = self._setup.batches(member)
+        staged = self._loss(roles, loss, batch_type(job.data.sample, batches.size))
+        if (key := ("optimizer", roles, optimizer)) not in self.traces:
+            self.traces[key] = optimizer_programs(job, self.traces, roles, optimizer, staged)
+        init, update, averages = self.traces[key]
         (arrays, *_), constants = group.types
         best = arrays if self._setup.patience else {}
         group = dataclasses.replace(
             group,
             types=(State(arrays, jax.tree.map(whole_type, init.result), best), constants),
-            batches=self._setup.batches(member),
+            batches=batches,
             loss=loss,
             validation_loss=scorer,
             optimizer=optimizer,
-            optax_state=optax_state,
-            averages=averages_in(roles, optax_state),
+            optax_state=lambda: trace_init(job, roles, optimizer, arrays)[1],
+            averages=averages,
+            needs_loss=update is None,
         )
-        programs = self._training(group, job.data.sample, self._setup.batches(member))
+        programs = self._training(group, job.data.sample, batches)
         if not all(zero_outputs(init.program)):
             programs["init"] = Program((init,), (0,))
-        if scorer is not None and (key := ("scoring", self._outlines[roles])) not in self.traces:
+        if scorer is not None and (checked := ("scoring", self._outlines[roles])) not in self.traces:
             check_scoring(job, group, self._setup.validation_batch_size)
-            self.traces[key] = True
+            self.traces[checked] = True
         settings = self._setup, job, self._scratch, self.traces, group
         if job.validation is not None:
             programs |= evaluation_programs(*settings, job.validation.sample)
@@ -154,15 +153,7 @@ class _Tracer:
                 return evaluation_programs(*settings, batch)
             return self._training(group, batch, Batches.of(count_of(batch)))
 
-        needs_loss = ("needs loss", roles, optimizer) in self.traces
-        return dataclasses.replace(
-            group, programs=programs, needs_loss=needs_loss, for_batch=for_batch
-        )
-
-    def _once(self, make: Callable[..., PyTree], *args: Hashable) -> PyTree:
-        if (key := (make.__name__, *args)) not in self.traces:
-            self.traces[key] = make(*args)
-        return self.traces[key]
+        return dataclasses.replace(group, programs=programs, for_batch=for_batch)
 
     def _call(self, loss: Loss, kind: Kind, *args: PyTree) -> PyTree:
         """The member's new arrays, the auxiliary numbers and the loss."""
@@ -192,44 +183,15 @@ class _Tracer:
         found: Staged = self.traces[key]
         return found
 
-    def _init(self, roles: Roles, optimizer: Optimizer) -> tuple[Staged, PyTree]:
-        optax_states = []
-
-        def init(arrays: Named, hyper: Named) -> Named:
-            named, state = first_state(roles, optimizer, self.job.counts_steps, arrays, hyper)
-            optax_states.append(state)
-            return named
-
-        hyper = {n: t for n, t in self.job.argument_types()[1].items() if n in self.job.hyper}
-        staged = self.job.stage(init, roles.pick(roles.types, "weight", "state"), hyper)
-        return staged, optax_states[0]
-
     def _update(self, group: Group, loss: Staged, batch: PyTree) -> Staged:
-        roles, optimizer, (state, _) = group.roles, group.optimizer, group.types
+        roles, optimizer, types = group.roles, group.optimizer, group.types[0].arrays
         assert optimizer is not None
-        key, hyper = self.job.argument_types()
-
-        def traced(loss_inputs: PyTree) -> Staged:
-            conjugated = complex_weights_to_conjugate(roles, optimizer, self.job.hyper)
-            fn = functools.partial(updated, roles, optimizer, group.optax_state, conjugated, loss)
-            changed, gradient = (roles.pick(roles.types, role) for role in ("state", "weight"))
-            value = whole_type(loss.result[0])
-            given = state.arrays, changed, state.optimizer, gradient, value, hyper, loss_inputs
-            return self.job.stage(fn, *given)
-
-        for_all, needs_loss = ("update", roles, optimizer), ("needs loss", roles, optimizer)
-        if for_all not in self.traces and needs_loss not in self.traces:
-            try:
-                self.traces[for_all] = traced(None)
-            except NotImplementedError as error:
-                if error.args != (NEEDS_LOSS,):
-                    raise
-                self.traces[needs_loss] = True
-        own = for_all if for_all in self.traces else (*for_all, loss)
-        if own not in self.traces:
-            self.traces[own] = traced((roles.types, batch, key))
-        found: Staged = self.traces[own]
-        return found
+        if group.needs_loss and (roles, optimizer, loss) not in self.traces:
+            started = trace_init(self.job, roles, optimizer, types)
+            given = self.job, roles, optimizer, types, started, loss, batch
+            self.traces[roles, optimizer, loss] = trace_update(*given)
+        found: Staged = self.traces["optimizer", roles, optimizer][1]
+        return found or self.traces[roles, optimizer, loss]
 
     def _training(self, group: Group, sample: PyTree, batches: Batches) -> dict[str, Program]:
         assert group.loss is not None

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from abreast.training.data import as_numeric
-from abreast.training.state import Named
+from abreast.training.state import ROW_OF, Named
 from abreast.trees import describe, is_array, is_number, stack_arrays
 
 # A dict of sequences or arrays, or a DataFrame.
@@ -43,13 +43,14 @@ def required_keywords(fn: Callable[..., object]) -> tuple[str, ...]:
 
 
 def accepted_names(
-    fn: Callable[..., object], names: Iterable[str], taken: Iterable[str] = ()
+    fn: Callable[..., object], names: Collection[str], taken: Iterable[str] = ()
 ) -> tuple[str, ...]:
     """Those of `names` that `fn` takes. Its `**kwargs` get only what is not `taken` elsewhere."""
     parameters = parameters_of(fn)
     named = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    return tuple(name for name in names if name in named or (takes_any and name not in taken))
+    others = {name for name in names if name not in taken and not name.startswith(ROW_OF)}
+    return tuple(name for name in names if name in named or (takes_any and name in others))
 
 
 @contextlib.contextmanager
@@ -59,7 +60,7 @@ def explaining_traces(argument: str, names: Sequence[str], advice: str) -> Itera
         yield
     except (TypeError, IndexError) as error:
         is_of_a_tracer = isinstance(error, jax.errors.JAXTypeError) or "Tracer" in str(error)
-        if not (names and is_of_a_tracer):
+        if not is_of_a_tracer or all(name.startswith(ROW_OF) for name in names):
             raise
         raise TypeError(
             f"The values in `hyper` are traced, but `{argument}` needs one as a Python value, or "

@@ -82,8 +82,8 @@ class Group:
         constants: likewise.
         types: of one member.
         programs: for `fit`, "loss" and "update", and any of "init", "validate" and "predict". For
-            `iterate`, "step" and "check". With no "init", the optimizer's state starts as zeros.
-        optax_state: the optimizer's state, with the name of each leaf in its place.
+            `iterate`, "step". With no "init", the optimizer's state starts as zeros.
+        optax_state: gives the optimizer's state, with the name of each leaf in its place.
         needs_loss: whether "update" evaluates the loss again, and so takes the batch.
         for_batch: gives the programs for a batch of the stream of that name, which may have a
             shape that no earlier one had.
@@ -100,7 +100,7 @@ class Group:
     loss: Loss | None = None
     validation_loss: Loss | None = None
     optimizer: Optimizer | None = None
-    optax_state: PyTree = ()
+    optax_state: Callable[[], PyTree] = tuple
     averages: Averages = dataclasses.field(default_factory=dict)
     needs_loss: bool = False
     for_batch: Callable[[str, PyTree], Mapping[str, Program]] | None = None

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from abreast.training.state import Named
+from abreast.training.state import ROW_OF, Named
 from abreast.training.trace._hyper import accepted_names, explaining_traces
 from abreast.trees import PyTree, describe, is_number
 
@@ -106,6 +106,11 @@ class Optimizer:
                 return updates, new_state
         raise refusals[0]
 
+    def original(self, hyper: Named) -> object:
+        """The transformation for those values, without the wrapper that a search puts around it."""
+        made = self._made(jax.tree.map(jnp.asarray, hyper))
+        return getattr(made, "original", made)
+
     def _made(self, hyper: Named) -> optax.GradientTransformationExtraArgs:
         made = self.given
         if not is_transformation(made):
@@ -131,7 +136,7 @@ def checked_optimizer(
         )
     names = tuple(names or ())
     own = accepted_names(optimizer, names, taken) if is_factory else ()
-    if unused := [name for name in names if name not in (*own, *taken)]:
+    if unused := [n for n in names if n not in (*own, *taken) and not n.startswith(ROW_OF)]:
         fix = "must be a factory that takes it: pass optax.adam, not optax.adam(1e-3)"
         raise TypeError(
             f"Nothing takes hyper[{unused[0]!r}]. Either `optimizer` "

@@ -12,7 +12,7 @@ from abreast.checks import Mode
 from abreast.mapping import Members, Options
 from abreast.support import checked_count
 from abreast.training.data import Dataset, GivenRows, HeldArrays, RowTable, Stream, opened_dataset
-from abreast.training.state import Goal, checked_goal
+from abreast.training.state import Goal, Named, checked_goal
 from abreast.training.trace._evaluation import Metric, Predict
 from abreast.training.trace._hyper import Hyper, check_hyper_size, checked_hyper
 from abreast.training.trace._job import Batches, Job, Seeds
@@ -63,8 +63,6 @@ class Setup:
     keeps_predictions: bool = False
 
     def __post_init__(self) -> None:
-        hyper = checked_hyper(self.hyper)
-        check_hyper_size(hyper, len(self.members))
         check_predicate("trainable", self.trainable)
         for name in ("has_aux", "drop_last"):
             if not isinstance(flag := getattr(self, name), bool | np.bool_):
@@ -72,12 +70,7 @@ class Setup:
         for name in ("steps_per_epoch", "validation_batch_size", "patience"):
             setattr(self, name, _count_or_none(name, getattr(self, name)))
         metrics = _checked_metrics(self.metrics, self.predict, self.keeps_predictions)
-        losses = _once_each(lambda loss: training_loss(loss, hyper, self.has_aux), self.losses)
-        scorers = self._checked_validation_losses(hyper)
-        taken = [name for loss in {*losses, *scorers} if loss is not None for name in loss.names]
-        names = None if self.hyper is None else hyper
-        optimizers = _once_each(lambda each: checked_optimizer(each, names, taken), self.optimizers)
-        self.functions = list(zip(losses, optimizers, scorers, strict=True))
+        hyper, counts_steps = self._check_functions()
         self.batch_sizes = _checked_batch_sizes(self.batch_size, len(self.members))
         self.goal()
 
@@ -91,12 +84,17 @@ class Setup:
             data=data,
             rows=rows,
             steps_per_epoch=self.steps_per_epoch,
-            counts_steps="step" in taken and "step" not in hyper,
+            counts_steps=counts_steps,
             validation=validation,
             validation_rows=held_out,
             predict=self.predict,
             metrics=metrics,
         )
+
+    def replace_functions(self, **arguments: object) -> None:
+        """Takes other losses, optimizers or `hyper`. Its data stays, as a stream may not restart."""
+        vars(self).update(arguments)
+        self.job = dataclasses.replace(self.job, hyper=self._check_functions()[0])
 
     def goal(self, reported: Sequence[str] = ()) -> Goal:
         """`reported` names the loss and its auxiliary numbers, once a trace has shown them."""
@@ -124,6 +122,18 @@ class Setup:
         """Of all members that have one. As one number, it keeps none of them out of a pack."""
         given = (member for member, size in enumerate(self.batch_sizes) if size)
         return min((self.batches(member).size for member in given), default=None)
+
+    def _check_functions(self) -> tuple[Named, bool]:
+        """Sets `functions`. It gives the checked `hyper`, and whether a loss takes `step`."""
+        hyper = checked_hyper(self.hyper)
+        check_hyper_size(hyper, len(self.members))
+        losses = _once_each(lambda loss: training_loss(loss, hyper, self.has_aux), self.losses)
+        scorers = self._checked_validation_losses(hyper)
+        taken = [name for loss in {*losses, *scorers} if loss is not None for name in loss.names]
+        names = None if self.hyper is None else hyper
+        optimizers = _once_each(lambda each: checked_optimizer(each, names, taken), self.optimizers)
+        self.functions = list(zip(losses, optimizers, scorers, strict=True))
+        return hyper, "step" in taken and "step" not in hyper
 
     def _checked_validation_losses(self, hyper: Mapping[str, object]) -> Sequence[Loss | None]:
         given = {

@@ -1,7 +1,8 @@
-"""Tracing the programs of `iterate`: the user's step, and a check of the state that it gives."""
+"""Tracing the program of `iterate`: the user's step, with a guard on the state that it gives."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -9,23 +10,27 @@ import jax.numpy as jnp
 import numpy as np
 
 from abreast.checks import Mode
-from abreast.programs import refusing_draws
+from abreast.programs import Staged, refusing_draws
+from abreast.programs.passes import changes, is_only_written, run_with_log, undone
 from abreast.support import collector_paused
-from abreast.training.state import Named, checked_goal
+from abreast.training.state import Named, cast_like, checked_goal, select
 from abreast.training.trace._hyper import accepted_names, explaining_traces
 from abreast.training.trace._job import Job, Program
 from abreast.training.trace._loss import checked_report
-from abreast.training.trace._roles import arrays_after, find_roles, with_outputs
+from abreast.training.trace._roles import Roles, arrays_after, find_roles
 from abreast.trees import (
     Kind,
     PyTree,
     describe,
     is_inexact,
+    is_key,
     kinds_of,
     member_types,
+    whole_type,
 )
 
 StepFunction = Callable[..., tuple[PyTree, Mapping[str, jax.typing.ArrayLike]]]
+_LEAST_BUFFER_BYTES = 32 << 10
 _ADVICE = "Make each number that changes an array, as in jnp.asarray(0), from the first state on."
 
 
@@ -58,12 +63,9 @@ def trace_iterate(
         roles = find_roles("step", staged.program, kind, [False] * len(types))
         if roles.types != types:
             staged = job.stage(fn, roles.types, *job.argument_types())
-        arrays, report = staged.program.outvars[: len(types)], staged.program.outvars[len(types) :]
-        changing = roles.pick(roles.types, "state")
-        programs = {
-            "step": Program((with_outputs(staged, (roles.pick(arrays, "state"), report)),)),
-            "check": Program((job.stage(_checks, changing, changing),)),
-        }
+        guarded = functools.partial(_guarded, roles, staged)
+        step_of_kind = job.stage(guarded, whole_type(np.False_), roles.types, *job.argument_types())
+        programs = {"step": Program((step_of_kind,))}
         group = job.group(roles, range(len(kind.members)))
         groups.append(dataclasses.replace(group, programs=programs))
     goal = checked_goal(monitor, "loss" if "loss" in reports[0] else None, mode, reports[0])
@@ -86,22 +88,33 @@ def call_step(
     return arrays_after("step", kind, state, _ADVICE, may_widen=False), reported
 
 
-def _checks(old: Named, new: Named) -> tuple[Named, Named]:
-    """For each floating array, whether an entry has turned infinite or NaN, and the rows with one.
+def _guarded(
+    roles: Roles, step: Staged, is_halted: jax.Array, arrays: list[jax.Array], *others: PyTree
+) -> tuple[Named, list[jax.Array], jax.Array]:
+    """The next state, the report, and whether the member is halted. If so, its state stays.
 
-    An entry that starts so, such as a best return so far, may stay as it is.
+    Of a buffer, into which a step writes a few rows, only those rows are checked and put back.
     """
-
-    def has_turned(before: jax.Array, after: jax.Array) -> jax.Array:
-        is_kept = (after == before) | jnp.isnan(before)
-        return (~jnp.isfinite(after) & ~is_kept).any()
-
-    def count(array: jax.Array) -> jax.Array:  # of rows, since XLA would store a flag as an int32
-        return (~jnp.isfinite(array)).any(range(1, array.ndim)).sum(dtype=np.int32)
-
-    floats = {name: x for name, x in new.items() if is_inexact(x)}
-    counts = {name: count(x) for name, x in floats.items()}
-    return {name: has_turned(old[name], x) for name, x in floats.items()}, counts
+    buffers = {
+        i: roles.names[i]
+        for i, like in enumerate(roles.types)
+        if roles.each[i] == "state"
+        and not is_key(like)
+        and math.prod(like.shape) * like.dtype.itemsize > _LEAST_BUFFER_BYTES
+        and is_only_written(step.program, i, i)
+    }
+    inputs = *jax.tree.leaves((arrays, others)), *step.closed_over
+    outputs, log = run_with_log(step.program, buffers, *inputs)
+    old = roles.pick(arrays, "state")
+    new = cast_like(roles.pick(outputs[: len(arrays)], "state"), old)
+    written = {name: new.pop(name) for name in buffers.values()}
+    old = {name: old[name] for name in new}
+    for before, after in *((old[name], new[name]) for name in new), *changes(written, log):
+        # An entry that starts infinite or NaN, such as a best return so far, may stay as it is.
+        if is_inexact(before):
+            is_halted |= ~(jnp.isfinite(after) | (after == before) | jnp.isnan(before)).all()
+    state = select(is_halted, old, new) | undone(is_halted, written, log)
+    return state, outputs[len(arrays) :], is_halted
 
 
 def _refuse_refs(kind: Kind) -> None:
