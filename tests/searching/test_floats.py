@@ -19,7 +19,12 @@ from tests.fuzz.searches import SearchTrial, X, check_search, make
 
 CONFIGS = [
     {"width": 2, "a": a, "b": b, "pair": (0.5, b), "near_one": near_one}
-    for a, b, near_one in [(0.1, 0.3, 0.999), (0.5, 0.0, 0.9999), (0.2, 0.7, 0.99999), (1.0, 1.0, 0.9)]
+    for a, b, near_one in [
+        (0.1, 0.3, 0.999),
+        (0.5, 0.0, 0.9999),
+        (0.2, 0.7, 0.99999),
+        (1.0, 1.0, 0.9),
+    ]
 ]
 SGD = "optax.sgd(0.1)"
 

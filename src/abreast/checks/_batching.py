@@ -6,8 +6,7 @@ import jax
 import numpy as np
 
 from abreast.checks._graph import Graph, Operation
-from abreast.programs import stage
-from abreast.programs.packs import ELEMENTWISE
+from abreast.programs import ELEMENTWISE, stage
 from abreast.trees import PyTree, flatten, is_inexact, to_host
 
 _TOLERANCE = 1e-3  # as a share of the largest value compared

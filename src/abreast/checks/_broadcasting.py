@@ -12,7 +12,7 @@ import numpy as np
 
 from abreast.checks._graph import Operation, Value
 from abreast.checks._traces import LossTrace
-from abreast.programs.packs import ELEMENTWISE
+from abreast.programs import ELEMENTWISE
 from abreast.trees import PyTree
 
 # JAX's functions by which a user asks for a new axis, and `vmap`, which adds one too.

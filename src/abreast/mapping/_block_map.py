@@ -138,6 +138,7 @@ def _cpu_options(blocks: BlockLayout, shares_cores: bool) -> CompilerOptions:
         options["xla_backend_optimization_level"] = 1  # compiles sooner, and runs as fast
     if shares_cores:
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+        options["xla_cpu_parallel_codegen_split_count"] = 1  # splitting adds a tenth to the work
     if blocks.has_convolutions and HAS_PRODUCT_LIBRARY:
         # That library is slow at the products of narrow convolutions.
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"

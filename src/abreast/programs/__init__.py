@@ -36,6 +36,7 @@ from abreast.programs._jaxprs import (
 )
 from abreast.programs._primitives import (
     CALLS,
+    ELEMENTWISE,
     Effect,
     effects_of,
     has_checks,

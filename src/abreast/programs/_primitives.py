@@ -10,6 +10,17 @@ from abreast.programs._jax_versions import operation_name
 from abreast.programs._jaxprs import inner_jaxprs
 
 # Each runs its one program on its own operands.
+WITHOUT_DERIVATIVE = frozenset({"stop_gradient", "sign", "floor", "ceil", "round"})
+ELEMENTWISE = WITHOUT_DERIVATIVE | {
+    *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "max", "min", "clamp", "pow"),
+    *("integer_pow", "square", "sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log1p"),
+    *("logistic", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
+    *("asinh", "acosh", "atanh", "erf", "erfc", "erf_inv", "lgamma", "digamma", "nextafter"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "lt_to", "le_to", "eq_to", "is_finite", "select_n"),
+    *("and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic"),
+    *("population_count", "clz", "real", "imag", "complex", "conj", "one_minus_square", "log2"),
+    *("convert_element_type", "reduce_precision", "copy", "name"),
+}
 CALLS = frozenset(
     {"jit", "call", "closed_call", "eval_jaxpr", "remat2", "remat_opt", "shard_map"}
     | {"custom_jvp_call", "custom_vjp_call"}

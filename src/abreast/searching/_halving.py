@@ -38,6 +38,15 @@ class Referee:
         rungs = {math.ceil(self.epochs / self.halving**power) for power in (2, 1)}
         return sorted(rungs - {self.epochs})
 
+    @property
+    def share_run(self) -> float:
+        """That of the epochs which a config runs, on average."""
+        stages = np.diff([0, *self.rungs, self.epochs])
+        return (
+            float(stages @ (self.halving or 1.0) ** -np.arange(len(stages), dtype=float))
+            / self.epochs
+        )
+
     def stop_losers(self, epoch: Epoch, members_a_config: int) -> None:
         """Stops the configs that are cut, and the other members of one that has failed."""
         is_out = np.zeros(self.configs, bool)

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from abreast.mapping import Members
+from abreast.programs.passes import drawing_on_host
 from abreast.support import collector_paused
 from abreast.trees import (
     Kind,
@@ -25,7 +26,7 @@ def create_members(
     """For each maker in turn, a member for each key. One that repeats is called only once."""
     kinds: list[Kind] = []
     for alike in positions_of_equals(makers):
-        made = kinds_of(Members.create(makers[alike[0]], keys, shared))
+        made = kinds_of(Members.create(drawing_on_host(makers[alike[0]]), keys, shared))
         if shared is not None:
             check_same_shared(kinds, made, f"config {alike[0]} and an earlier one")
         for kind in made:  # there are several if `make` draws a size from NumPy

@@ -267,7 +267,8 @@ def _refereed(watch: Watch, referee: Referee, members_a_config: int) -> Watch:
     # The other members of a config that has failed are stopped at the next of these.
     pauses = {*referee.rungs, *(2**power for power in range(referee.epochs.bit_length()))}
     stop_losers = functools.partial(referee.stop_losers, members_a_config=members_a_config)
-    return dataclasses.replace(watch, naming=naming, pauses=pauses, at_pause=stop_losers)
+    changes = {"pauses": pauses, "at_pause": stop_losers, "share_run": referee.share_run}
+    return dataclasses.replace(watch, naming=naming, **changes)
 
 
 def _by_config(

@@ -34,18 +34,20 @@ def run_pipeline(
         keeps_predictions: whether to give each member's held-out predictions in the end.
     """
 
+    expected = total * watch.share_run
+
     @collector_paused()
     def build(hyper: Named, threads: ThreadPool) -> tuple[Job, list[CompiledPack], str]:
         """If that does not fit `memory`, it tries without padding, and with smaller batches."""
         budget = scratch_budget(bare.options, bare.placement.hardware)
         for scratch in budget, budget / _CAUTION:
             job = trace(hyper, scratch)
-            packs, apart = pack_groups(job, total, job.options.pack and can_pack_now())
+            packs, apart = pack_groups(job, expected, job.options.pack and can_pack_now())
             try:
                 if any(pack.is_merged for pack in packs):
                     with contextlib.suppress(OverBudget):
                         return job, compile_packs(job, packs, threads.start), apart
-                    packs, _ = pack_groups(job, total, False)
+                    packs, _ = pack_groups(job, expected, False)
                     apart = "padded members would not fit `memory`"
                 return job, compile_packs(job, packs, threads.start), apart
             except OverBudget as error:

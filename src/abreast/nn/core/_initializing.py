@@ -25,6 +25,7 @@ from abreast.trees import (
     package_of,
     positions_of_equals,
     static_key,
+    to_host,
 )
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # spreads the members' numbers over all 64 bits
@@ -125,15 +126,16 @@ def _drawn(recipe: _Recipe, digests: np.ndarray, key: jax.Array) -> list[jax.Arr
     if sampler is None:
         return by_compiling(key)
 
-    def on_host(keys: np.ndarray) -> list[np.ndarray] | None:
-        batch = keys.shape[:-1]
+    def on_host(keys: jax.Array) -> list[np.ndarray] | None:
+        batch = keys.shape
         if not 0 < math.prod(batch) * draws <= _MOST_HOST_DRAWS:
             return None
         for_each_key = digests.reshape(len(digests), *[1] * len(batch), -1, 2)
-        arrays = sampler(keys[..., None, :] ^ for_each_key)
+        arrays = sampler(to_host(keys)[..., None, :] ^ for_each_key)
         return [array.reshape((*batch, *recipe.stack, *recipe.shape)) for array in arrays]
 
-    return run_on_host_keys(on_host, by_compiling, key)
+    like = jax.core.ShapedArray((*recipe.stack, *recipe.shape), recipe.dtype)
+    return run_on_host_keys(on_host, by_compiling, key, [like] * len(digests))
 
 
 def _drawn_by_compiling(recipe: _Recipe, digests: np.ndarray, key: jax.Array) -> list[jax.Array]:

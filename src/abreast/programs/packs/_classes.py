@@ -10,22 +10,25 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from abreast.programs._costs import STORED_SHARE, VIEWS, profile
+from abreast.programs._costs import STORED_SHARE, VIEWS, profile, size_in_bytes
 from abreast.programs._hardware import Hardware
 from abreast.programs._jaxprs import shape_of, type_of
 from abreast.programs.packs._apart import why_apart
+from abreast.programs.packs._moves import needs_gather
 from abreast.programs.packs._outline import Outline, Step
 from abreast.programs.packs._padding import Bounds, Sizes, bounds_among, is_ragged
 from abreast.programs.packs._sketch import Sketch
 from abreast.trees import positions_of_equals
 
 _COMPILE_SECONDS, _COMPILE_SECONDS_AN_EQUATION = 0.1, 0.006
-_MASKS = 0.1  # the share that masks add to a padded program
+_MASKS = 0.35  # the share that masks and moves add to a padded program
+_UNCOUNTED = 1.5  # a training step takes this much longer than its counted work
+_GATHER = 6  # a reshape that looks up each entry, beside the gathering of a convolution's patches
 _MANY_KINDS = 24  # more of them bring no more classes, so that compile time stays flat
 # The rungs in each doubling of a size, and the compiles that a class costs: one with finer bounds
 # is less likely to serve a later run.
-_LADDERS = {1: 1.0, 2: 1.4, 4: 1.6}
-_ALONE = 2.0  # likewise for a kind that is not packed, and has exact sizes
+_LADDERS = {1: 1.0, 2: 1.1, 4: 1.2}
+_ALONE = 1.0  # likewise for a kind that is not packed, which has no masks to compile
 
 _Kinds = tuple[int, ...]
 
@@ -165,14 +168,21 @@ class _Costs:
         repeats = sum(self._family[kind].members * self._family[kind].repeats[0] for kind in kinds)
         members = repeats / max(self._family[self._model].repeats[0], 1)
         other_forms = self._elementwise / max(self._works[self._model], 1e-30) * self._spare(kinds)
+        gathering = self._gathering_seconds(kinds)
         for rungs, compiles in self._ladders.items():
             bounds = {axis: self._bound(axis, kinds, rungs) for axis in self._factors}
             by_size = {axis[self._model]: bound for axis, bound in bounds.items()}
             is_padded = any(is_ragged(tuple(axis[k] for k in kinds)) for axis in bounds)
             seconds = self._work(self._model, by_size) * (1 + _MASKS * is_padded + other_forms)
-            seconds += self._price(0, self._copies * self._input_bytes(by_size))
+            seconds += gathering + self._price(0, self._copies * self._input_bytes(by_size))
             options.append((compiles * self._compile + members * seconds, bounds))
         return min(options, key=lambda option: option[0])
+
+    def _gathering_seconds(self, kinds: _Kinds) -> float:
+        """What one member spends on the reshapes that would be free if it ran alone."""
+        sketches = zip(*(self._family[kind].outlines for kind in kinds), strict=True)
+        rate = self._hardware.rates.gathering * self._hardware.cores / _GATHER
+        return self._in_all(self._model, (_gathered_bytes(each) / rate for each in sketches))
 
     def _work(self, kind: int, by_size: dict[int, int]) -> float:
         """The seconds that one member takes in all, if it has the sizes given."""
@@ -187,7 +197,7 @@ class _Costs:
     def _price(self, flops: float, value_bytes: float) -> float:
         """Padding starts no more operations, so its values cost only where they are stored."""
         seconds = self._hardware.rates.seconds(flops, STORED_SHARE * value_bytes)
-        return seconds / self._hardware.cores
+        return _UNCOUNTED * seconds / self._hardware.cores
 
     def _bound(self, axis: Sizes, kinds: _Kinds, rungs: int) -> int:
         sizes, factor = tuple(axis[kind] for kind in kinds), self._factors[axis]
@@ -208,6 +218,19 @@ class _Costs:
             for var in inputs
             if not by_size.keys().isdisjoint(shape_of(var))
         )
+
+
+def _gathered_bytes(outlines: Sequence[Outline]) -> int:
+    """Of the largest kind, in one forward pass of a pack with those outlines."""
+    total = 0
+    for number, step in enumerate(outlines[0].steps):
+        if step.inner or step.eqn.primitive.name == "reshape":
+            steps = [outline.steps[number] for outline in outlines]
+            inner = sum(map(_gathered_bytes, zip(*(each.inner for each in steps), strict=True)))
+            total += inner * step.eqn.params.get("length", 1)
+            if not step.inner and needs_gather([each.eqn for each in steps]):
+                total += max(size_in_bytes(each.eqn.outvars[0]) for each in steps)
+    return total
 
 
 def _passes(outline: Outline) -> int:

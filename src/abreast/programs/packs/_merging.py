@@ -20,7 +20,7 @@ from abreast.programs.packs._padding import (
     row_of,
     sizes_of,
 )
-from abreast.programs.packs._rule import UNPADDED, Arrays, Site, Trace, as_it_is, bind
+from abreast.programs.packs._rule import UNPADDED, Arrays, Site, Trace, as_it_is, bind, exactly
 from abreast.trees import as_weak, is_key, positions_of_equals, static_key
 
 # Some kinds of a pack, and for each its atom of one value.
@@ -203,13 +203,16 @@ def _site(
         trace: Trace, padding: Padding, arrays: Arrays, shapes: Sequence[Shape]
     ) -> list[jax.Array]:
         pairs: list[tuple[Staged, Outline]] = []
+        traced: dict[Hashable, tuple[Staged, Outline]] = {}
         for step in steps:
             is_same = step.activation is not None and step.activation == steps[0].activation
             if pairs and is_same and pairs[0][1].fits_any_shape:  # so one trace serves them all
                 pairs.append(pairs[0])
-            else:
+                continue
+            if (key := exactly(step.eqn)) not in traced:
                 staged = trace(step.eqn)
-                pairs.append((staged, Outline(staged.program, padding.is_differentiated)))
+                traced[key] = staged, Outline(staged.program, padding.is_differentiated)
+            pairs.append(traced[key])
         programs, outlines = zip(*pairs, strict=True)
         return run_traced(programs, outlines, padding, arrays, shapes)
 

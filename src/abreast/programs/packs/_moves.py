@@ -18,6 +18,7 @@ from abreast.programs.packs._padding import (
     positions,
     resized,
     shifted,
+    sizes_of,
     window,
     with_length,
 )
@@ -58,6 +59,14 @@ def _reshape(site: Site) -> Arrays:
             flat = resized(flat, with_length(flat.shape, axis, math.prod(padding.shape(after))))
     result = flat.reshape(site.shapes[0])
     return [site.sealed(result) if is_gathered else result]
+
+
+def needs_gather(reshapes: Sequence[JaxprEqn]) -> bool:
+    """Whether padding would come to stand between the real entries, in a pack of those."""
+    old = sizes_of([eqn.invars[0] for eqn in reshapes])
+    old = [old[axis] for axis in reshapes[0].params["dimensions"] or range(len(old))]
+    groups = _matching_axes(old, sizes_of([eqn.outvars[0] for eqn in reshapes]))
+    return any(any(map(is_ragged, before[1:] + after[1:])) for before, after in groups)
 
 
 def _matching_axes(old: list[Sizes], new: list[Sizes]) -> Iterator[tuple[list[Sizes], list[Sizes]]]:

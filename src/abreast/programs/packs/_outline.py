@@ -9,6 +9,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
 
 from abreast.programs._jaxprs import Atom, inline_jits, pruned, shape_of, type_of
+from abreast.programs._primitives import ELEMENTWISE, WITHOUT_DERIVATIVE
 from abreast.programs._users_rules import library_rule
 from abreast.programs.packs import _arithmetic, _control, _derivatives, _draws, _indexing, _moves
 from abreast.programs.packs._rule import UNPADDED, Rule, settings
@@ -23,17 +24,6 @@ RULES = (
     | _control.RULES
     | _derivatives.RULES
 )
-_WITHOUT_DERIVATIVE = frozenset({"stop_gradient", "sign", "floor", "ceil", "round"})
-ELEMENTWISE = _WITHOUT_DERIVATIVE | {
-    *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "max", "min", "clamp", "pow"),
-    *("integer_pow", "square", "sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log1p"),
-    *("logistic", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
-    *("asinh", "acosh", "atanh", "erf", "erfc", "erf_inv", "lgamma", "digamma", "nextafter"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "lt_to", "le_to", "eq_to", "is_finite", "select_n"),
-    *("and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic"),
-    *("population_count", "clz", "real", "imag", "complex", "conj", "one_minus_square", "log2"),
-    *("convert_element_type", "reduce_precision", "copy", "name"),
-}
 _LONGEST_STRETCH = 100  # stretches are merged by recursion, so a longer one is cut
 
 
@@ -181,7 +171,7 @@ class Outline:
         while name in self.named:  # as for `2 * x` and `3 * x`
             name += 1
         moved_by = 0
-        if is_inexact_type(result.aval) and eqn.primitive.name not in _WITHOUT_DERIVATIVE:
+        if is_inexact_type(result.aval) and eqn.primitive.name not in WITHOUT_DERIVATIVE:
             moved_by = functools.reduce(int.__or__, (node.moved_by for node in operands), 0)
         depth = 1 + max(node.depth for node in operands)
         self.named[name] = result

@@ -68,6 +68,14 @@ def own_number(numbers: Sequence[int], kind: jax.Array) -> jax.Array:
     return Padding(kind, tuple(range(len(numbers))), {}, False, 0).own(numbers)
 
 
+def without_padding(
+    array: jax.Array, shapes: Sequence[tuple[int, ...]], kind: jax.Array
+) -> jax.Array:
+    """With zeros beyond the running member's own shape, given that of each kind."""
+    padding = Padding(kind, tuple(range(len(shapes))), {}, False, 0)
+    return padding.filled(array, list(zip(*shapes, strict=True)))
+
+
 def can_pack_now() -> bool:
     """JAX's checks for NaN would find some in the padding, and a loop over values needs no pack."""
     is_checked = jax.debug_nans.value or jax.debug_infs.value

@@ -10,6 +10,7 @@ from abreast.programs.passes._convolution_forms import (
 from abreast.programs.passes._equivalents import with_derivative_from
 from abreast.programs.passes._hoisting import hoist_shared_work
 from abreast.programs.passes._host_draws import Sampler, fold_in_each, run_on_host_keys
+from abreast.programs.passes._host_runs import drawing_on_host
 from abreast.programs.passes._kept_rules import (
     run_with_rules_kept,
     with_rules_aligned,

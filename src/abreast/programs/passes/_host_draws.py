@@ -20,7 +20,7 @@ from abreast.programs._jaxprs import Atom, inline_jits, pruned, shape_of, type_o
 from abreast.programs._tracing import stage, trace
 from abreast.programs.passes import _threefry
 from abreast.programs.passes._random_bits import is_plain_threefry
-from abreast.trees import to_host
+from abreast.trees import ArrayValue, to_host
 
 _BATCH = 1 << 15  # the words that the one program takes at a time
 _ELEMENTWISE = {
@@ -29,7 +29,8 @@ _ELEMENTWISE = {
 }
 
 OfKeys = Callable[[jax.Array], list[jax.Array]]
-OnHost = Callable[[np.ndarray], list[np.ndarray] | None]
+OnHost = Callable[[jax.Array], Sequence[ArrayValue] | None]
+Types = Sequence[jax.core.ShapedArray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,34 +129,40 @@ def fold_in_each(key: jax.Array, count: int) -> jax.Array:
     return _threefry.as_keys(jax.device_put(_threefry.fold_in_on_host(to_host(key), numbers)))
 
 
-def run_on_host_keys(on_host: OnHost, of_key: OfKeys, key: jax.Array) -> list[jax.Array]:
+def run_on_host_keys(
+    on_host: OnHost, of_key: OfKeys, key: jax.Array, types: Types
+) -> list[jax.Array]:
     """`of_key(key)`, which closes over no tracer, by way of `on_host` if that can serve.
 
-    `on_host` gets the data of all the keys that `vmap`s have put together, and may decline.
+    `on_host` gets all the keys that `vmap`s have put together, and may decline. `types` are those
+    of the results for one key.
     """
-    return list(_of_keys_p.bind(key, on_host=on_host, of_keys=of_key))
+    return list(_of_keys_p.bind(key, on_host=on_host, of_keys=of_key, types=tuple(types)))
 
 
-def _run(keys: jax.Array, *, on_host: OnHost, of_keys: OfKeys) -> list[jax.Array]:
-    data = jax.random.key_data(keys)
-    device, *others = data.devices()
-    if others or device.platform != "cpu" or (arrays := on_host(np.asarray(data))) is None:
+def _run(keys: jax.Array, *, on_host: OnHost, of_keys: OfKeys, types: Types) -> list[jax.Array]:
+    device, *others = keys.devices()
+    if others or device.platform != "cpu" or (arrays := on_host(keys)) is None:
         return of_keys(keys)
-    return list(jax.device_put(arrays, device if data.committed else None))
+    return list(jax.device_put(arrays, device if keys.committed else None))
 
 
 def _batch(
-    operands: Sequence[jax.Array], axes: Sequence[int], *, on_host: OnHost, of_keys: OfKeys
+    operands: Sequence[jax.Array], axes: Sequence[int], *, of_keys: OfKeys, **params: object
 ) -> tuple[list[jax.Array], list[int]]:
     keys = jax.numpy.moveaxis(operands[0], axes[0], 0) if axes[0] else operands[0]
-    arrays = _of_keys_p.bind(keys, on_host=on_host, of_keys=jax.vmap(of_keys))
+    arrays = _of_keys_p.bind(keys, of_keys=jax.vmap(of_keys), **params)
     return arrays, [0] * len(arrays)
+
+
+def _result_types(keys: jax.core.ShapedArray, *, types: Types, **_: object) -> Types:
+    return [each.update(shape=(*keys.shape, *each.shape)) for each in types]
 
 
 # A primitive, since only a batching rule sees the keys that an eager `vmap` holds.
 _of_keys_p = Primitive("abreast_of_keys")
 _of_keys_p.multiple_results = True
 _of_keys_p.def_impl(_run)
-_of_keys_p.def_abstract_eval(lambda keys, *, on_host, of_keys: stage(of_keys, keys).result)
+_of_keys_p.def_abstract_eval(_result_types)
 batching.primitive_batchers[_of_keys_p] = _batch
-mlir.register_lowering(_of_keys_p, mlir.lower_fun(lambda keys, *, on_host, of_keys: of_keys(keys)))
+mlir.register_lowering(_of_keys_p, mlir.lower_fun(lambda keys, *, of_keys, **_: of_keys(keys)))

@@ -62,6 +62,15 @@ def words_on_host(keys: np.ndarray, count: int) -> np.ndarray:
     return np.vstack([np.hstack(_encrypt(batch, first, second))[:, :count] for batch in batches])
 
 
+def bits_on_host(keys: np.ndarray, count: int) -> np.ndarray:
+    """Shape `(keys, count)`: the 32-bit stream that is partitionable."""
+    positions = np.arange(count, dtype=np.uint32)
+    batches = np.array_split(keys, min(len(keys), 1 + len(keys) * count // _CACHED_WORDS))
+    return np.vstack(
+        [np.bitwise_xor(*_encrypt(each, 0 * positions, positions)) for each in batches]
+    )
+
+
 def fold_in_on_host(key: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     """Shape `(numbers, 2)`, from one key."""
     return np.stack(_encrypt(key, np.zeros_like(numbers), numbers), axis=-1)

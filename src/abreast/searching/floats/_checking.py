@@ -67,8 +67,12 @@ def check_columns(
 
 
 def _even_so(is_held: Callable[[], bool]) -> bool:
-    """Whether it holds once the cycles that a trace leaves are freed."""
-    return is_held() and gc.collect(0) >= 0 and is_held()
+    """Whether it holds once the cycles that a trace leaves are freed, the youngest first."""
+    for generation in 0, 2:
+        if not is_held():
+            return False
+        gc.collect(generation)
+    return is_held()
 
 
 def _staged(fn: WithFloats, floats: Sequence[float], args: PyTree) -> Staged:

@@ -227,7 +227,7 @@ def _update(
     given = arrays, changed, optimizer, gradient, value, hyper, loss_inputs
     new, moments, has_failed, is_skipped = pack.call("update", place, *given, is_last=is_last)
 
-    is_halted = was_halted | has_failed
+    is_halted = was_halted | has_failed | ~pack.are_finite(place, new)
     weight = as_reported(examples) * WEIGHT_SCALE
     terms = weight * jnp.stack(list(map(as_reported, [value, *aux, 1])))
     totals = added(totals, jnp.where(is_halted | is_skipped, 0, terms))

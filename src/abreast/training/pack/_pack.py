@@ -5,6 +5,7 @@ import functools
 from collections.abc import Hashable, Iterable, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from abreast.programs import Staged
@@ -17,9 +18,10 @@ from abreast.programs.packs import (
     padded_shape,
     run_sketches,
     sort_into_packs,
+    without_padding,
 )
 from abreast.training.data import Stream, count_of
-from abreast.training.state import Constants, State
+from abreast.training.state import Constants, Named, State
 from abreast.training.trace import Batches, Group, Job
 from abreast.trees import PyTree, positions_of_equals
 
@@ -88,6 +90,15 @@ class Pack:
             place = 2 * place + is_last.astype(place.dtype)
         return run_sketches(chosen, place, bounds, int(is_differentiated), *args)
 
+    def are_finite(self, place: jax.Array | None, arrays: Named) -> jax.Array:
+        """Whether the weights among the padded arrays of the group at `place` are."""
+        flags = []
+        for name in self.groups[0].roles.named("weight"):
+            shapes = [group.types[0].arrays[name].shape for group in self.groups]
+            bad = ~jnp.isfinite(arrays[name])
+            flags.append((bad if place is None else without_padding(bad, shapes, place)).any())
+        return ~jnp.array(flags, bool).any()
+
     def for_batch(self, argument: str, batch: PyTree) -> "Pack":
         """The same pack, with programs for that batch of the stream of that name."""
 
@@ -100,7 +111,7 @@ class Pack:
         return dataclasses.replace(self, groups=list(map(retraced, self.groups)))
 
 
-def pack_groups(job: Job, total: int, may_pack: bool) -> tuple[list[Pack], str]:
+def pack_groups(job: Job, total: float, may_pack: bool) -> tuple[list[Pack], str]:
     """The cheapest packs for a run of `total` units, and what keeps them apart if several are."""
     groups, sketches = job.groups, _Sketches()
     may_pad = not (isinstance(job.data, Stream) or job.steps_per_epoch or job.example_axis)
@@ -136,7 +147,7 @@ def _likeness(group: Group) -> Hashable:
     return arrays, tuple(group.programs), tuple(group.averages.items()), group.needs_loss
 
 
-def _candidate(group: Group, total: int, may_pad: bool, sketches: _Sketches) -> Candidate:
+def _candidate(group: Group, total: float, may_pad: bool, sketches: _Sketches) -> Candidate:
     pads = may_pad and _has_one_outline(group, sketches)
     work: list[tuple[Sketch, float]] = []
     for program in group.programs.values():

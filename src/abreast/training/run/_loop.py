@@ -52,6 +52,7 @@ class Watch:
     Attributes:
         naming: names members in a warning.
         pauses: the numbers of epochs after which `at_pause` is called, before any `callback`.
+        share_run: the share of the epochs that a member will run on average, given those pauses.
     """
 
     callback: Callable[[Epoch], object] | None
@@ -61,6 +62,7 @@ class Watch:
     naming: Callable[[list[int]], str] = "Members {}".format
     pauses: Collection[int] = ()
     at_pause: Callable[[Epoch], object] = lambda epoch: None
+    share_run: float = 1
     saves: Saves | None = None
 
     def __post_init__(self) -> None:

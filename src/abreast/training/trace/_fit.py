@@ -141,7 +141,10 @@ class _Tracer:
         programs = self._training(group, job.data.sample, batches)
         if not all(zero_outputs(init.program)):
             programs["init"] = Program((init,), (0,))
-        if scorer is not None and (checked := ("scoring", self._outlines[roles])) not in self.traces:
+        if (
+            scorer is not None
+            and (checked := ("scoring", self._outlines[roles])) not in self.traces
+        ):
             check_scoring(job, group, self._setup.validation_batch_size)
             self.traces[checked] = True
         settings = self._setup, job, self._scratch, self.traces, group

@@ -48,7 +48,7 @@ def updated(
     hyper: Named,
     loss_inputs: tuple[list[jax.Array], PyTree, jax.Array] | None,
 ) -> tuple[Named, Named, jax.Array, jax.Array]:
-    """The member's next arrays and optimizer state, whether it has failed, and whether it skipped.
+    """The member's next arrays and optimizer state, and whether the batch failed or was skipped.
 
     Args:
         changed: the state that the loss gave back with `value`.
@@ -84,8 +84,7 @@ def updated(
     if counts:
         changed = select(is_skipped, {name: arrays[name] for name in changed}, changed)
         is_bad_batch &= ~is_skipped
-    has_failed = _any([is_bad_batch, *(~jnp.isfinite(x).all() for x in weights.values())])
-    return weights | changed, cast_like(new_moments, moments), has_failed, is_skipped
+    return weights | changed, cast_like(new_moments, moments), is_bad_batch, is_skipped
 
 
 def complex_weights_to_conjugate(roles: Roles, optimizer: Optimizer, hyper: Named) -> list[str]:
