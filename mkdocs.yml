@@ -49,6 +49,7 @@ nav:
       - docs/memory.md
       - docs/training.md
       - docs/search.md
+      - docs/sweep.md
       - docs/checkpoints.md
       - docs/files.md
       - docs/layers.md

@@ -24,9 +24,12 @@ SUITES = [
     "long_runs",
     "planner",
     "whole_job",
+    "startup",
+    "packs",
     "sweep",
     "sweep_unpacked",
     "search",
+    "rl_sweep",
     "housing",
     "adapters",
 ]

@@ -94,9 +94,15 @@ def step_race(step, states, hyper, steps, every):
     return race(contenders, patience=8)
 
 
+def runs_of(make, rates, seeds=4):
+    """The first state of each run, and its hyperparameters."""
+    states = ab.Members.create(make, jax.random.split(jax.random.key(0), len(rates) * seeds))
+    return states, {"learning_rate": np.repeat(rates, seeds)}
+
+
 def reinforcement():
-    states, hyper = ppo.set_up()
-    times = step_race(ppo.step, states, hyper, UPDATES, ppo.REPORT_EVERY)
+    states, hyper = runs_of(functools.partial(ppo.make, width=64), [3e-4, 1e-3, 3e-3, 1e-2])
+    times = step_race(ppo.step, states, hyper, UPDATES, every=2)
     show(f"{UPDATES} updates of {len(states)} PPO runs", times)
     check("by hand / iterate", times["by hand"] / times["iterate"], at_least=1.4)
 
@@ -104,7 +110,7 @@ def reinforcement():
 def replay():
     ours = []
     for rows in 50_000, 500_000:
-        states, hyper = dqn.set_up(rows=rows)
+        states, hyper = runs_of(functools.partial(dqn.make, rows=rows), [1e-3, 3e-3])
         times = step_race(dqn.step, states, hyper, DQN_STEPS, dqn.TIME_LIMIT)
         show(f"{DQN_STEPS} steps of {len(states)} DQN runs, with {rows:,} rows each", times)
         check("by hand / iterate", times["by hand"] / times["iterate"], at_least=1.2)

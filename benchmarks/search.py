@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 import abreast
 from benchmarks import search_contenders
 from benchmarks.sweep import in_processes
-from benchmarks.timing import check, show
+from benchmarks.timing import check, in_subprocess, show
 
 ROUNDS = 2
 HALVED_CONFIGS = HALVED_EPOCHS = 81
@@ -26,32 +26,30 @@ def wide(path):
     for who, parts in results.items():
         epochs = sum(part["epochs"] for part in parts)
         print(f"  {who}: {epochs} epochs of one network, best accuracy {best[who]:.2f}%")
-    check("PyTorch / ours", seconds["pytorch"] / seconds["abreast"], at_least=1.3)
+    check("PyTorch / ours", seconds["pytorch"] / seconds["abreast"], at_least=1.8)
     check("points of accuracy behind PyTorch", best["pytorch"] - best["abreast"], at_most=0.5)
 
 
-def epochs_with(halving, x, y):
-    """The seconds of all epochs, and the best accuracy."""
-    ends = []
+def search_with(halving, path):
+    """The seconds of the whole call, and the best accuracy."""
+    data, started = np.load(path), time.perf_counter()
     found = search_contenders.search(
         search_contenders.draw_configs(HALVED_CONFIGS),
-        x,
-        y,
+        data["x"],
+        data["y"],
         epochs=HALVED_EPOCHS,
-        folds=search_contenders.draw_folds(len(y))[:1],
+        folds=search_contenders.draw_folds(len(data["y"]))[:1],
         halving=halving,
-        callback=lambda epoch: ends.append(time.perf_counter()),
     )
-    # The first epoch waits for the compiler, so the second counts twice.
-    return ends[-1] - ends[0] + ends[1] - ends[0], found.scores[found.ranking[0]]
+    return time.perf_counter() - started, found.scores[found.ranking[0]]
 
 
-def halving(x, y):
-    turns = [[epochs_with(factor, x, y) for factor in (None, 3)] for _ in range(ROUNDS)]
-    (whole, best), (halved, best_halved) = map(min, zip(*turns, strict=True))
-    show(f"Epochs of {HALVED_CONFIGS} configs", {"all": whole, "halving=3": halved}, "s")
+def halving(path):
+    turns = (in_subprocess(__name__, "search_with", factor, path) for factor in (None, 3))
+    (whole, best), (halved, best_halved) = turns
+    show(f"A search of {HALVED_CONFIGS} configs", {"all": whole, "halving=3": halved}, "s")
     print(f"  best accuracy {best:.2%}, and with halving {best_halved:.2%}")
-    check("with / without", halved / whole, at_most=0.35)
+    check("with / without", halved / whole, at_most=0.6)
 
 
 def main():
@@ -61,4 +59,4 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         np.savez(path := f"{folder}/digits.npz", x=x, y=y)
         wide(path)
-    halving(x, y)
+        halving(path)

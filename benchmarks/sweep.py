@@ -109,7 +109,7 @@ def main():
         ours, theirs, _ = cold(path, 100, rounds=2)
         check("PyTorch / ours", theirs / ours, at_least=1.7)
         ours, theirs, few = cold(path, 20, rounds=3)
-        check("ours / PyTorch", ours / theirs, at_most=1.2)
+        check("PyTorch / ours", theirs / ours, at_least=1.15)
         warm(path, [1, 2])
         taken, many = run(path, "abreast", 20, configs=4 * CONFIGS)
         show(f"{4 * CONFIGS} configs, 20 epochs, {many} programs", {"abreast": taken}, "s")

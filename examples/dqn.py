@@ -1,4 +1,4 @@
-"""DQN on CartPole: 8 independent runs, each with its own replay buffer, through `ab.iterate`.
+"""DQN on CartPole: a sweep over learning rates and discounts. Each run has its own replay buffer.
 
 The world has the dynamics and limits of Gym's CartPole-v1, so the highest return is 500.
 """
@@ -20,10 +20,10 @@ if __package__:
 else:  # run as a script, which sees the files beside it
     from ppo import TIME_LIMIT, push, upright
 
-RATES, SEEDS = np.array([1e-3, 3e-3]), 4
-STEPS = 8_000
+CONFIGS = [{"learning_rate": r, "discount": d} for r in (1e-3, 3e-3) for d in (0.95, 0.99)]
+SEEDS, STEPS = 3, 8_000
 ROWS, CARTS, BATCH = 50_000, 8, 64
-DISCOUNT, TARGET_RATE = 0.99, 0.02
+TARGET_RATE = 0.02
 LEAST_EPSILON, EXPLORING_STEPS = 0.02, 2_000
 TEST_EPISODES = 32
 NETWORK = nn.Serial(nn.Dense(64), nn.Relu(), nn.Dense(64), nn.Relu(), nn.Dense(2))
@@ -34,7 +34,7 @@ def action_values(network, carts):
     return network(carts / USUAL_SIZES)
 
 
-def start(key, rows):
+def make(key, *, rows=ROWS):
     network_key, key = jax.random.split(key)
     carts = upright(key, CARTS)
     network = NETWORK.init(carts, network_key)
@@ -68,18 +68,18 @@ def act(network, world, epsilon, key):
         "carts": jnp.where(ended[:, None], upright(reset_key, CARTS), after),
         "age": jnp.where(ended, 0, age),
     }
-    # This is NaN if no episode has ended, which tells `iterate` that there is nothing to report.
+    # This is NaN if no episode has ended, which tells `sweep` that there is nothing to report.
     return world, experience, age.mean(where=ended)
 
 
-def loss(network, target, batch):
+def loss(network, target, batch, discount):
     # Rewards are scaled so that values stay under 1. The time limit is no fall: value goes on.
     later = jnp.where(batch["fell"], 0, action_values(target, batch["after"]).max(1))
     taken = action_values(network, batch["carts"]) * jax.nn.one_hot(batch["actions"], 2)
-    return jnp.mean((taken.sum(1) - (1 - DISCOUNT) - DISCOUNT * later) ** 2)
+    return jnp.mean((taken.sum(1) - (1 - discount) - discount * later) ** 2)
 
 
-def step(state, key, *, learning_rate):
+def step(state, key, *, learning_rate, discount=0.99):
     """One action of each cart of one run, and one update from a batch out of its buffer."""
     act_key, batch_key = jax.random.split(key)
     network, steps, rows = state["network"], state["steps"], len(state["buffer"]["fell"])
@@ -92,7 +92,7 @@ def step(state, key, *, learning_rate):
     drawn = jax.random.randint(batch_key, BATCH, 0, jnp.minimum((steps + 1) * CARTS, rows))
     batch = jax.tree.map(lambda column: column[drawn], buffer)
 
-    gradient = jax.grad(loss)(network, state["target"], batch)
+    gradient = jax.grad(loss)(network, state["target"], batch, discount)
     updates, moments = optax.adam(learning_rate).update(gradient, state["optimizer"])
     network = optax.apply_updates(network, updates)
     state = {
@@ -115,14 +115,7 @@ def evaluate(state, key):
         return (after, is_up & ~fell), is_up
 
     carry = upright(key, TEST_EPISODES), jnp.ones(TEST_EPISODES, bool)
-    return lax.scan(advance, carry, length=TIME_LIMIT)[1].sum(0).mean()
-
-
-def set_up(seed=0, rows=ROWS):
-    """The first state of each run, with a buffer of that many rows, and its hyperparameters."""
-    keys = jax.random.split(jax.random.key(seed), len(RATES) * SEEDS)
-    states = ab.Members.create(lambda key: start(key, rows), keys)
-    return states, {"learning_rate": np.repeat(RATES, SEEDS)}
+    return {"test_return": lax.scan(advance, carry, length=TIME_LIMIT)[1].sum(0).mean()}
 
 
 def main():
@@ -131,25 +124,19 @@ def main():
     parser.add_argument("--picture", type=Path, default="dqn_returns.png", help="where to save")
     arguments = parser.parse_args()
 
-    states, hyper = set_up()
-    run = ab.iterate(
+    found = ab.sweep(
+        make,
         step,
-        states,
+        CONFIGS,
         steps=arguments.steps,
-        # A report spans a whole episode, so that even the best run has a return in each.
-        report_every=min(TIME_LIMIT, max(1, arguments.steps // 2)),
-        hyper=hyper,
-        monitor="return",
-        mode="max",
+        seeds=SEEDS,
+        report_every=TIME_LIMIT,
+        evaluate=evaluate,
+        monitor="test_return",
     )
-    print(run.table(5))
-    returns = ab.map(lambda state: evaluate(state, jax.random.key(1)), run.members)
-    by_rate = dict(zip(RATES, np.reshape(returns, (len(RATES), SEEDS)), strict=True))
-    print(f"\nGreedy returns in new episodes, for each of {SEEDS} seeds:")
-    for rate, row in by_rate.items():
-        print(f"  learning rate {rate:g}:", *(f"{each:5.0f}" for each in row))
-    print(f"best mean return {max(row.mean() for row in by_rate.values()):.1f}")
-    run.plot(arguments.picture)
+    print(found.table())
+    print(f"best mean return {found.scores[found.ranking[0]]:.1f}")
+    found.plot_curves(arguments.picture)
     print(f"Learning curves: {arguments.picture}")
 
 

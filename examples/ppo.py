@@ -1,4 +1,4 @@
-"""PPO on CartPole: 16 independent runs, over learning rates and seeds, through `ab.iterate`.
+"""PPO on CartPole: a sweep over widths and learning rates, with 3 seeds of each config.
 
 The world has the dynamics and limits of Gym's CartPole-v1, so the highest return is 500.
 """
@@ -15,15 +15,11 @@ from jax import lax
 import abreast as ab
 from abreast import nn
 
-RATES, SEEDS = np.array([3e-4, 1e-3, 3e-3, 1e-2]), 4
-UPDATES, REPORT_EVERY = 100, 2
+CONFIGS = [{"width": w, "learning_rate": r} for w in (32, 64) for r in (3e-4, 1e-3, 3e-3)]
+SEEDS, UPDATES, REPORT_EVERY = 3, 100, 4
 CARTS, HORIZON, EPOCHS, MINIBATCHES = 16, 32, 4, 4
 DISCOUNT, GAE_LAMBDA, CLIP = 0.99, 0.95, 0.2
 TIME_LIMIT, TEST_EPISODES = 500, 32
-ACTOR, CRITIC = (
-    nn.Serial(nn.Dense(64), nn.Tanh(), nn.Dense(64), nn.Tanh(), nn.Dense(outputs))
-    for outputs in (2, 1)
-)
 
 
 def upright(key, count):
@@ -46,10 +42,17 @@ def optimizer(learning_rate):
     return optax.chain(optax.clip_by_global_norm(0.5), optax.adam(learning_rate, eps=1e-5))
 
 
-def start(key):
+def network(width, outputs):
+    return nn.Serial(nn.Dense(width), nn.Tanh(), nn.Dense(width), nn.Tanh(), nn.Dense(outputs))
+
+
+def make(key, *, width):
     actor_key, critic_key, key = jax.random.split(key, 3)
     carts, zeros = upright(key, CARTS), jnp.zeros(CARTS, int)
-    agent = {"actor": ACTOR.init(carts, actor_key), "critic": CRITIC.init(carts, critic_key)}
+    agent = {
+        "actor": network(width, 2).init(carts, actor_key),
+        "critic": network(width, 1).init(carts, critic_key),
+    }
     world = {"carts": carts, "age": zeros, "last_return": zeros}
     return {"agent": agent, "optimizer": optimizer(0).init(agent), "world": world}
 
@@ -125,13 +128,8 @@ def evaluate(state, key):
 
     start_key, key = jax.random.split(key)
     carry = upright(start_key, TEST_EPISODES), jnp.ones(TEST_EPISODES, bool)
-    return lax.scan(act, carry, jax.random.split(key, TIME_LIMIT))[1].sum(0).mean()
-
-
-def set_up(seed=0):
-    """The first state of each run, and its hyperparameters."""
-    keys = jax.random.split(jax.random.key(seed), len(RATES) * SEEDS)
-    return ab.Members.create(start, keys), {"learning_rate": np.repeat(RATES, SEEDS)}
+    _, is_up = lax.scan(act, carry, jax.random.split(key, TIME_LIMIT))
+    return {"test_return": is_up.sum(0).mean()}
 
 
 def main():
@@ -141,25 +139,20 @@ def main():
     parser.add_argument("--picture", type=Path, default="ppo_returns.png", help="where to save")
     arguments = parser.parse_args()
 
-    states, hyper = set_up()
-    run = ab.iterate(
+    found = ab.sweep(
+        make,
         step,
-        states,
+        CONFIGS,
         steps=arguments.updates,
+        seeds=SEEDS,
         report_every=REPORT_EVERY,
-        hyper=hyper,
-        monitor="return",
-        mode="max",
+        evaluate=evaluate,
+        monitor="test_return",
         checkpoint=arguments.checkpoint,
     )
-    print(run.table(5))
-    returns = ab.map(lambda state: evaluate(state, jax.random.key(1)), run.members)
-    returns = np.reshape(returns, (len(RATES), SEEDS))
-    print(f"\nlearning rate  return in new episodes (mean and spread of {SEEDS} seeds)")
-    for rate, row in zip(RATES, returns, strict=True):
-        print(f"{rate:13.2g}  {row.mean():.1f} +- {row.std():.1f}")
-    print(f"best mean return {returns.mean(1).max():.1f}")
-    run.plot(arguments.picture)
+    print(found.table())
+    print(f"best mean return {found.scores[found.ranking[0]]:.1f}")
+    found.plot_curves(arguments.picture)
     print(f"Learning curves: {arguments.picture}")
 
 

@@ -57,16 +57,16 @@ def test_ppo_resumes_as_if_never_paused(tmp_path, monkeypatch):
 
 
 @pytest.mark.extended
-def test_a_quick_trial_of_dqn_writes_its_figure(tmp_path):
-    output = run(ROOT / "examples/dqn.py", "--steps", "100", cwd=tmp_path)
-    assert 8 <= float(re.search(r"best mean return ([\d.]+)", output)[1]) <= 500
+def test_dqn_learns_and_writes_its_figure(tmp_path):
+    output = run(ROOT / "examples/dqn.py", "--steps", "2500", cwd=tmp_path)
+    assert float(re.search(r"best mean return ([\d.]+)", output)[1]) > 100
     assert (tmp_path / "dqn_returns.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.slow
 def test_dqn_replaces_its_oldest_rows_and_reports_only_episodes_that_ended():
     rows, step = dqn.CARTS + 3, jax.jit(dqn.step)
-    state, seen = dqn.set_up(rows=rows)[0][0], []
+    state, seen = dqn.make(jax.random.key(0), rows=rows), []
     for number in range(3):  # no pole falls so soon
         seen += state["world"]["carts"].tolist()
         state, report = step(state, jax.random.key(number), learning_rate=1e-3)

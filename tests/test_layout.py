@@ -18,7 +18,7 @@ ORDER = [
     *("checks", "training/checkpoint/formats"),
     *("training/state", "training/data", "training/trace", "training/pack"),
     *("training/compile", "training/run", "training/checkpoint", "training/results"),
-    *("training", "searching/floats", "searching"),
+    *("training", "searching/floats", "searching/configs", "searching"),
     *("nn/core", "nn/transforms", "nn/combinators", "nn/layers", "nn/many", "nn"),
     *("models", "interop", "."),
 ]

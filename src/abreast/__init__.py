@@ -5,7 +5,7 @@ from abreast._pickles import _pickled_class, _pickled_object, register_pickled_n
 from abreast.mapping import Members, Plan, chunked_multihead_map, explain, map, route, vmap
 from abreast.nn.core import fast_eval_shape
 from abreast.programs import clear_caches
-from abreast.searching import Blend, Search, search
+from abreast.searching import Blend, Search, search, sweep
 from abreast.storage import load, save
 from abreast.training import Epoch, Run, fit, isolate, iterate
 from abreast.trees import combine, partition, stack, unstack
@@ -39,6 +39,7 @@ __all__ = [
     "save",
     "search",
     "stack",
+    "sweep",
     "unstack",
     "vmap",
 ]

@@ -138,7 +138,7 @@ def test_a_callback_sees_no_hyper_and_cannot_give_a_member_another_configs_float
         epoch.replace(0, source=2)
 
     configs = [{"learning_rate": rate} for rate in (0.1, 0.2)]
-    with pytest.raises(ValueError, match="Replace member 0 by .* of its own kind"):
+    with pytest.raises(ValueError, match=r"Replace member 0 by .* of its own kind"):
         search(penalized, optax.sgd, configs, seeds=2, callback=callback)
 
 
@@ -161,7 +161,7 @@ def test_a_save_in_which_each_config_is_a_group_resumes(tmp_path, monkeypatch):
     configs = [{"learning_rate": x, "penalty": x} for x in (0.1, 0.2, 0.3)]
     run = functools.partial(search, penalized, optax.adam, configs)
     with monkeypatch.context() as patch:
-        patch.setattr("abreast.searching._variants._form", id)
+        patch.setattr("abreast.searching.configs._variants._form", id)
         assert run(epochs=1, checkpoint=tmp_path).run.plan.kinds == 3
     epochs = []
     resumed = run(epochs=3, checkpoint=tmp_path, callback=lambda e: epochs.append(e.number))

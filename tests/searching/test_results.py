@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 import abreast as ab
 from abreast import nn
 from abreast.searching._blend_file import _decoded, _encoded
-from abreast.searching._configs import checked_configs
 from abreast.searching._folds import Fold
 from abreast.searching._held_out import HeldOut
+from abreast.searching.configs._configs import checked_configs
 from tests.helpers import assert_close
 from tests.searching.problem import CONFIGS, X, Y, error, found, line, make, predict, search
 
@@ -288,3 +288,12 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text()
 @given(st.recursive(SCALARS, lambda x: st.lists(x) | st.tuples(x, x) | st.dictionaries(SCALARS, x)))
 def test_plain_values_come_back_as_they_were(value):
     assert repr(_decoded(json.loads(json.dumps(_encoded(value))))) == repr(value)
+
+
+@pytest.mark.slow
+def test_with_folds_and_seeds_the_table_and_the_curves_show_the_spread_over_seeds():
+    by_seed = found().run.history["error"].reshape(2, 3, 2, 2).mean(2)
+    assert_close(found().to_frame()["seed_spread"].to_numpy(), by_seed[-1].std(1))
+    assert "seed_spread" in found().table()
+    (axes,) = found().plot_curves().axes
+    assert_close(axes.lines[0].get_ydata(), by_seed[:, found().ranking[0]].mean(1))

@@ -3,6 +3,7 @@
 import collections
 import functools
 import math
+import types
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +17,8 @@ from sklearn.metrics import mean_squared_error
 from sklearn.model_selection import KFold, ParameterSampler, TimeSeriesSplit
 
 import abreast as ab
-from abreast.searching._configs import checked_configs
-from abreast.searching._halving import Referee
-from abreast.training.state import Goal
+from abreast.searching._halving import SuccessiveHalving
+from abreast.searching.configs._configs import checked_configs
 from tests.helpers import assert_close, compilations, devices
 from tests.searching.problem import (
     BY_ERROR,
@@ -167,9 +167,10 @@ def test_standings_are_those_of_sorted_lists(configs, epochs, halving, keeps_bes
         kept = math.ceil(len(order) / halving) if rung < epochs else 0
         going, ranking = order[:kept], order[kept:] + ranking
         history[rung:, order[kept:]], finals[order] = np.nan, scores[order]
-    referee = Referee(configs, Goal("loss", "max", 99 if keeps_best else None), epochs, halving)
-    _, cuts = referee.standings({"loss": history.reshape(epochs, -1)}, [])
-    assert referee.ranking(finals, cuts) == ranking
+    run = types.SimpleNamespace(history={"loss": history.reshape(epochs, -1)}, failed=[])
+    run.monitor, run.mode, lengths = "loss", "max", np.zeros(history[0].size)
+    _, cuts = SuccessiveHalving(configs, epochs, halving, keeps_best).standings(run, lengths)
+    assert np.lexsort([-finals, cuts]).tolist() == ranking
 
 
 @slow

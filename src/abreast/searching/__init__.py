@@ -3,3 +3,4 @@
 from abreast.searching._blend import Blend
 from abreast.searching._result import Search
 from abreast.searching._search import search
+from abreast.searching._sweep import sweep

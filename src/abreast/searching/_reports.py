@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from abreast.searching._configs import Config, entry_names
 from abreast.searching._folds import Fold
+from abreast.searching.configs import Config, entry_names
 from abreast.storage import FilePath
 from abreast.support import distinct_labels, format_table, label, needs_extra, one_line
 from abreast.training import Run, finish_figure, panels
@@ -57,7 +57,7 @@ def frame(found: Results) -> "DataFrame":
 
     scores = {"score": found.scores, "spread": found.spreads, "place": np.argsort(found.ranking)}
     measures = [(str(found.run.monitor), found.scores), *_metrics(found).items()]
-    endings = {"epochs": _epochs(found), "status": _statuses(found)}
+    endings = {**_seed_spreads(found), **_lengths(found), "status": _statuses(found)}
     columns = pd.DataFrame(found.configs, index=pd.RangeIndex(len(found.configs), name="config"))
     for name in entry_names(found.configs):
         given = [config[name] for config in found.configs if name in config]
@@ -123,6 +123,16 @@ def _labels(configs: Sequence[Config], name: str) -> list[str]:
     return [(next(labels) or "''") if name in config else "" for config in configs]
 
 
+def varied_labels(configs: Sequence[Config]) -> list[str]:
+    """For each config, its index and the entries in which some configs differ."""
+    columns = {one_line(name): _labels(configs, name) for name in entry_names(configs)}
+    varied = {name: texts for name, texts in columns.items() if len(set(texts)) > 1}
+    return [
+        f"{i}: " + ", ".join(f"{name}={texts[i]}" for name, texts in varied.items() if texts[i])
+        for i in range(len(configs))
+    ]
+
+
 def _spans_decades(values: np.ndarray) -> bool:
     finite = values[np.isfinite(values)]
     return bool(finite.size and finite.min() > 0 and finite.max() > _LOG_SCALE_RATIO * finite.min())
@@ -134,7 +144,9 @@ def _rows(found: Results, shown: int) -> list[list[str]]:
     columns = [(str(found.run.monitor), found.scores)]
     if len(found.run.scores) > len(found.configs):
         columns.append(("spread", found.spreads))
-    columns += [*_metrics(found).items(), ("epochs", _epochs(found)), ("status", _statuses(found))]
+    for more in _seed_spreads, _metrics, _lengths:
+        columns += more(found).items()
+    columns.append(("status", _statuses(found)))
     rows = [["config", *names, *(name for name, _ in columns)]]
     labels = [_labels(found.configs, name) for name in names]
     for index in found.ranking[:shown]:
@@ -160,9 +172,21 @@ def _metrics(found: Results) -> dict[str, np.ndarray]:
     }
 
 
-def _epochs(found: Results) -> np.ndarray:
-    """Those of each config's longest-trained member."""
-    return np.asarray(_by_config(found, (~np.isnan(found.run.history["loss"])).sum(0)).max(1))
+def _seed_spreads(found: Results) -> dict[str, np.ndarray]:
+    """Where `spreads` is over the folds, the deviation over the seeds of a mean over the folds."""
+    scores = found.run.scores.reshape(len(found.configs), len(found.folds or [None]), -1)
+    if min(scores.shape[1:]) == 1:
+        return {}
+    is_scored = ~np.isnan(found.scores)[:, None, None]
+    return {"seed_spread": np.where(is_scored, scores, np.nan).mean(1).std(1)}
+
+
+def _lengths(found: Results) -> dict[str, np.ndarray]:
+    """The epochs, or for a sweep the steps, of each config's longest-trained member."""
+    run = found.run
+    if run.steps is not None and run.lengths is not None:
+        return {"steps": _by_config(found, run.lengths).max(1)}
+    return {"epochs": _by_config(found, (~np.isnan(run.history["loss"])).sum(0)).max(1)}
 
 
 def _statuses(found: Results) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What `search` returns."""
+"""What `search` and `sweep` return."""
 
 import collections
 import dataclasses
@@ -10,7 +10,7 @@ import numpy as np
 
 from abreast.checks import Mode, mode_of
 from abreast.mapping import Members
-from abreast.searching import _reports
+from abreast.searching import _curves, _reports
 from abreast.searching._blend import Blend
 from abreast.searching._form import Form
 from abreast.searching._held_out import HeldOut
@@ -42,7 +42,7 @@ class Blending(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Search(Results):
-    """The outcome of `search`, by config. It prints, and shows in a notebook, as a table.
+    """The outcome of `search` or `sweep`, by config. It prints as a table, in a notebook too.
 
     Attributes:
         configs: as given, each as a dict of plain Python values.
@@ -52,7 +52,7 @@ class Search(Results):
         failed: the configs with a member that stopped being finite, or with no finite score.
         halved: the others that `halving` stopped.
         folds: for each fold, the indices of its training examples and of its held-out ones; None
-            if `validation` was given.
+            if `validation` was given, and for a sweep.
         run: the `Run` of all members: by config, then by fold, then by seed.
     """
 
@@ -137,8 +137,9 @@ class Search(Results):
         """A pandas table with a row for each config, in the order given.
 
         Returns:
-            A DataFrame of the entries, then "score", "spread", "place" (0 for the best), "epochs",
-            "status" and each metric. A name that clashes with an entry gets the prefix "search.".
+            A DataFrame of the entries, then "score", "spread", "place" (0 for the best), with
+            several folds and seeds "seed_spread", "epochs" or for a sweep "steps", "status" and
+            each metric. A name that clashes with an entry gets the prefix "search.".
         """
         return _reports.frame(self)
 
@@ -153,6 +154,24 @@ class Search(Results):
             config that has a score, with its spread.
         """
         return _reports.plot(self, path)
+
+    def plot_curves(
+        self, path: FilePath | None = None, *, name: str | None = None, k: int | None = None
+    ) -> "Figure":
+        """A figure of each config's learning curve, saved to any `path`.
+
+        A curve is the mean over the config's members, and its band is one standard deviation over
+        the seeds; with one seed, over the folds. A member with no value counts with its latest.
+
+        Args:
+            path: a file, whose suffix gives the format. Missing folders are made.
+            name: the entry of `run.history` to draw; by default the one that ranks the configs.
+            k: how many of the best configs to draw; by default all. Ten get a colour and a label.
+
+        Returns:
+            A Matplotlib figure with one panel.
+        """
+        return _curves.plot_curves(self, path, name, k)
 
     def __repr__(self) -> str:
         return self.table(_SHOWN)
@@ -177,6 +196,11 @@ class Search(Results):
         return list(range(config * count, (config + 1) * count))
 
     def _needing_predict(self, method: str) -> Blending:
+        if self.run.steps is not None:
+            raise ValueError(
+                f"`{method}` needs held-out outputs, and a sweep has no examples. Take a config's "
+                "states with `members_of`, and run them with ab.map."
+            )
         if self._blending is None:
             raise ValueError(
                 f"`{method}` needs held-out outputs. Give `search` a `predict(member, batch)`."

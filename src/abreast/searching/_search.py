@@ -1,39 +1,37 @@
 """`search`: one fit of every config, on every fold, from every seed."""
 
-import dataclasses
 import datetime
-import functools
-import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
-import numpy as np
 
 from abreast.checks import Mode
 from abreast.mapping import Strategy, checked_options
-from abreast.programs.passes import fold_in_each
-from abreast.searching._configs import Config, GivenConfigs, checked_configs
 from abreast.searching._folds import Fold, GivenFolds, checked_folds
-from abreast.searching._halving import Referee
+from abreast.searching._grid import Grid, may_share_traces, until_alike
+from abreast.searching._halving import SuccessiveHalving
 from abreast.searching._held_out import HeldOut
-from abreast.searching._making import create_members
 from abreast.searching._result import Blending, Search
-from abreast.searching._takers import (
+from abreast.searching.configs import (
     BATCH_SIZE,
     LOSS_ARGUMENTS,
-    Handout,
+    Config,
+    GivenConfigs,
     Taker,
+    Variants,
     check_takes_no_entries,
+    checked_configs,
     defaults_of,
+    names_by_argument,
+    optimizers,
+    with_entries,
 )
-from abreast.searching._variants import Variants, bound_to, optimizers, rows_in, with_entries
-from abreast.searching.floats import Unlike
 from abreast.storage import FilePath
-from abreast.support import checked_count, label
+from abreast.support import checked_count
 from abreast.training import Epoch, Run, Watch, train
-from abreast.training.checkpoint import was_saved_without_hyper
 from abreast.training.data import as_numeric, columns_of, count_examples, is_stream
+from abreast.training.run import Predictions
 from abreast.training.trace import (
     LossFunction,
     Metric,
@@ -44,7 +42,7 @@ from abreast.training.trace import (
 )
 from abreast.trees import PathPredicate, PyTree, as_key
 
-T = TypeVar("T")
+_FOR_ALL_CONFIGS = "epochs", "patience", "folds", "seeds", "steps_per_epoch", "drop_last"
 
 
 def search(
@@ -85,8 +83,8 @@ def search(
 ) -> Search:
     """Trains and scores every config. Each ends where a fit of it alone would end.
 
-    An entry of a config goes, as a plain Python value, to each of `make`, `loss`, `validation_loss`
-    and `optimizer` that has a parameter of its name. The entry "batch_size" goes to the fit.
+    An entry of a config goes to each of `make`, `loss`, `validation_loss` and `optimizer` that has
+    a parameter of its name, for any use that Python allows. The entry "batch_size" goes to the fit.
 
     Args:
         make: `make(key, **entries)` builds one member, as for `Members.create`.
@@ -133,6 +131,7 @@ def search(
     Returns:
         A `Search`, with the score of each config and the `Run` of all members.
 
+    >>> import numpy as np
     >>> import optax
     >>> found = search(lambda key, *, start: {"w": np.float32(start)},
     ...                lambda member, x, key: ((member["w"] - x) ** 2).mean(), optax.sgd(0.25),
@@ -151,47 +150,28 @@ def search(
         configs = [c | {BATCH_SIZE: size} for c, size in zip(configs, batch_sizes, strict=True)]
     columns = {} if folds is None else columns_of(data)  # which `_split` turns into arrays
     data, splits, examples = _split(data, folds, validation, key)
-    takers = [Taker.of("make", make, ["key"]), Taker.of("loss", loss, LOSS_ARGUMENTS)]
-    if validation_loss is not None:
-        takers.append(Taker.of("validation_loss", validation_loss, LOSS_ARGUMENTS))
-    if not is_transformation(optimizer):
-        takers.append(Taker.of("optimizer", optimizer, []))
-    handout = Handout(configs, takers)
-    names = {taker.argument: handout.names_for(taker) for taker in takers}
-    # A save holds the configs in the groups that it was written with.
-    may_share = checkpoint is None or not was_saved_without_hyper(checkpoint)
+    grid = Grid(configs, key, (len(splits) if splits else 1) * seeds)
     # A stream's later batch may need a new trace, too late to part the configs that differ there.
     is_held = not any(is_stream("data", x, is_cut=True) for x in (data, validation))
-    variants: dict[str, Variants[Any]] = {
-        "losses": with_entries("loss", loss, configs, names["loss"], may_share and is_held)
-    }
-    if validation_loss is not None and validation_loss is not loss:
-        own = names["validation_loss"], may_share and is_held
-        variants["validation_losses"] = with_entries("validation", validation_loss, configs, *own)
-    factory = optimizer if "optimizer" in names else lambda: optimizer
-    variants["optimizers"] = optimizers(factory, configs, names.get("optimizer", ()), may_share)
+    given = make, loss, validation_loss, optimizer
+    made_from, variants = _variants(configs, *given, may_share_traces(checkpoint), is_held)
     check_takes_no_entries(predict, configs)
-    count = (len(splits) if splits else 1) * seeds
-    keys = fold_in_each(key, count)
-
-    def for_members(values: Sequence[T]) -> list[T]:
-        return [value for value in values for _ in range(count)]
 
     def functions() -> dict[str, Any]:
-        found = {argument: for_members(each.functions()) for argument, each in variants.items()}
+        found = {name: grid.for_members(each.functions()) for name, each in variants.items()}
         scorers = None if validation_loss is None else found["losses"]
-        return {"validation_losses": scorers, **found, "hyper": rows_in(variants.values(), count)}
+        return {"validation_losses": scorers, **found, "hyper": grid.hyper(variants.values())}
 
     each_fold = [fold for fold in splits or () for _ in range(seeds)] * len(configs)
     setup = Setup(
-        members=create_members(bound_to(make, configs, names["make"]), keys, shared),
+        members=grid.members(make, made_from, shared),
         data=data,
         epochs=epochs,
-        batch_size=for_members(batch_sizes) if any(batch_sizes) else None,
+        batch_size=grid.for_members(batch_sizes) if any(batch_sizes) else None,
         drop_last=drop_last,
         steps_per_epoch=steps_per_epoch,
         has_aux=has_aux,
-        rng=keys[np.tile(np.arange(count), len(configs))],
+        rng=grid.keys,
         rows=[fold.training for fold in each_fold] or None,
         trainable=trainable,
         validation=data if splits else validation,
@@ -206,27 +186,48 @@ def search(
         keeps_predictions=predict is not None,
         **functions(),
     )
-    referee = Referee(len(configs), setup.goal(), epochs, halving)
-    settings = {
-        "configs": json.dumps([{n: label(v) for n, v in sorted(c.items())} for c in configs]),
-        "entries": json.dumps([{n: label(v, 17) for n, v in sorted(c.items())} for c in configs]),
-        "halving": halving and [halving, *referee.rungs, *referee.goal[:2]],
-    }
-    while True:
-        try:
-            run, predictions = train(setup, _refereed(watch, referee, count), "search", **settings)
-            break
-        except Unlike as unlike:
-            for each in variants.values():
-                each.split(unlike)
-            setup.replace_functions(**functions())
+    cuts = SuccessiveHalving(len(configs), epochs, halving, keeps_best=patience is not None)
+    settings = grid.settings(halving and [halving, *cuts.rungs, *setup.goal()[:2]])
+
+    def attempt() -> tuple[Run, list[Predictions]]:
+        setup.replace_functions(**functions())
+        return train(setup, grid.watched(watch, cuts), "search", **settings)
+
+    run, predictions = until_alike(variants.values(), attempt)
     blending = None
     if predict is not None:
         held_out = HeldOut.of(predictions, splits, seeds, examples)
         assert setup.job.validation is not None
         columns = columns or setup.job.validation.columns
-        blending = Blending(held_out, predict, setup.job.metrics, names["make"], columns)
-    return _by_config(run, configs, splits, referee, blending)
+        blending = Blending(held_out, predict, setup.job.metrics, made_from, columns)
+    return grid.result(run, cuts, splits, blending)
+
+
+def _variants(
+    configs: Sequence[Config],
+    make: Callable[..., PyTree],
+    loss: LossFunction,
+    validation_loss: LossFunction | None,
+    optimizer: OptimizerLike,
+    may_share: bool,
+    may_share_losses: bool,
+) -> tuple[list[str], dict[str, Variants[Any]]]:
+    """The entries that `make` takes, and the other functions by their names in a `Setup`."""
+    takers = [Taker.of("make", make, ["key"]), Taker.of("loss", loss, LOSS_ARGUMENTS)]
+    if validation_loss is not None:
+        takers.append(Taker.of("validation_loss", validation_loss, LOSS_ARGUMENTS))
+    if not is_transformation(optimizer):
+        takers.append(Taker.of("optimizer", optimizer, []))
+    names = names_by_argument(configs, takers, _FOR_ALL_CONFIGS, [BATCH_SIZE])
+    factory = optimizer if "optimizer" in names else lambda: optimizer
+    variants: dict[str, Variants[Any]] = {
+        "optimizers": optimizers(factory, configs, names.get("optimizer", ()), may_share)
+    }
+    for argument, fn in ("loss", loss), ("validation_loss", validation_loss):
+        if fn is not None and (argument == "loss" or fn is not loss):
+            own = names[argument], may_share and may_share_losses
+            variants[f"{argument}es"] = with_entries(argument, fn, configs, *own)
+    return names["make"], variants
 
 
 def _batch_sizes(configs: Sequence[Config], default: int | None) -> list[int | None]:
@@ -257,41 +258,3 @@ def _split(
     data = as_numeric("data", data)
     examples = count_examples("data", data)
     return data, checked_folds(folds, examples, key), examples
-
-
-def _refereed(watch: Watch, referee: Referee, members_a_config: int) -> Watch:
-    def naming(members: list[int]) -> str:
-        configs = sorted({member // members_a_config for member in members})
-        return f"Members {members}, of configs {configs},"
-
-    # The other members of a config that has failed are stopped at the next of these.
-    pauses = {*referee.rungs, *(2**power for power in range(referee.epochs.bit_length()))}
-    stop_losers = functools.partial(referee.stop_losers, members_a_config=members_a_config)
-    changes = {"pauses": pauses, "at_pause": stop_losers, "share_run": referee.share_run}
-    return dataclasses.replace(watch, naming=naming, **changes)
-
-
-def _by_config(
-    run: Run,
-    configs: list[Config],
-    folds: list[Fold] | None,
-    referee: Referee,
-    blending: Blending | None,
-) -> Search:
-    has_failed, cuts = referee.standings(run.history, run.failed)
-    members = run.scores.reshape(len(configs), len(folds) if folds else 1, -1)
-    is_failed = has_failed | ~np.isfinite(members).all((1, 2))
-    members = np.where(is_failed[:, None, None], np.nan, members)
-    parts = members.mean(2) if members.shape[1] > 1 else members[:, 0]
-    scores = parts.mean(1)
-    return Search(
-        configs=configs,
-        scores=scores,
-        spreads=parts.std(1),
-        ranking=referee.ranking(scores, cuts),
-        failed=np.flatnonzero(is_failed).tolist(),
-        halved=np.flatnonzero((cuts > 0) & ~is_failed).tolist(),
-        folds=folds,
-        run=run,
-        _blending=blending,
-    )

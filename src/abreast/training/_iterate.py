@@ -11,11 +11,13 @@ from abreast.mapping import Members, Strategy, checked_options
 from abreast.storage import FilePath
 from abreast.support import checked_count
 from abreast.training._pipeline import run_pipeline
-from abreast.training.checkpoint import describe_iterate
+from abreast.training.checkpoint import Description, describe_iterate
 from abreast.training.results import Run
-from abreast.training.run import Epoch, Watch
-from abreast.training.state import Named
+from abreast.training.run import Epoch, Trainer, Watch
+from abreast.training.state import Named, checked_goal
 from abreast.training.trace import (
+    Evaluate,
+    Functions,
     Hyper,
     Job,
     Seeds,
@@ -35,6 +37,7 @@ def iterate(
     *,
     steps: int,
     report_every: int | None = None,
+    evaluate: Evaluate | None = None,
     rng: Seeds = 0,
     hyper: Hyper | None = None,
     monitor: str | None = None,
@@ -57,8 +60,10 @@ def iterate(
         states: a `Members`, or a list with the first state of each member.
         steps: how many to take.
         report_every: the steps in one row of the history; by default a hundredth, or at least 1.
+        evaluate: `evaluate(state, key, **hyper)` returns a dict of scalars, which join each report.
+            It runs after the report's last step, with a key that no step gets, and changes nothing.
         rng: as for `fit`. Step `t` gets `fold_in(member's key, t)`.
-        hyper: for each keyword of `step`, one value a member.
+        hyper: for each keyword of `step` or `evaluate`, one value a member.
         monitor: the reported number that ranks members; by default any "loss".
         mode: as for `fit`.
         checkpoint: a folder to save to. The same call resumes from it.
@@ -83,15 +88,46 @@ def iterate(
     ([4.0, 9.0], [[1.0, 1.0], [2.0, 3.0]])
     """
     members = states if isinstance(states, Members) else Members(listed("states", states))
-    steps = checked_count("steps", steps, least=0)
-    every = max(1, steps // _REPORTS) if report_every is None else report_every
-    every = checked_count("report_every", every)
+    steps, every = checked_lengths(steps, report_every)
     watch = Watch(callback, progress, checkpoint, checkpoint_every)
     options = checked_options(chunk, memory, strategy, mesh, pack, differentiable=False)
     job = Job.of(members, rng, checked_hyper(hyper), options)
     check_hyper_size(job.hyper, len(members))
+    functions = [(step,) if evaluate is None else (step, evaluate)] * len(members)
+    return run_steps(job, functions, steps, every, monitor, mode, watch)
+
+
+def checked_lengths(steps: int, report_every: int | None) -> tuple[int, int]:
+    """The steps in all, and those in a report."""
+    steps = checked_count("steps", steps, least=0)
+    every = max(1, steps // _REPORTS) if report_every is None else report_every
+    return steps, checked_count("report_every", every)
+
+
+def run_steps(
+    job: Job,
+    functions: Sequence[Functions],
+    steps: int,
+    every: int,
+    monitor: str | None,
+    mode: Mode | None,
+    watch: Watch,
+    call: str = "iterate",
+    **settings: object,
+) -> Run:
+    """A checkpoint must have been written by the same `call`, with the same `settings`."""
 
     def trace(hyper: Named, scratch: float) -> Job:
-        return trace_iterate(step, dataclasses.replace(job, hyper=hyper), every, monitor, mode)
+        traced = trace_iterate(functions, dataclasses.replace(job, hyper=hyper), every)
+        names = list(traced.reported)
+        if monitor is None and call != "iterate":
+            raise ValueError(f"`{call}` needs `monitor`, to rank the configs: one of {names}.")
+        goal = checked_goal(monitor, "loss" if "loss" in names else None, mode, names)
+        return dataclasses.replace(traced, goal=goal)
 
-    return run_pipeline(job, trace, steps, watch, lambda t, _: describe_iterate(step, t))[0]
+    def describe(trainer: Trainer, metrics: object) -> Description:
+        return dataclasses.replace(
+            describe_iterate(functions, trainer), call=call, settings=settings
+        )
+
+    return run_pipeline(job, trace, steps, watch, describe)[0]

@@ -1,6 +1,7 @@
 """What makes a run of `iterate` this run, so that its checkpoint can tell it from another."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,43 +11,52 @@ from abreast.training.checkpoint._description import Description
 from abreast.training.checkpoint._probes import Probe
 from abreast.training.run import Trainer, members_of
 from abreast.training.state import Named
-from abreast.training.trace import StepFunction, call_step
+from abreast.training.trace import Functions, call_evaluate, call_step, evaluation_key
 from abreast.trees import PyTree, flatten, is_inexact, to_host
 
 _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 1e-4, 1e-6
 
 
-def describe_iterate(step: StepFunction, trainer: Trainer) -> Description:
-    probes = []
-    for roles in (group.roles for group in trainer.job.groups):
-        arrays, hyper = trainer.job.first_member(roles)
-        call = functools.partial(call_step, step, roles.kind)
-        probes.append(Probe(call, (roles.ordered(arrays), jax.random.key(0), hyper), False))
-    functions, repeats = {"step": dict(enumerate(probes))}, functools.partial(_repeats, step)
-    return Description(trainer, "iterate", {}, {}, functions, repeats=repeats)
+def describe_iterate(functions: Sequence[Functions], trainer: Trainer) -> Description:
+    probes: dict[str, dict[int, Probe]] = {}
+    for number, group in enumerate(trainer.job.groups):
+        arrays, hyper = trainer.job.first_member(group.roles)
+        given = group.roles.ordered(arrays), jax.random.key(0), hyper
+        calls = {"step": call_step, "evaluate": call_evaluate}
+        for (name, call), fn in zip(calls.items(), functions[group.members[0]], strict=False):
+            probe = Probe(functools.partial(call, fn, group.roles.kind), given, False)
+            probes.setdefault(name, {})[number] = probe
+    repeats = functools.partial(_repeats, functions)
+    return Description(trainer, "iterate", {}, {}, probes, repeats=repeats)
 
 
-def _repeats(fn: StepFunction, trainer: Trainer, number: int) -> bool:
-    """Whether one member of that kind, run again alone, gives its saved reports and state."""
+def _repeats(functions: Sequence[Functions], trainer: Trainer, number: int) -> bool:
+    """Whether one member of that group, run again alone, gives its saved reports and state."""
     history, job = trainer.history, trainer.job
-    kind = job.groups[number].roles.kind
+    kind, members = job.groups[number].roles.kind, job.groups[number].members.tolist()
+    fn, *evaluate = functions[members[0]]
     is_untouched = (history.lengths == history.done) & (history.since == 0)
     is_untouched[history.changes[:, 1]] = False
-    if (member := next((i for i in kind.members if is_untouched[i]), None)) is None:
+    if (member := next((i for i in members if is_untouched[i]), None)) is None:
         return False
 
     @jax.jit
-    def advance(arrays: PyTree, key: jax.Array, hyper: Named, start: int, stop: int) -> PyTree:
+    def advance(
+        arrays: PyTree, key: jax.Array, hyper: Named, start: jax.Array, stop: jax.Array
+    ) -> PyTree:
         def step(time: jax.Array, carry: PyTree) -> PyTree:
             arrays, sums, counts = carry
             own_key = jax.random.fold_in(key, time)
             arrays, report = call_step(fn, kind, arrays, own_key, hyper)
-            values = jnp.array([report[name] for name in job.reported], sums.dtype)
+            values = jnp.array([report.get(name, np.nan) for name in job.reported], sums.dtype)
             return arrays, jnp.nansum(jnp.stack([sums, values]), 0), counts + ~jnp.isnan(values)
 
         zeros = jnp.zeros(len(job.reported))
         arrays, sums, counts = jax.lax.fori_loop(start, stop, step, (arrays, zeros, zeros))
-        return arrays, sums / counts
+        means = dict(zip(job.reported, sums / counts, strict=True))
+        for each in evaluate:
+            means |= call_evaluate(each, kind, arrays, evaluation_key(key, stop), hyper)
+        return arrays, jnp.array(list(means.values()))
 
     arrays: PyTree = list(flatten(job.members[member])[1])
     given = job.keys[member], {name: values[member] for name, values in job.hyper.items()}

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import jax
 import numpy as np
 
+from abreast.checks import Mode
 from abreast.mapping import Members
 from abreast.training.run._members import members_of
 from abreast.training.run._replacing import replace_member
@@ -49,6 +50,21 @@ class Epoch:
     def failed(self) -> list[int]:
         """The members that have stopped being finite so far."""
         return [int(member) for member in np.flatnonzero(self._trainer.history.failed)]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """As `Run.lengths`, so far."""
+        return self._trainer.history.lengths.copy()
+
+    @property
+    def monitor(self) -> str | None:
+        """As `Run.monitor`."""
+        return self._trainer.job.goal.monitor
+
+    @property
+    def mode(self) -> Mode:
+        """As `Run.mode`."""
+        return self._trainer.job.goal.mode
 
     @property
     def hyper(self) -> dict[str, np.ndarray]:

@@ -16,4 +16,12 @@ from abreast.training.trace._optimizer import (
 )
 from abreast.training.trace._roles import Roles, for_optax
 from abreast.training.trace._setup import Setup
-from abreast.training.trace._step import StepFunction, call_step, trace_iterate
+from abreast.training.trace._step import (
+    Evaluate,
+    Functions,
+    StepFunction,
+    call_evaluate,
+    call_step,
+    evaluation_key,
+    trace_iterate,
+)

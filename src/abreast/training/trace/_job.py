@@ -82,7 +82,8 @@ class Group:
         constants: likewise.
         types: of one member.
         programs: for `fit`, "loss" and "update", and any of "init", "validate" and "predict". For
-            `iterate`, "step". With no "init", the optimizer's state starts as zeros.
+            `iterate`, "step" and any "evaluate". With no "init", the optimizer's state starts as
+            zeros.
         optax_state: gives the optimizer's state, with the name of each leaf in its place.
         needs_loss: whether "update" evaluates the loss again, and so takes the batch.
         for_batch: gives the programs for a batch of the stream of that name, which may have a

@@ -92,7 +92,7 @@ class Setup:
         )
 
     def replace_functions(self, **arguments: object) -> None:
-        """Takes other losses, optimizers or `hyper`. Its data stays, as a stream may not restart."""
+        """Takes other losses, optimizers or `hyper`. The data stays: a stream may not restart."""
         vars(self).update(arguments)
         self.job = dataclasses.replace(self.job, hyper=self._check_functions()[0])
 

@@ -1,4 +1,4 @@
-"""Tracing the program of `iterate`: the user's step, with a guard on the state that it gives."""
+"""Tracing the programs of `iterate`: the user's step with a guard, and any evaluation."""
 
 import dataclasses
 import functools
@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from abreast.checks import Mode
 from abreast.programs import Staged, refusing_draws
 from abreast.programs.passes import changes, is_only_written, run_with_log, undone
 from abreast.support import collector_paused
-from abreast.training.state import Named, cast_like, checked_goal, select
+from abreast.training.state import ROW_OF, Named, cast_like, select
 from abreast.training.trace._hyper import accepted_names, explaining_traces
-from abreast.training.trace._job import Job, Program
+from abreast.training.trace._job import Group, Job, Program
 from abreast.training.trace._loss import checked_report
 from abreast.training.trace._roles import Roles, arrays_after, find_roles
 from abreast.trees import (
@@ -26,58 +25,102 @@ from abreast.trees import (
     is_key,
     kinds_of,
     member_types,
+    positions_of_equals,
     whole_type,
 )
 
 StepFunction = Callable[..., tuple[PyTree, Mapping[str, jax.typing.ArrayLike]]]
+Evaluate = Callable[..., Mapping[str, jax.typing.ArrayLike]]
+# One member's `step`, and then any `evaluate`. Members that have the same objects share traces.
+Functions = Sequence[Callable[..., PyTree]]
 _LEAST_BUFFER_BYTES = 32 << 10
 _ADVICE = "Make each number that changes an array, as in jnp.asarray(0), from the first state on."
 
 
 @collector_paused()
-def trace_iterate(
-    step: StepFunction, job: Job, every: int, monitor: str | None, mode: Mode | None
-) -> Job:
-    """`job` with a group for each kind, and a report after `every` steps."""
-    if not callable(step):
-        raise TypeError(f"`step` must be a function of (state, key), not {describe(step)}.")
-    for name in job.hyper.keys() - set(accepted_names(step, job.hyper)):
-        raise TypeError(f"Nothing takes hyper[{name!r}]. Give `step` a parameter of that name.")
-    reports: list[list[str]] = []  # in the user's order, which a traced dict loses
+def trace_iterate(functions: Sequence[Functions], job: Job, every: int) -> Job:
+    """`job` with its groups, given each member's functions, and a report after `every` steps."""
+    _check_functions(functions, job.hyper)
+    names: dict[str, list[str]] = {}  # in the user's order, which a traced dict loses
 
-    def call(kind: Kind, *args: PyTree) -> PyTree:
-        arrays, report = call_step(refusing_draws("`step`", step), kind, *args)
-        reports.append(list(report))
-        if set(report) != set(reports[0]):
+    def in_order(argument: str, member: int, report: Named) -> list[jax.Array]:
+        if set(report) != set(first := names.setdefault(argument, list(report))):
             raise ValueError(
-                f"`step` reports {list(report)} for member {kind.members[0]}, but {reports[0]} for "
+                f"`{argument}` reports {list(report)} for member {member}, but {first} for "
                 "member 0. All members must report the same names."
             )
-        return arrays, [report[name] for name in reports[0]]
+        return [report[name] for name in first]
+
+    def group(kind: Kind, places: Sequence[int]) -> Group:
+        member, types, others = kind.members[places[0]], member_types(kind), job.argument_types()
+        step, *evaluate = functions[member]
+
+        def stepped(*args: PyTree) -> PyTree:
+            arrays, report = call_step(refusing_draws("`step`", step), kind, *args)
+            return arrays, in_order("step", member, report)
+
+        def evaluated(*args: PyTree) -> list[jax.Array]:
+            report = call_evaluate(refusing_draws("`evaluate`", evaluate[0]), kind, *args)
+            return in_order("evaluate", member, report)
+
+        staged = job.stage(stepped, types, *others)
+        roles = find_roles("step", staged.program, kind, [False] * len(types))
+        if roles.types != types:
+            staged = job.stage(stepped, roles.types, *others)
+        guarded, flag = functools.partial(_guarded, roles, staged), whole_type(np.False_)
+        programs = {"step": Program((job.stage(guarded, flag, roles.types, *others),))}
+        if evaluate:
+            programs["evaluate"] = Program(
+                (job.stage(evaluated, roles.types, *others),), (1 / every,)
+            )
+        return dataclasses.replace(job.group(roles, places), programs=programs)
 
     groups = []
     for kind in kinds_of(job.members):
         _refuse_refs(kind)
-        fn, types = functools.partial(call, kind), member_types(kind)
-        staged = job.stage(fn, types, *job.argument_types())
-        roles = find_roles("step", staged.program, kind, [False] * len(types))
-        if roles.types != types:
-            staged = job.stage(fn, roles.types, *job.argument_types())
-        guarded = functools.partial(_guarded, roles, staged)
-        step_of_kind = job.stage(guarded, whole_type(np.False_), roles.types, *job.argument_types())
-        programs = {"step": Program((step_of_kind,))}
-        group = job.group(roles, range(len(kind.members)))
-        groups.append(dataclasses.replace(group, programs=programs))
-    goal = checked_goal(monitor, "loss" if "loss" in reports[0] else None, mode, reports[0])
-    return job.with_groups(groups, reported=reports[0], goal=goal, unit="step", every=every)
+        alike = positions_of_equals(tuple(map(id, functions[member])) for member in kind.members)
+        groups += [group(kind, places) for places in alike]
+    for name in set(names["step"]).intersection(names.get("evaluate", ())):
+        raise ValueError(f"`step` and `evaluate` both report {name!r}. Rename one.")
+    reported = [name for each in names.values() for name in each]
+    return job.with_groups(groups, reported=reported, unit="step", every=every)
+
+
+def _check_functions(functions: Sequence[Functions], hyper: Named) -> None:
+    taken: set[str] = set()
+    for own in {tuple(map(id, each)): each for each in functions}.values():
+        for argument, fn in zip(("step", "evaluate"), own, strict=False):
+            if not callable(fn):
+                raise TypeError(
+                    f"`{argument}` must be a function of (state, key), not {describe(fn)}."
+                )
+            taken.update(accepted_names(fn, hyper))
+    for name in (name for name in hyper if name not in taken and not name.startswith(ROW_OF)):
+        raise TypeError(f"Nothing takes hyper[{name!r}]. Give `step` a parameter of that name.")
+
+
+def evaluation_key(key: jax.Array, steps: jax.Array) -> jax.Array:
+    """That of `evaluate` after that many steps, which is apart from every step's."""
+    return jax.random.fold_in(key, ~jnp.asarray(steps, np.uint32))
+
+
+def call_evaluate(
+    evaluate: Evaluate, kind: Kind, arrays: Sequence[object], key: jax.Array, hyper: Named
+) -> Named:
+    report = _called("evaluate", evaluate, kind.structure.build(arrays), key, hyper)
+    if not isinstance(report, Mapping):
+        raise TypeError(
+            "`evaluate` must return {'name': scalar, ...}, and no state, but for member "
+            f"{kind.members[0]} it gives {describe(report)}."
+        )
+    return checked_report("evaluate", kind, report)
 
 
 def call_step(
     step: StepFunction, kind: Kind, arrays: Sequence[object], key: jax.Array, hyper: Named
 ) -> tuple[list[jax.Array], Named]:
     """The member's arrays after one step, and the numbers that it reports."""
-    with explaining_traces("step", list(hyper), "Use jnp.where or lax.cond in place of `if`"):
-        result = step(kind.structure.build(arrays), key, **hyper)
+    result = _called("step", step, kind.structure.build(arrays), key, hyper)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise TypeError(
             "`step` must return (state, {'name': scalar, ...}), with an empty dict to report "
@@ -86,6 +129,14 @@ def call_step(
     state, report = result
     reported = checked_report("step", kind, report)
     return arrays_after("step", kind, state, _ADVICE, may_widen=False), reported
+
+
+def _called(
+    argument: str, fn: Callable[..., PyTree], state: PyTree, key: jax.Array, hyper: Named
+) -> PyTree:
+    names = accepted_names(fn, hyper)
+    with explaining_traces(argument, names, "Use jnp.where or lax.cond in place of `if`"):
+        return fn(state, key, **{name: hyper[name] for name in names})
 
 
 def _guarded(

@@ -2,15 +2,14 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence, Set
+from typing import NamedTuple, NoReturn
 
-from abreast.searching._configs import Config, entry_names
+from abreast.searching.configs._configs import Config, entry_names
 from abreast.training.trace import Predict
 from abreast.trees import PyTree, describe
 
 BATCH_SIZE = "batch_size"
-_FOR_ALL_CONFIGS = "epochs", "patience", "folds", "seeds", "steps_per_epoch", "drop_last"
 LOSS_ARGUMENTS = "member", "batch", "key"
 
 
@@ -50,55 +49,64 @@ class Taker(NamedTuple):
         return cls(argument, fn, tuple(p.name for p in named), required, takes_any)
 
 
-class Handout:
-    """Who gets which entry. A `**kwargs` gets those that no function has by name."""
+def names_by_argument(
+    configs: Sequence[Config],
+    takers: Sequence[Taker],
+    for_all_configs: Collection[str],
+    taken: Collection[str] = (),
+) -> dict[str, list[str]]:
+    """The entries that each function gets. A `**kwargs` gets those that none has by name.
 
-    def __init__(self, configs: Sequence[Config], takers: Sequence[Taker]) -> None:
-        self._configs, self._takers = configs, takers
-        self._named = {BATCH_SIZE, *(name for taker in takers for name in taker.named)}
-        for index, config in enumerate(configs):
-            self._check_all_taken(index, config)
-            self._check_none_lacking(index, config)
-
-    def names_for(self, taker: Taker) -> list[str]:
-        return [
-            name
-            for name in entry_names(self._configs)
-            if name in taker.named or (taker.takes_any and name not in self._named)
+    Args:
+        for_all_configs: the caller's keywords that users may mistake for entries.
+        taken: the entries that the caller takes itself.
+    """
+    named = {*taken, *(name for taker in takers for name in taker.named)}
+    for index, config in enumerate(configs):
+        if not any(taker.takes_any for taker in takers):
+            for name in (name for name in config if name not in named):
+                _refuse(name, index, named - config.keys() or named, takers, for_all_configs)
+        _check_none_lacking(index, config, takers)
+    names = entry_names(configs)
+    return {
+        taker.argument: [
+            n for n in names if n in taker.named or (taker.takes_any and n not in named)
         ]
+        for taker in takers
+    }
 
-    def _check_all_taken(self, index: int, config: Config) -> None:
-        if any(taker.takes_any for taker in self._takers):
-            return
-        for name in (name for name in config if name not in self._named):
-            self._check_not_misplaced(name)
-            arguments = [taker.argument for taker in self._takers]
-            nearest = _nearest(name, self._named - config.keys() or self._named)
-            ready = " `optimizer` is made already: pass optax.adam, not optax.adam(1e-3)."
+
+def _refuse(
+    name: str, index: int, known: Set[str], takers: Sequence[Taker], for_all: Collection[str]
+) -> NoReturn:
+    """For an entry that nothing takes."""
+    make, arguments = takers[0], [taker.argument for taker in takers]
+    call = "sweep" if "step" in arguments else "search"
+    if name in for_all:
+        raise TypeError(f"{name!r} cannot be in a config. Give `{call}` one for them all.")
+    if name != "key" and name in inspect.signature(make.fn).parameters:
+        raise TypeError(
+            f"`make` gets a random key first, so {name!r} cannot take an entry. "
+            f"Write `make(key, {name}, ...)`."
+        )
+    nearest = (
+        f" The nearest name is {_nearest(name, known)!r}, among {sorted(known)}." if known else ""
+    )
+    ready = " `optimizer` is made already: pass optax.adam, not optax.adam(1e-3)."
+    raise TypeError(
+        f"Nothing takes the entry {name!r} of config {index}.{nearest} Rename it, or add that "
+        f"parameter to one of {arguments}.{'' if {'optimizer', 'step'} & {*arguments} else ready}"
+    )
+
+
+def _check_none_lacking(index: int, config: Config, takers: Sequence[Taker]) -> None:
+    for taker in takers:
+        for name in (name for name in taker.required if name not in config):
+            nearest = f" Its nearest entry is {_nearest(name, config)!r}." if config else ""
             raise TypeError(
-                f"Nothing takes the entry {name!r} of config {index}. The nearest name is "
-                f"{nearest!r}, among {sorted(self._named)}. Rename it, or add that parameter to "
-                f"one of {arguments}.{'' if 'optimizer' in arguments else ready}"
+                f"`{taker.argument}` needs {name!r}, which config {index} lacks.{nearest} Add "
+                "it to the config, or give the parameter a default."
             )
-
-    def _check_not_misplaced(self, name: str) -> None:
-        if name in _FOR_ALL_CONFIGS:
-            raise TypeError(f"{name!r} cannot be in a config. Give `search` one for them all.")
-        make = self._takers[0]
-        if name != "key" and name in inspect.signature(make.fn).parameters:
-            raise TypeError(
-                f"`{make.argument}` gets a random key first, so {name!r} cannot take an entry. "
-                f"Write `{make.argument}(key, {name}, ...)`."
-            )
-
-    def _check_none_lacking(self, index: int, config: Config) -> None:
-        for taker in self._takers:
-            for name in (name for name in taker.required if name not in config):
-                nearest = f" Its nearest entry is {_nearest(name, config)!r}." if config else ""
-                raise TypeError(
-                    f"`{taker.argument}` needs {name!r}, which config {index} lacks.{nearest} Add "
-                    "it to the config, or give the parameter a default."
-                )
 
 
 def defaults_of(*functions: object) -> dict[str, object]:

@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 import jax
-import numpy as np
 import optax
 
-from abreast.searching._configs import Config
+from abreast.searching.configs._configs import Config
 from abreast.searching.floats import Family, Unlike, families_of
 from abreast.training.state import ROW_OF
 from abreast.training.trace import OptimizerLike, is_transformation
@@ -139,12 +138,6 @@ def optimizers(
 def bound_to(fn: Function, configs: Sequence[Config], names: Collection[str]) -> list[Function]:
     """For each config, `fn` with its entries of those names. Equal entries give one object."""
     return with_entries("", fn, configs, names, may_share=False).functions()
-
-
-def rows_in(variants: Iterable[Variants[T]], members_a_config: int) -> Mapping[str, PyTree] | None:
-    """The `hyper` that their functions need."""
-    rows = {name: rows for each in variants for name, rows in each.rows().items()}
-    return {name: np.repeat(np.int32(x), members_a_config) for name, x in rows.items()} or None
 
 
 class _Bound(functools.partial[PyTree]):
