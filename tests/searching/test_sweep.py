@@ -161,7 +161,7 @@ def test_halving_keeps_the_best_third_twice(speeds):
 
 def test_a_config_with_nothing_to_report_yet_is_not_cut():
     result = line([1.0, 2.0, {"speed": 3.0, "silent": 2}, 0.5], halving=3)
-    assert result.ranking[0] == 2 and result.halved == [0, 3]
+    assert result.ranking[0] == 2 and result.to_frame()["steps"].tolist() == [3, 3, 9, 1]
 
 
 def test_a_diverging_seed_harms_no_other_config():

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Mapping
+from typing import cast
 
 import jax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from abreast.programs._jaxprs import Atom, inline_jits, inner_jaxprs, shape_of
+from abreast.programs._jaxprs import Atom, inline_jits, inner_jaxprs, shape_of, variables
 from abreast.programs._tracing import Staged
 from abreast.support import is_symbolic
 
@@ -28,7 +29,7 @@ def with_sizes(staged: Staged, sizes: Mapping[str, int]) -> Staged:
 
     @functools.cache
     def sized_type(aval: ShapedArray) -> ShapedArray:
-        return aval.update(shape=sized(aval.shape))
+        return cast(ShapedArray, aval.update(shape=sized(aval.shape)))
 
     def own(atom: Atom) -> Atom:
         if isinstance(atom, Literal):
@@ -40,7 +41,7 @@ def with_sizes(staged: Staged, sizes: Mapping[str, int]) -> Staged:
     def equation(eqn: JaxprEqn) -> JaxprEqn:
         shape = {"shape": sized(eqn.params["shape"])} if "shape" in eqn.params else {}
         operands, results = list(map(own, eqn.invars)), list(map(own, eqn.outvars))
-        found: JaxprEqn = eqn.replace(invars=operands, outvars=results, params=eqn.params | shape)
+        found: JaxprEqn = eqn.replace(operands, variables(results), params=eqn.params | shape)
         return found
 
     old = staged.program

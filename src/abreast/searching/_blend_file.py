@@ -13,8 +13,7 @@ import numpy as np
 from abreast.mapping import Members
 from abreast.searching._blend_probe import Probe
 from abreast.searching._form import Form
-from abreast.searching._making import create_members
-from abreast.searching.configs import Config, bound_to
+from abreast.searching.configs import Config, bound_to, create_members
 from abreast.storage import FilePath, Reader, read_tree, reading, save
 from abreast.support import label
 from abreast.trees import PyTree, flatten, positions_of_equals

@@ -24,7 +24,7 @@ def curves(found: Results, name: str) -> tuple[np.ndarray, np.ndarray]:
     values = found.run.history[name]
     epochs, has_value = np.arange(len(values))[:, None], ~np.isnan(values)
     latest = np.maximum.accumulate(np.where(has_value, epochs, 0))
-    shape = len(values), len(found.configs), len(found.folds or [None]), -1
+    shape = len(values), len(found.configs), len(found.folds or ()) or 1, -1
     held = np.take_along_axis(values, latest, 0).reshape(shape)
     is_over = epochs > latest[-1].reshape(len(found.configs), -1).max(1)
     held[is_over] = np.nan
@@ -45,10 +45,10 @@ def plot_curves(found: Results, path: FilePath | None, name: str | None, k: int 
     for place, config in enumerate(shown):
         mean, deviation = means[:, config], deviations[:, config]
         colour = f"C{place}" if place < _COLOURS else "silver"
-        style = {"color": colour, "zorder": 2 - place / len(shown)}
+        order = 2 - place / len(shown)  # the best lie on top
         marker = "o" if np.isfinite(mean).sum() == 1 else None  # a line of one point is not drawn
-        lines += axes.plot(ends, mean, linewidth=1.4, marker=marker, **style)
-        axes.fill_between(ends, mean - deviation, mean + deviation, alpha=0.15, lw=0, **style)
+        lines += axes.plot(ends, mean, color=colour, linewidth=1.4, marker=marker, zorder=order)
+        axes.fill_between(ends, mean - deviation, mean + deviation, color=colour, alpha=0.15, lw=0)
     axes.set(xlabel="epoch" if run.steps is None else "step", ylabel=one_line(name))
     # Matplotlib 3.9 leaves out a label that is given with a leading underscore.
     blanks, labels = [" "] * len(lines[:_COLOURS]), varied_labels(found.configs)

@@ -174,7 +174,7 @@ def _metrics(found: Results) -> dict[str, np.ndarray]:
 
 def _seed_spreads(found: Results) -> dict[str, np.ndarray]:
     """Where `spreads` is over the folds, the deviation over the seeds of a mean over the folds."""
-    scores = found.run.scores.reshape(len(found.configs), len(found.folds or [None]), -1)
+    scores = found.run.scores.reshape(len(found.configs), len(found.folds or ()) or 1, -1)
     if min(scores.shape[1:]) == 1:
         return {}
     is_scored = ~np.isnan(found.scores)[:, None, None]

@@ -311,7 +311,7 @@ def test_a_long_run_has_more_size_classes_than_a_short_one():
     nets = [network(0, width) for width in (5, 6, 7, 8, 3000, 3001)]
     stopping = {"callback": lambda epoch: epoch.stop()}
     short, long = (fit(nets, loss, ADAM, DATA, epochs=n, **stopping).plan for n in (1, 10_000))
-    assert (short.programs, long.programs) == (1, 2)
+    assert (short.programs, long.programs) == (1, 3)  # even 3000 and 3001 are not worth masks
     assert long.apart == "padding would cost more than compiling"
 
 

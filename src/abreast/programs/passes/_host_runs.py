@@ -7,12 +7,13 @@ NumPy makes the random words and moves them, and elementwise work runs on pieces
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Primitive, primitives
 
-from abreast.programs._jaxprs import inline_jits, pruned, shape_of, type_of, with_only
+from abreast.programs._jaxprs import Atom, inline_jits, pruned, shape_of, type_of, with_only
 from abreast.programs._primitives import ELEMENTWISE
 from abreast.programs._tracing import Staged, evaluate, stage
 from abreast.programs.passes import _threefry
@@ -56,14 +57,14 @@ def _for_each_key(staged: Staged, keys: jax.Array) -> list[ArrayValue] | None:
     if keys.ndim != 1:
         return None
     program = inline_jits(staged.program, held := list(staged.closed_over))
-    values = dict(zip(program.invars, [keys, *held], strict=True))
+    values: dict[Atom, Any] = dict(zip(program.invars, [keys, *held], strict=True))
     own = {program.invars[0]}  # those with a row for each key
     for eqn in pruned(program, program.outvars).eqns:
         operands = [x.val if isinstance(x, Literal) else values[x] for x in eqn.invars]
         axes = [None if isinstance(x, Literal) or x not in own else 0 for x in eqn.invars]
         run = functools.partial(evaluate, with_only(eqn))
         if 0 not in axes:
-            results = run(*operands)
+            results: Sequence[ArrayValue] = run(*operands)
         else:
             own.update(eqn.outvars)
             result = _in_numpy(eqn, len(keys), operands, axes)

@@ -167,7 +167,9 @@ def _scan(eqn: JaxprEqn, followed: Followed, operands: Arrays) -> tuple[Arrays, 
     (fixed, carried), params = scan_counts(eqn), eqn.params
     consts, first, rows = operands[:fixed], operands[fixed:][:carried], operands[fixed + carried :]
 
-    def turn(carry: list[jax.Array], row: Arrays) -> tuple[list[jax.Array], tuple[Arrays, Log]]:
+    def turn(
+        carry: list[jax.Array], row: list[jax.Array]
+    ) -> tuple[list[jax.Array], tuple[Arrays, Log]]:
         results, log = run_with_log(params["jaxpr"], followed, *consts, *carry, *row)
         return results[:carried], (results[carried:], log)
 

@@ -1,5 +1,6 @@
 """Creating the members of many configs."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -15,6 +16,8 @@ from abreast.trees import (
     check_same_shared,
     from_kinds,
     kinds_of,
+    node_types,
+    package_of,
     positions_of_equals,
 )
 
@@ -26,7 +29,10 @@ def create_members(
     """For each maker in turn, a member for each key. One that repeats is called only once."""
     kinds: list[Kind] = []
     for alike in positions_of_equals(makers):
-        made = kinds_of(Members.create(drawing_on_host(makers[alike[0]]), keys, shared))
+        make = makers[alike[0]]
+        if kinds and not _has_our_layers(kinds[0]):  # which draw on the host by themselves
+            make = drawing_on_host(make)
+        made = kinds_of(Members.create(make, keys, shared))
         if shared is not None:
             check_same_shared(kinds, made, f"config {alike[0]} and an earlier one")
         for kind in made:  # there are several if `make` draws a size from NumPy
@@ -34,3 +40,8 @@ def create_members(
             rows = list(range(len(kind.members))) * len(alike)
             kinds.append(kind.select(rows, members.tolist()))
     return from_kinds(Members, kinds)
+
+
+def _has_our_layers(kind: Kind) -> bool:
+    nodes = itertools.chain(*node_types(kind.structure.treedef))
+    return any(package_of(node) == "abreast" and node.__name__ == "Model" for node in nodes)

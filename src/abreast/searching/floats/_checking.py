@@ -30,15 +30,17 @@ def check_columns(
 
     `plain` has the function of each of those, by its row of `columns`. Their errors are the user's.
     """
-    expected = {}
-    for row, own in plain.items():
+
+    def alone(row: int) -> Hashable:
         floats = [values[row] * 1 for values in columns]  # new objects, which nothing else holds
         holders = list(map(sys.getrefcount, floats))
-        expected[row] = _contents(_staged(own, floats, args), [])
+        contents = _contents(_staged(plain[row], floats, args), [])
         # A function that keeps a value, as in a log, must get each config's own.
-        if _even_so(lambda f=floats, before=holders: list(map(sys.getrefcount, f)) != before):
+        if _even_so(lambda: list(map(sys.getrefcount, floats)) != holders):
             raise Unlike(family)
+        return contents
 
+    expected = {row: alone(row) for row in plain}
     used: list[list[float]] = []
 
     def marked(values: list[float]) -> jax.Array:

@@ -38,7 +38,7 @@ def differing_floats(
         return {} if static_key(one) == static_key(other) else None
     if ours.form != theirs.form or len(ours.parts) != len(theirs.parts):
         return None
-    found = {}
+    found: dict[Path, tuple[float, float]] = {}
     for i, pair in enumerate(zip(ours.parts, theirs.parts, strict=True)):
         if (inner := differing_floats(*pair, (*_enclosing, id(one)))) is None:
             return None

@@ -1,7 +1,7 @@
 """What makes a run of `iterate` this run, so that its checkpoint can tell it from another."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from abreast.training.state import Named
 from abreast.training.trace import Functions, call_evaluate, call_step, evaluation_key
 from abreast.trees import PyTree, flatten, is_inexact, to_host
 
+_CALLS: dict[str, Callable[..., object]] = {"step": call_step, "evaluate": call_evaluate}
 _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 1e-4, 1e-6
 
 
@@ -22,8 +23,7 @@ def describe_iterate(functions: Sequence[Functions], trainer: Trainer) -> Descri
     for number, group in enumerate(trainer.job.groups):
         arrays, hyper = trainer.job.first_member(group.roles)
         given = group.roles.ordered(arrays), jax.random.key(0), hyper
-        calls = {"step": call_step, "evaluate": call_evaluate}
-        for (name, call), fn in zip(calls.items(), functions[group.members[0]], strict=False):
+        for (name, call), fn in zip(_CALLS.items(), functions[group.members[0]], strict=False):
             probe = Probe(functools.partial(call, fn, group.roles.kind), given, False)
             probes.setdefault(name, {})[number] = probe
     repeats = functools.partial(_repeats, functions)

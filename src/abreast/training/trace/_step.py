@@ -56,12 +56,14 @@ def trace_iterate(functions: Sequence[Functions], job: Job, every: int) -> Job:
         step, *evaluate = functions[member]
 
         def stepped(*args: PyTree) -> PyTree:
-            arrays, report = call_step(refusing_draws("`step`", step), kind, *args)
+            arrays, report = refusing_draws("`step`", functools.partial(call_step, step, kind))(
+                *args
+            )
             return arrays, in_order("step", member, report)
 
         def evaluated(*args: PyTree) -> list[jax.Array]:
-            report = call_evaluate(refusing_draws("`evaluate`", evaluate[0]), kind, *args)
-            return in_order("evaluate", member, report)
+            call = functools.partial(call_evaluate, evaluate[0], kind)
+            return in_order("evaluate", member, refusing_draws("`evaluate`", call)(*args))
 
         staged = job.stage(stepped, types, *others)
         roles = find_roles("step", staged.program, kind, [False] * len(types))
