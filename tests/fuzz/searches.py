@@ -25,10 +25,14 @@ ARITHMETIC = [
 ]
 PLAIN_USES = [
     *("({F} if a > 0.3 else 0.25)", "({F} if b else 0.125)", "min({F}, 0.4)", "math.sqrt(abs(a))"),
-    *("np.tanh({F})", "float({F})", "round({F}, 1)", "(int(10 * a) / 10)", "(len(f'{{a}}') / 9)"),
+    *("np.tanh({F})", "float({F})", "round({F}, 1)", "(int(10 * a) / 10)", "(len(f'{{a}}') / 20)"),
     *("{{0.1: 0.7, 0.5: 0.2}}.get(a, 0.4)", "logged({F})", "(0.5 * a.is_integer())"),
     *("(a if isinstance(a, float) and a == 0.5 else 0.1)", "(b if type(b) is float else 0.3)"),
-    *("caught(lambda: float(a), 0.9)", "(1 - jax.tree.leaves([near_one])[0]) * 1000"),
+    *(
+        "caught(lambda: float(a), 0.9)",
+        "(jnp.int32(290 * a) / 290)",
+        "(1 - jax.tree.leaves([near_one])[0]) * 1000",
+    ),
 ]
 TERMS = [
     *("({F} * {T})", "({T} / (1 + {F}))", "jnp.where({T} > {F}, {T}, {F})", "({T} + {T})"),
@@ -139,6 +143,9 @@ def check_search(trial):
     seen = set(map(float, log))
     for index, config in enumerate(trial.configs):
         member, score = trained_alone(*functions, **config)
+        if not np.isfinite(score):
+            assert index in found.failed
+            continue
         assert_close((found.run.members[index], found.scores[index]), (member, score), 1e-5)
     assert seen == set(map(float, log))
     return "same, shared" if found.run.plan.kinds < len(trial.configs) else "same, apart"

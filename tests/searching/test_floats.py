@@ -71,6 +71,8 @@ def test_what_shares_a_trace(term, optimizer):
         "h * caught(lambda: np.sqrt(a), 1)",
         "h * (a if type(a) is float else 1)",
         "h * (1 - jax.tree.leaves([near_one])[0]) * 1e4",
+        "h * (2 if type(a) is float and a == 0.5 else 1)",
+        "h * jnp.int32(1.45 * a * 100) / 100",  # 28.999999999999996 for 0.2, but 29 in 32 bits
         "reversed_gradient(a, h)",
     ],
 )
@@ -152,8 +154,9 @@ def test_a_save_has_the_files_of_one_kind_and_knows_each_configs_floats(tmp_path
     assert len({len(list((tmp_path / name).rglob("*"))) for name in ("whole", "few")}) == 1
     saved("parts", 12, epochs=1)
     np.testing.assert_array_equal(saved("parts", 12, epochs=3).scores, whole.scores)
-    with pytest.raises(ValueError, match="These differ: `optimizer`"):
-        saved("parts", 12, lambda learning_rate: optax.adam(math.sqrt(learning_rate)), epochs=3)
+    for edit in math.sqrt, lambda rate: 0.05 if 0.02 < rate < 0.025 else rate:
+        with pytest.raises(ValueError, match="These differ: `optimizer`"):
+            saved("parts", 12, lambda learning_rate, f=edit: optax.adam(f(learning_rate)), epochs=3)
 
 
 @pytest.mark.slow

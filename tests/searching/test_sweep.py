@@ -132,6 +132,16 @@ def test_floats_cost_no_traces_and_widths_share_a_program():
     assert traced([0.1, 0.2]) == traced([0.1, 0.2, 0.3, 0.4]) == (traced([0.3, 0.5])[0], 2, 1)
 
 
+def test_an_entry_may_be_reported():
+    def report(state, key, *, rate):
+        return state, {"loss": 2 * rate}
+
+    result = sweep(
+        [{"rate": 0.5}, {"rate": 0.25}], lambda key: jnp.ones(()), report, monitor="loss"
+    )
+    assert result.scores.tolist() == [1, 0.5] and result.run.plan.kinds == 1
+
+
 def test_a_curve_is_the_mean_over_seeds_and_its_band_their_deviation(tmp_path):
     figure = found().plot_curves(tmp_path / "curves.png", name="loss")
     (axes,), history = figure.axes, found().run.history["loss"].reshape(3, 3, 2)
@@ -194,6 +204,22 @@ def never(epoch):
 def test_bad_arguments_are_refused_before_any_step(options, error, message):
     with pytest.raises(error, match=message):
         sweep(**{"monitor": "loss", "evaluate": evaluate, "callback": never} | options)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_sees_an_edit_that_changes_only_some_configs(tmp_path):
+    def run(gain, steps):
+        def grow(state, key, *, a):
+            return state + gain(a) * state, {"loss": state}
+
+        options = {"steps": steps, "report_every": 1, "monitor": "loss", "checkpoint": tmp_path}
+        return sweep([{"a": a} for a in (0.0, 0.5, 0.1)], lambda key: jnp.ones(()), grow, **options)
+
+    run(lambda a: a, 2)
+    for edit in lambda a: 5 * a, lambda a: jnp.minimum(a, 0.3):
+        with pytest.raises(ValueError, match="`step`"):
+            run(edit, 4)
+    assert_close(run(lambda a: a, 4).scores, np.array([1, 1.5**3, 1.1**3]))
 
 
 def test_evaluate_takes_hyper_and_changes_nothing_in_iterate(tmp_path):

@@ -54,5 +54,9 @@ def plot_curves(found: Results, path: FilePath | None, name: str | None, k: int 
     blanks, labels = [" "] * len(lines[:_COLOURS]), varied_labels(found.configs)
     legend = figure.legend(lines[:_COLOURS], blanks, loc="outside right upper", fontsize="small")
     for text, config in zip(legend.get_texts(), shown, strict=False):
-        text.set_text(labels[config])
+        text.set_text(
+            labels[config]
+            + " (halved)" * (config in found.halved)
+            + " (failed)" * (config in found.failed)
+        )
     return finish_figure(figure, path)

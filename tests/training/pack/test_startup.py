@@ -72,7 +72,9 @@ def test_more_widths_in_a_search_compile_no_more_draws(make):
 def test_what_the_host_cannot_draw_is_left_to_jax():
     def make(key):
         order, half = jax.random.permutation(key, 5), jax.random.normal(key, (4,), jnp.bfloat16)
-        return order, half, jax.nn.initializers.orthogonal()(key, (3, 3)), jnp.zeros(2)
+        total = jax.new_ref(jnp.zeros(()))
+        total[...] = jax.random.normal(key)
+        return total[...], order, half, jax.nn.initializers.orthogonal()(key, (3, 3)), jnp.zeros(2)
 
     for keys in KEYS, jax.random.split(jax.random.key(0, impl="rbg"), 2):
         members = ab.Members.create(drawing_on_host(make), keys)

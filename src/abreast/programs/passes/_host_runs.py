@@ -39,6 +39,8 @@ def drawing_on_host(make: Callable[[jax.Array], PyTree]) -> Callable[[jax.Array]
 
         staged = stage(drawn, key)
         structure, arrays = made[0]
+        if any(isinstance(x, jax.Ref) for x in staged.closed_over):  # each key needs its own
+            return make(key)
         if staged.program.effects or any(
             isinstance(x, jax.core.Tracer) for x in staged.closed_over
         ):

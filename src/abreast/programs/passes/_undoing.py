@@ -7,6 +7,7 @@ only passes it from write to write, through any calls, scans and branches.
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -167,9 +168,7 @@ def _scan(eqn: JaxprEqn, followed: Followed, operands: Arrays) -> tuple[Arrays, 
     (fixed, carried), params = scan_counts(eqn), eqn.params
     consts, first, rows = operands[:fixed], operands[fixed:][:carried], operands[fixed + carried :]
 
-    def turn(
-        carry: list[jax.Array], row: list[jax.Array]
-    ) -> tuple[list[jax.Array], tuple[Arrays, Log]]:
+    def turn(carry: list[jax.Array], row: list[jax.Array]) -> tuple[list[jax.Array], Any]:
         results, log = run_with_log(params["jaxpr"], followed, *consts, *carry, *row)
         return results[:carried], (results[carried:], log)
 

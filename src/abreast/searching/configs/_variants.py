@@ -46,7 +46,8 @@ class Variants(Generic[T]):
         firsts, noting = list(self._alike), functools.partial(_noting, configs)
         self._families: list[Family] = []
         for rows in positions_of_equals(_form(entries[i]) if may_share else i for i in firsts):
-            values = {firsts[row]: value_of(firsts[row], entries[firsts[row]]) for row in rows}
+            ordered = sorted((firsts[row] for row in rows), key=lambda i: _rank(entries[i]))
+            values = {i: value_of(i, entries[i]) for i in ordered}
             self._families += families_of(values, noting)
 
     def functions(self) -> list[T]:
@@ -163,6 +164,19 @@ def _order(parameter: inspect.Parameter) -> int:
 
 def _entries(configs: Sequence[Config], names: Collection[str]) -> list[Config]:
     return [{name: config[name] for name in names if name in config} for config in configs]
+
+
+def _rank(entries: Config) -> tuple[int, list[float]]:
+    """Checks try a family's first row and its last, and a zero may switch a term off."""
+    floats = _floats(entries)
+    return -floats.count(0), floats
+
+
+def _floats(value: object) -> list[float]:
+    if isinstance(value, dict | tuple | list):
+        items = value.values() if isinstance(value, dict) else value
+        return [number for item in items for number in _floats(item)]
+    return [value] if isinstance(value, float) else []
 
 
 def _form(value: object) -> Hashable:

@@ -3,13 +3,14 @@
 import gc
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import Jaxpr, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from abreast.programs import Staged, inner_jaxprs, shape_of, stage, type_of
+from abreast.programs import Staged, equations_under, inner_jaxprs, shape_of, stage, type_of
 from abreast.searching.floats._column import Call, Unlike
 from abreast.trees import PyTree, flatten, is_array, is_inexact_type, is_number, static_key
 
@@ -62,10 +63,28 @@ def check_columns(
         call.traced = None
     # One that is still held may be read later, as by a derivative rule.
     is_held = _even_so(lambda: any(column() is not None for column in call.columns))
-    if call.refusal or is_held or staged.program.effects:
+    if call.refusal or is_held or staged.program.effects or _rounds_twice(staged.program, used):
         raise call.refusal or Unlike(family)
     if any(_contents(staged, [values[row] for values in used]) != expected[row] for row in plain):
         raise Unlike(family)
+
+
+def _rounds_twice(program: Jaxpr, columns: Sequence[list[float]]) -> bool:
+    """Whether a cast differs for being made from 32 bits, as that of 28.999999999999996 does."""
+    equations = [eqn for outer in program.eqns for eqn in equations_under(outer)]
+    marked = {eqn.outvars[0]: columns[i] for eqn in equations if (i := _column_of(eqn)) is not None}
+    for eqn in (eqn for eqn in equations if eqn.primitive.name in _KEEPS_A_NUMBER):
+        if isinstance(source := eqn.invars[0], Var) and source in marked:
+            values = marked[eqn.outvars[0]] = marked[source]
+            stored = _number(values, source)
+            if not np.array_equal(_number(values, eqn.outvars[0]), _number(stored, eqn.outvars[0])):
+                return True
+    return False
+
+
+def _column_of(eqn: JaxprEqn) -> int | None:
+    name = str(eqn.params.get("name"))
+    return int(name.removeprefix(_MARK)) if name.startswith(_MARK) else None
 
 
 def _even_so(is_held: Callable[[], bool]) -> bool:
@@ -112,9 +131,8 @@ def _operations(program: Jaxpr, known: Mapping[Var, object], numbers: Sequence[f
 
     for eqn in program.eqns:
         name, operands = eqn.primitive.name, list(map(read, eqn.invars))
-        if str(mark := eqn.params.get("name")).startswith(_MARK):
-            number = numbers[int(str(mark).removeprefix(_MARK))]
-            names[eqn.outvars[0]] = _number(number, eqn.outvars[0])
+        if (column := _column_of(eqn)) is not None:
+            names[eqn.outvars[0]] = _number(numbers[column], eqn.outvars[0])
         elif name in _KEEPS_A_NUMBER and isinstance(operands[0], np.generic):
             names[eqn.outvars[0]] = _number(operands[0], eqn.outvars[0])
         else:
@@ -129,8 +147,8 @@ def _comparable(operand: object) -> object:
     return (operand.dtype, operand.tobytes()) if isinstance(operand, np.generic) else operand
 
 
-def _number(value: object, atom: Var | Literal) -> object:
+def _number(value: object, atom: Var | Literal) -> Any:
     if not jax.dtypes.issubdtype(dtype := type_of(atom).dtype, np.number):
         return repr(value)
-    with jax.core.eval_context(), np.errstate(over="ignore"):
+    with jax.core.eval_context(), np.errstate(all="ignore"):
         return np.asarray(value).astype(dtype)[()]

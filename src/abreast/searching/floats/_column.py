@@ -113,6 +113,15 @@ class Column:
         return Column if is_jax else type(self._values[0])
 
 
+def with_arrays(result: Any) -> Any:
+    """A function's result with an array for each column in its tuples and dicts, as in a report."""
+    if type(result) is tuple:
+        return tuple(map(with_arrays, result))
+    if type(result) is dict:
+        return {name: with_arrays(value) for name, value in result.items()}
+    return result.__jax_array__() if type(result) is Column else result
+
+
 def _binary(operation: Callable[[Any, Any], Any]) -> Callable[[Column, Any], Any]:
     def method(self: Column, other: Any) -> Any:
         if type(other) is Column:

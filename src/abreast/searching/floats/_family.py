@@ -10,8 +10,9 @@ import numpy as np
 
 from abreast.programs.packs import looked_up
 from abreast.searching.floats._checking import check_columns
-from abreast.searching.floats._column import Call, Unlike
+from abreast.searching.floats._column import Call, Unlike, with_arrays
 from abreast.searching.floats._differences import Path, differing_floats, replaced
+from abreast.support import names_looked_up
 from abreast.trees import PyTree, as_weak, flatten, positions_of_equals
 
 _MOST_TRIED = 16  # of the latest families, so that sorting takes no longer than linear time
@@ -24,23 +25,17 @@ class Family:
     """One value for each of some configs, of which one trace can take any.
 
     Attributes:
-        configs: their indices, by row. The first row has the most zeros and the last the fewest,
-            so that a check of both ends sees the terms that a zero switches off.
+        configs: their indices, by row.
         values: by row.
     """
 
     def __init__(
         self,
         values: Mapping[int, Any],
-        columns: Mapping[Path, Sequence[float]],
+        columns: Mapping[Path, list[float]],
         noting: Noting,
     ) -> None:
-        rows = list(zip(*columns.values(), strict=True)) or [()] * len(values)
-        order = sorted(range(len(rows)), key=lambda i: (-rows[i].count(0), rows[i]))
-        configs = list(values)
-        self.configs = [configs[i] for i in order]
-        self.values = [values[config] for config in self.configs]
-        self._columns = {path: [column[i] for i in order] for path, column in columns.items()}
+        self.configs, self.values, self._columns = list(values), list(values.values()), columns
         self._noting = noting
         self._checked: set[Hashable] = set()
         self._tables: dict[bytes, np.ndarray] = {}
@@ -61,13 +56,15 @@ class Family:
 
         def with_floats(floats: Sequence[object], args: PyTree, kwargs: PyTree) -> PyTree:
             value = replaced(self.values[0], dict(zip(self._columns, floats, strict=True)))
-            return fn(value, *args, **kwargs)
+            return with_arrays(fn(value, *args, **kwargs))
 
         def alone(config: int, *args: PyTree) -> PyTree:
             with self._noting(config):
                 return with_floats(*args)
 
         def check() -> None:
+            if "type" in names_looked_up(fn, self.values[0]):  # which no column can answer
+                raise Unlike(self)
             ends = 0, len(self.values) - 1
             plain = {end: functools.partial(alone, self.configs[end]) for end in ends}
             check_columns(self, list(self._columns.values()), with_floats, plain, (args, kwargs))
@@ -102,7 +99,7 @@ class Family:
 
 
 def families_of(values: Mapping[int, object], noting: Noting) -> list[Family]:
-    """Sorts the values of those configs."""
+    """Sorts the values of those configs. Rows keep their order."""
     found: list[dict[int, dict[Path, tuple[float, float]]]] = []
     for config, value in values.items():
         for family in reversed(found[-_MOST_TRIED:]):

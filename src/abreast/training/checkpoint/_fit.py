@@ -1,7 +1,8 @@
 """What makes a fit this fit, so that its checkpoint can tell it from another."""
 
+import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from abreast.training.checkpoint._schedules import Schedule
 from abreast.training.checkpoint._streams import WatchedStream
 from abreast.training.data import Dataset, HeldArrays, RowTable, Stream
 from abreast.training.run import History, Trainer
-from abreast.training.state import Named
+from abreast.training.state import ROW_OF, Named
 from abreast.training.trace import Group, Job, Optimizer, Roles, Setup, outputs_of
 from abreast.trees import PyTree, to_host
 
@@ -51,13 +52,20 @@ def describe_fit(setup: Setup, trainer: Trainer, metrics: dict[str, list[float]]
     # Groups that differ only in their batches have the same functions.
     kinds = list({(group.roles, group.optimizer): group for group in job.groups}.values())
     probes: dict[str, dict[int, Probe]] = {}
-    layouts = set()
+    layouts, users = set(), collections.defaultdict[Hashable, list[int]](list)
+    for group in job.groups:
+        for key in group.optimizer, (group.roles, group.optimizer):
+            users[key] += group.members.tolist()
     for kind, group in enumerate(kinds):
         # One probe of an optimizer serves the kinds whose weights have the same names.
         layout = group.optimizer, *group.roles.named("weight")
         for name, probe in _probes(job, group).items():
-            if layout not in layouts or name not in ("optimizer", "weight_decay"):
-                probes.setdefault(name, {})[kind] = probe
+            is_update = name in ("optimizer", "weight_decay")
+            if layout not in layouts or not is_update:
+                members = (
+                    users[group.optimizer] if is_update else users[group.roles, group.optimizer]
+                )
+                probes.setdefault(name, {})[kind] = probe.for_configs(job, members)
         layouts.add(layout)
     followed = _spread(list(probes["optimizer"]), _FOLLOWED_OPTIMIZERS)
     schedules = {kind: _schedule(job, kinds[kind], streams.get("data")) for kind in followed}
@@ -83,7 +91,10 @@ def _schedule(job: Job, group: Group, stream: WatchedStream | None) -> Schedule:
             return history.done * (job.steps_per_epoch or stream.seen.batches) + history.batch
         return (history.done + history.batch) * (job.steps_per_epoch or steps)
 
-    members = _spread(roles.kind.members, _FOLLOWED_MEMBERS)
+    is_shared = any(name.startswith(ROW_OF) for name in optimizer.names)
+    members = _spread(
+        group.members.tolist() if is_shared else roles.kind.members, _FOLLOWED_MEMBERS
+    )
     hyper: PyTree = {name: to_host(job.hyper[name])[members] for name in optimizer.names}
     return Schedule(optimizer, roles.to_optax(group.types[0].arrays), hyper, count_steps)
 

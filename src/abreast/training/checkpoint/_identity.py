@@ -41,7 +41,7 @@ from abreast.training.checkpoint._probes import (
     runners,
     trace_digest,
 )
-from abreast.training.state import ThreadPool
+from abreast.training.state import ROW_OF, ThreadPool
 from abreast.training.trace import Job
 from abreast.trees import PyTree, describe, is_inexact, kinds_of, to_host
 
@@ -155,7 +155,8 @@ class Identity:
         for name, old, new in _side_by_side(saved["hyper"], self._hyper):
             is_alike = old is not None and new is not None and len(old) == len(new)
             if not is_alike or not np.allclose(old, new, _HYPER_TOLERANCE, 0, equal_nan=True):
-                changes.append(f"`hyper`[{name!r}]")
+                is_own = not name.startswith(ROW_OF)
+                changes.append(f"`hyper`[{name!r}]" if is_own else label(name.removeprefix(ROW_OF)))
         for name, old, new in _side_by_side(saved["arrays"], self._arrays):
             if distance(old, new) > tolerance:
                 changes.append(label(name))
@@ -178,7 +179,7 @@ class Identity:
         """Of the kinds in `traces`."""
 
         def summarized(run: Results) -> Future[Summary]:
-            return threads.start(lambda: summary(run()))
+            return threads.start(lambda: [each for results in run() for each in summary(results)])
 
         may_pack = self._description.trainer.job.options.pack and can_pack_now()
         runs = runners([probes[kind] for kind in traces], list(traces.values()), may_pack)

@@ -10,7 +10,7 @@ import numpy as np
 from abreast.training.checkpoint._description import Description
 from abreast.training.checkpoint._probes import Probe
 from abreast.training.run import Trainer, members_of
-from abreast.training.state import Named
+from abreast.training.state import ROW_OF, Named
 from abreast.training.trace import Functions, call_evaluate, call_step, evaluation_key
 from abreast.trees import PyTree, flatten, is_inexact, to_host
 
@@ -25,7 +25,9 @@ def describe_iterate(functions: Sequence[Functions], trainer: Trainer) -> Descri
         given = group.roles.ordered(arrays), jax.random.key(0), hyper
         for (name, call), fn in zip(_CALLS.items(), functions[group.members[0]], strict=False):
             probe = Probe(functools.partial(call, fn, group.roles.kind), given, False)
-            probes.setdefault(name, {})[number] = probe
+            probes.setdefault(name, {})[number] = probe.for_configs(
+                trainer.job, group.members.tolist()
+            )
     repeats = functools.partial(_repeats, functions)
     return Description(trainer, "iterate", {}, {}, probes, repeats=repeats)
 
@@ -34,6 +36,8 @@ def _repeats(functions: Sequence[Functions], trainer: Trainer, number: int) -> b
     """Whether one member of that group, run again alone, gives its saved reports and state."""
     history, job = trainer.history, trainer.job
     kind, members = job.groups[number].roles.kind, job.groups[number].members.tolist()
+    for name in (name for name in job.hyper if name.startswith(ROW_OF)):
+        members.sort(key=(-to_host(job.hyper[name])).__getitem__)  # the last row has fewest zeros
     fn, *evaluate = functions[members[0]]
     is_untouched = (history.lengths == history.done) & (history.since == 0)
     is_untouched[history.changes[:, 1]] = False

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -17,21 +17,39 @@ from abreast.training.checkpoint._digests import (
     summary,
     text_digest,
 )
-from abreast.training.state import stored
+from abreast.training.state import ROW_OF, Named, stored
+from abreast.training.trace import Job
 from abreast.trees import PyTree, is_inexact, positions_of_equals, to_host
 
-Results = Callable[[], list[np.ndarray]]
+Results = Callable[[], Iterator[list[np.ndarray]]]
 _BRANCHES = {"lt", "le", "gt", "ge", "eq", "ne", "max", "min", "clamp", "cond", "while"}
 _COMMON_NUMBERS = {"0", "0.5", "1", "2"}  # these come and go when a formula is reworded
 _ROUNDING = 1e-5
 
 
 class Probe(NamedTuple):
-    """A user's function with fixed inputs. Unless `is_smooth`, rounding may change its results."""
+    """A user's function with fixed inputs. Unless `is_smooth`, rounding may change its results.
+
+    Attributes:
+        configs: for a function that several configs share, the `hyper` that selects each.
+    """
 
     fn: Callable[..., PyTree]
     args: tuple[PyTree, ...]
     is_smooth: bool = True
+    configs: Sequence[Named] = ({},)
+
+    def for_configs(self, job: Job, members: Sequence[int]) -> "Probe":
+        """The same, to be run for the config of each of those members."""
+        rows = {n: to_host(x)[members] for n, x in job.hyper.items() if n.startswith(ROW_OF)}
+        distinct = sorted(set(zip(*rows.values(), strict=True))) or [()]
+        return self._replace(configs=[dict(zip(rows, each, strict=True)) for each in distinct])
+
+    def cases(self) -> Iterator[list[PyTree]]:
+        """Its arguments for each config."""
+        for rows in self.configs:
+            is_hyper = [isinstance(x, dict) and x.keys() >= rows.keys() for x in self.args]
+            yield [x | rows if f and rows else x for x, f in zip(self.args, is_hyper, strict=True)]
 
     def staged(self) -> Staged:
         with jax.default_matmul_precision("highest"):
@@ -88,7 +106,7 @@ def _text(number: complex) -> str:
 
 
 def runners(probes: Sequence[Probe], traces: Sequence[Staged], may_pack: bool) -> list[Results]:
-    """For each probe, a function that compiles and runs it. Those that can share a program do."""
+    """For each probe, a function that gives its results. Those that can share a program do."""
     found = {i: functools.partial(_alone, traces[i], probe) for i, probe in enumerate(probes)}
     sketches = list(map(Sketch.of, traces)) if may_pack and len(probes) > 1 else []
     for family in positions_of_equals(sketch.key for sketch in sketches):
@@ -98,8 +116,9 @@ def runners(probes: Sequence[Probe], traces: Sequence[Staged], may_pack: bool) -
     return list(found.values())
 
 
-def _alone(staged: Staged, probe: Probe) -> list[np.ndarray]:
-    return list(map(to_host, jax.jit(staged)(*probe.args)))
+def _alone(staged: Staged, probe: Probe) -> Iterator[list[np.ndarray]]:
+    run = jax.jit(staged)
+    return (list(map(to_host, run(*args))) for args in probe.cases())
 
 
 class _Pack:
@@ -109,10 +128,13 @@ class _Pack:
         self._shapes = [padded_shape(map(shape_of, atoms), {}) for atoms in inputs]
         self._run = jax.jit(lambda kind, arrays: run_sketches(sketches, kind, {}, 0, arrays))
 
-    def run(self, kind: int, probe: Probe) -> list[np.ndarray]:
+    def run(self, kind: int, probe: Probe) -> Iterator[list[np.ndarray]]:
+        return (self._results(kind, args) for args in probe.cases())
+
+    def _results(self, kind: int, args: PyTree) -> list[np.ndarray]:
         padded = [
             x if np.shape(x) == shape else resized_on_host(to_host(x), shape)
-            for x, shape in zip(jax.tree.leaves(probe.args), self._shapes, strict=False)
+            for x, shape in zip(jax.tree.leaves(args), self._shapes, strict=False)
         ]
         results = map(to_host, self._run(np.int32(kind), padded))
         return list(map(resized_on_host, results, map(shape_of, self._programs[kind].outvars)))
