@@ -1,5 +1,6 @@
 """A sweep of PPO over 4 widths, 4 rates and 4 seeds, from process start, beside `jit(vmap)`."""
 
+import compileall
 import functools
 import time
 
@@ -45,6 +46,7 @@ def timed(name):
 
 
 def main():
+    compileall.compile_dir(ab.__path__[0], quiet=1)  # as pip does for the others
     ours, theirs = np.min([[timed("with_sweep"), timed("by_hand")] for _ in range(ROUNDS)], axis=0)
     show(f"{UPDATES} updates of 64 PPO runs", {"sweep": ours, "by hand": theirs}, "s")
     check("by hand / sweep", theirs / ours, at_least=1.5)

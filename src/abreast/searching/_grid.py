@@ -22,7 +22,7 @@ from abreast.training import Run, Watch
 from abreast.training.checkpoint import was_saved_without_hyper
 from abreast.training.state import Goal
 from abreast.training.trace import Hyper
-from abreast.trees import PathPredicate, PyTree
+from abreast.trees import PathPredicate, PyTree, from_host, to_host
 
 T = TypeVar("T")
 
@@ -38,7 +38,8 @@ class Grid:
     @property
     def keys(self) -> jax.Array:
         """One for each member."""
-        return fold_in_each(self.key, self.count)[np.tile(np.arange(self.count), len(self.configs))]
+        keys = to_host(fold_in_each(self.key, self.count))  # since JAX would compile the repeat
+        return from_host(np.tile(keys, (len(self.configs), 1)), self.key)
 
     def for_members(self, by_config: Sequence[T]) -> list[T]:
         return [value for value in by_config for _ in range(self.count)]

@@ -92,11 +92,16 @@ class Pack:
 
     def are_finite(self, place: jax.Array | None, arrays: Named) -> jax.Array:
         """Whether the weights among the padded arrays of the group at `place` are."""
-        flags = []
+        # Arrays of one shape share a reduction, since each would be two more kernels to compile.
+        by_shapes: dict[tuple[tuple[int, ...], ...], jax.Array] = {}
         for name in self.groups[0].roles.named("weight"):
-            shapes = [group.types[0].arrays[name].shape for group in self.groups]
+            shapes = tuple(group.types[0].arrays[name].shape for group in self.groups)
             bad = ~jnp.isfinite(arrays[name])
-            flags.append((bad if place is None else without_padding(bad, shapes, place)).any())
+            by_shapes[shapes] = by_shapes[shapes] | bad if shapes in by_shapes else bad
+        flags = [
+            (bad if place is None else without_padding(bad, shapes, place)).any()
+            for shapes, bad in by_shapes.items()
+        ]
         return ~jnp.array(flags, bool).any()
 
     def for_batch(self, argument: str, batch: PyTree) -> "Pack":

@@ -1,8 +1,10 @@
 """Tracing the programs of `iterate`: the user's step with a guard, and any evaluation."""
 
+import collections
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -43,6 +45,8 @@ def trace_iterate(functions: Sequence[Functions], job: Job, every: int) -> Job:
     _check_functions(functions, job.hyper)
     names: dict[str, list[str]] = {}  # in the user's order, which a traced dict loses
 
+    alike = _arrays_of_one_shape(kinds_of(job.members))
+
     def in_order(argument: str, member: int, report: Named) -> list[jax.Array]:
         if set(report) != set(first := names.setdefault(argument, list(report))):
             raise ValueError(
@@ -69,7 +73,8 @@ def trace_iterate(functions: Sequence[Functions], job: Job, every: int) -> Job:
         roles = find_roles("step", staged.program, kind, [False] * len(types))
         if roles.types != types:
             staged = job.stage(stepped, roles.types, *others)
-        guarded, flag = functools.partial(_guarded, roles, staged), whole_type(np.False_)
+        guarded = functools.partial(_guarded, roles, staged, alike[kind.structure.paths])
+        flag = whole_type(np.False_)
         programs = {"step": Program((job.stage(guarded, flag, roles.types, *others),))}
         if evaluate:
             programs["evaluate"] = Program(
@@ -80,8 +85,8 @@ def trace_iterate(functions: Sequence[Functions], job: Job, every: int) -> Job:
     groups = []
     for kind in kinds_of(job.members):
         _refuse_refs(kind)
-        alike = positions_of_equals(tuple(map(id, functions[member])) for member in kind.members)
-        groups += [group(kind, places) for places in alike]
+        identities = (tuple(map(id, functions[member])) for member in kind.members)
+        groups += [group(kind, places) for places in positions_of_equals(identities)]
     for name in set(names["step"]).intersection(names.get("evaluate", ())):
         raise ValueError(f"`step` and `evaluate` both report {name!r}. Rename one.")
     reported = [name for each in names.values() for name in each]
@@ -99,6 +104,16 @@ def _check_functions(functions: Sequence[Functions], hyper: Named) -> None:
             taken.update(accepted_names(fn, hyper))
     for name in (name for name in hyper if name not in taken and not name.startswith(ROW_OF)):
         raise TypeError(f"Nothing takes hyper[{name!r}]. Give `step` a parameter of that name.")
+
+
+def _arrays_of_one_shape(kinds: Sequence[Kind]) -> dict[Sequence[str], list[Sequence[int]]]:
+    """For the kinds with some paths, the positions of the arrays that match in every one of them."""
+    shapes = collections.defaultdict(list)
+    for kind in kinds:
+        shapes[kind.structure.paths].append([like.shape for like in member_types(kind)])
+    return {
+        paths: list(positions_of_equals(zip(*own, strict=True))) for paths, own in shapes.items()
+    }
 
 
 def evaluation_key(key: jax.Array, steps: jax.Array) -> jax.Array:
@@ -142,7 +157,12 @@ def _called(
 
 
 def _guarded(
-    roles: Roles, step: Staged, is_halted: jax.Array, arrays: list[jax.Array], *others: PyTree
+    roles: Roles,
+    step: Staged,
+    alike: Sequence[Sequence[int]],
+    is_halted: jax.Array,
+    arrays: list[jax.Array],
+    *others: PyTree,
 ) -> tuple[Named, list[jax.Array], jax.Array]:
     """The next state, the report, and whether the member is halted. If so, its state stays.
 
@@ -162,12 +182,19 @@ def _guarded(
     new = cast_like(roles.pick(outputs[: len(arrays)], "state"), old)
     written = {name: new.pop(name) for name in buffers.values()}
     old = {name: old[name] for name in new}
-    for before, after in *((old[name], new[name]) for name in new), *changes(written, log):
-        # An entry that starts infinite or NaN, such as a best return so far, may stay as it is.
-        if is_inexact(before):
-            is_halted |= ~(jnp.isfinite(after) | (after == before) | jnp.isnan(before)).all()
-    state = select(is_halted, old, new) | undone(is_halted, written, log)
-    return state, outputs[len(arrays) :], is_halted
+    # Arrays of one shape share a reduction, since each would be two more kernels to compile.
+    names = ([roles.names[i] for i in each if roles.names[i] in new] for each in alike)
+    pairs = [[(old[name], new[name]) for name in each] for each in names]
+    for each in *pairs, *([pair] for pair in changes(written, log)):
+        if flags := [_has_turned(before, after) for before, after in each if is_inexact(before)]:
+            is_halted |= functools.reduce(operator.or_, flags).any()
+    kept = select(is_halted, old, new)
+    return kept | undone(is_halted, written, log), outputs[len(arrays) :], is_halted
+
+
+def _has_turned(before: jax.Array, after: jax.Array) -> jax.Array:
+    """An entry that starts infinite or NaN, such as a best return so far, may stay as it is."""
+    return ~(jnp.isfinite(after) | (after == before) | jnp.isnan(before))
 
 
 def _refuse_refs(kind: Kind) -> None:
