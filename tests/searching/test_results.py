@@ -31,7 +31,15 @@ ROOT = Path(__file__).parents[2]
 @slow
 def test_the_table_the_frame_and_the_notebook_have_a_row_for_each_config():
     heading, best, more = found().table(1).splitlines()
-    assert heading.split() == ["config", *CONFIGS[0], "error", "spread", "epochs", "status"]
+    assert heading.split() == [
+        "config",
+        *CONFIGS[0],
+        "error",
+        "spread",
+        "seed_spread",
+        "epochs",
+        "status",
+    ]
     assert best.startswith(f"{found().ranking[0]} ") and f"{found().scores.min():.4g}" in best
     assert more == "... and 2 more" and repr(found()) == found().table()
     assert found()._repr_html_().count("<tr>") == 4
