@@ -115,6 +115,7 @@ FRAMEWORKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FRAMEWORKS)
 def test_more_floats_cost_no_more_traces(name):
     (make, apply), calls = FRAMEWORKS[name], collections.Counter()

@@ -189,12 +189,10 @@ def check_rate(argument: str, rate: float) -> None:
 
 
 def drop(key: jax.Array, rate: float, x: jax.Array, mask_shape: Sequence[int]) -> jax.Array:
-    kept = 1 - float(rate)
-    scaled = jnp.asarray(x) / kept
+    kept, shape = 1 - float(rate), tuple(mask_shape)
     if jax.enable_x64.value:
-        return jnp.where(jax.random.bernoulli(key, kept, tuple(mask_shape)), scaled, 0)
-    # The same draws as `bernoulli`, which reads the top 23 bits, but quicker to trace and to run.
-    highest = np.uint32((math.ceil(float(np.float32(kept)) * 2**23) << 9) - 1)
-    is_kept = lax.le(jax.random.bits(key, tuple(mask_shape), np.uint32), highest)
-    is_kept = lax.broadcast_in_dim(is_kept, scaled.shape, range(scaled.ndim))
-    return lax.select(is_kept, scaled, lax.full_like(scaled, 0))
+        is_kept = jax.random.bernoulli(key, kept, shape)
+    else:  # the same draws, from the top 23 bits, but quicker to trace and to run
+        highest = np.uint32((math.ceil(float(np.float32(kept)) * 2**23) << 9) - 1)
+        is_kept = jax.lax.le(jax.random.bits(key, shape, np.uint32), highest)
+    return jnp.where(is_kept, jnp.asarray(x) / kept, 0)

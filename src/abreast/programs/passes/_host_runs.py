@@ -35,24 +35,25 @@ def drawing_on_host(make: Callable[[jax.Array], PyTree]) -> Callable[[jax.Array]
             # As under `vmap` alone, only what follows from the key is traced.
             with jax.ensure_compile_time_eval():
                 made.append(flatten(make(key)))
-            return [x for x in made[0][1] if isinstance(x, jax.core.Tracer)]
+            return list(filter(_is_traced, made[0][1]))
 
         staged = stage(drawn, key)
         structure, arrays = made[0]
         if any(isinstance(x, jax.Ref) for x in staged.closed_over):  # each key needs its own
             return make(key)
-        if staged.program.effects or any(
-            isinstance(x, jax.core.Tracer) for x in staged.closed_over
-        ):
-            found = iter(staged(key))
+        if any(map(_is_traced, staged.closed_over)) or staged.program.effects:
+            results = staged(key)
         else:
             on_host = functools.partial(_for_each_key, staged)
-            found = iter(run_on_host_keys(on_host, staged, key, staged.result))
-        return structure.build(
-            [next(found) if isinstance(x, jax.core.Tracer) else x for x in arrays]
-        )
+            results = run_on_host_keys(on_host, staged, key, staged.result)
+        found = dict(zip(map(id, filter(_is_traced, arrays)), results, strict=True))
+        return structure.build([found.get(id(x), x) for x in arrays])
 
     return call
+
+
+def _is_traced(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
 
 
 def _for_each_key(staged: Staged, keys: jax.Array) -> list[ArrayValue] | None:

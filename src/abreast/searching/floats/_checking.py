@@ -52,6 +52,7 @@ def check_columns(
     call, results = Call(family, marked), list[PyTree]()
 
     def with_columns(_: object, *given: PyTree) -> PyTree:
+        # The result is kept, so that any column which is still in it counts as held.
         results.append(fn(list(map(call.column, columns)), *given))
         return results[0]
 
