@@ -46,6 +46,7 @@ from abreast.programs._primitives import (
     needs_member_order,
     only_prints,
 )
+from abreast.programs._rule_state import LIBRARIES
 from abreast.programs._sizing import sizable, with_sizes
 from abreast.programs._tracing import Staged, evaluate, stage, trace
 from abreast.programs._users_rules import (

@@ -38,7 +38,7 @@ _MOST_PARTS = 10_000
 _NUMERICAL = frozenset({"jax", "jaxlib", "numpy", "ml_dtypes", "scipy"})
 _FRAMEWORKS = frozenset({"abreast", "equinox", "flax", "haiku", "optax"})
 # Their modules, classes and globals are taken to be constant.
-_LIBRARIES = _NUMERICAL | _FRAMEWORKS | sys.stdlib_module_names
+LIBRARIES = _NUMERICAL | _FRAMEWORKS | sys.stdlib_module_names
 _CONSTANTS = (
     *(np.dtype, np.ufunc, range, types.EllipsisType, types.NotImplementedType),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType),
@@ -145,7 +145,7 @@ class RuleState:
         return static_key((type(part), state), self._special)
 
     def _globals_of(self, function: types.FunctionType) -> list[object]:
-        if str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
+        if str(function.__globals__.get("__name__")).partition(".")[0] in LIBRARIES:
             return []
         self.is_users = self.can_change = True
         names = _names_in(function.__code__)
@@ -168,9 +168,9 @@ class RuleState:
 
 def _is_constant(value: object) -> bool:
     if isinstance(value, type):
-        return package_of(value) in _LIBRARIES
+        return package_of(value) in LIBRARIES
     if isinstance(value, types.ModuleType):
-        return value.__name__.partition(".")[0] in _LIBRARIES
+        return value.__name__.partition(".")[0] in LIBRARIES
     if isinstance(value, types.BuiltinFunctionType):  # unless it is a method of some object
         return isinstance(value.__self__, types.ModuleType | type | None)
     return isinstance(value, _CONSTANTS)

@@ -84,11 +84,6 @@ def _comparable(state: object) -> object:
     return state.tobytes() if isinstance(state, np.ndarray) else state
 
 
-def names_looked_up(*roots: object) -> set[str]:
-    """The globals and attributes that are named in the user's code which those reach."""
-    return _Search(roots).names
-
-
 class _Search:
     """Finds generators through closures, defaults, globals, containers and attributes.
 

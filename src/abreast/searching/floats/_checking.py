@@ -1,7 +1,9 @@
 """Showing that a function does with columns just what it does with plain floats."""
 
+import functools
 import gc
 import sys
+import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -10,9 +12,25 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from abreast.programs import Staged, equations_under, inner_jaxprs, shape_of, stage, type_of
+from abreast.programs import (
+    LIBRARIES,
+    Staged,
+    equations_under,
+    inner_jaxprs,
+    shape_of,
+    stage,
+    type_of,
+)
 from abreast.searching.floats._column import Call, Unlike
-from abreast.trees import PyTree, flatten, is_array, is_inexact_type, is_number, static_key
+from abreast.trees import (
+    PyTree,
+    flatten,
+    is_array,
+    is_inexact_type,
+    is_number,
+    named_globals,
+    static_key,
+)
 
 # Takes what stands in for the floats that differ, and then the function's own arguments.
 WithFloats = Callable[..., PyTree]
@@ -68,6 +86,31 @@ def check_columns(
         raise call.refusal or Unlike(family)
     if any(_contents(staged, [values[row] for values in used]) != expected[row] for row in plain):
         raise Unlike(family)
+
+
+def asks_for_types(*roots: object) -> bool:
+    """Whether the user's functions that those reach use `type`, which no column can answer."""
+    seen, waiting = set(), list(roots)
+    while waiting:
+        if id(value := waiting.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, types.FunctionType):
+            waiting += gc.get_referents(*value.__closure__ or ())
+            if str(value.__globals__.get("__name__")).partition(".")[0] not in LIBRARIES:
+                if _names_type(value.__code__):
+                    return True
+                waiting += named_globals(value)
+        elif isinstance(value, functools.partial):
+            waiting.append(value.func)
+        elif isinstance(value, tuple):
+            waiting += filter(callable, value)
+    return False
+
+
+def _names_type(code: types.CodeType) -> bool:
+    nested = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return "type" in code.co_names or any(map(_names_type, nested))
 
 
 def _rounds_twice(program: Jaxpr, columns: Sequence[list[float]]) -> bool:
@@ -138,9 +181,9 @@ def _operations(program: Jaxpr, known: Mapping[Var, object], numbers: Sequence[f
             names[eqn.outvars[0]] = _number(operands[0], eqn.outvars[0])
         else:
             names |= {var: (len(found), i) for i, var in enumerate(eqn.outvars)}
-            types = [(shape_of(var), type_of(var).dtype) for var in eqn.outvars]
+            results = [(shape_of(var), type_of(var).dtype) for var in eqn.outvars]
             inner = [_operations(body, {}, numbers) for body in inner_jaxprs(eqn)]
-            found.append((name, *map(_comparable, operands), *types, *inner))
+            found.append((name, *map(_comparable, operands), *results, *inner))
     return *found, *(_comparable(read(atom)) for atom in program.outvars)
 
 

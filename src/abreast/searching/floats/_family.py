@@ -9,10 +9,9 @@ import jax
 import numpy as np
 
 from abreast.programs.packs import looked_up
-from abreast.searching.floats._checking import check_columns
+from abreast.searching.floats._checking import asks_for_types, check_columns
 from abreast.searching.floats._column import Call, Unlike, with_arrays
 from abreast.searching.floats._differences import Path, differing_floats, replaced
-from abreast.support import names_looked_up
 from abreast.trees import PyTree, as_weak, flatten, positions_of_equals
 
 _MOST_TRIED = 16  # of the latest families, so that sorting takes no longer than linear time
@@ -63,7 +62,7 @@ class Family:
                 return with_floats(*args)
 
         def check() -> None:
-            if "type" in names_looked_up(fn, self.values[0]):  # which no column can answer
+            if asks_for_types(fn, self.values[0]):
                 raise Unlike(self)
             ends = 0, len(self.values) - 1
             plain = {end: functools.partial(alone, self.configs[end]) for end in ends}

@@ -107,7 +107,7 @@ def _check_functions(functions: Sequence[Functions], hyper: Named) -> None:
 
 
 def _arrays_of_one_shape(kinds: Sequence[Kind]) -> dict[Sequence[str], list[Sequence[int]]]:
-    """For the kinds with some paths, the positions of the arrays that match in every one of them."""
+    """For the kinds with some paths, the positions of arrays that match in every one of them."""
     shapes = collections.defaultdict(list)
     for kind in kinds:
         shapes[kind.structure.paths].append([like.shape for like in member_types(kind)])
