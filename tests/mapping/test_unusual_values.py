@@ -29,6 +29,12 @@ def test_each_member_reads_and_writes_its_row_of_a_ref(options, axis):
     assert_close((table[...], sums), (expected, expected.sum(1 - axis)))
 
 
+def test_a_shared_ref_may_be_committed_to_a_device():
+    total = jax.new_ref(jax.device_put(0.0, jax.devices()[0]))
+    ab.map(lambda x: jax.ref.addupdate(total, ..., x), jnp.arange(4.0))
+    assert total[...] == 6
+
+
 def test_a_ref_that_is_both_mapped_and_shared_is_refused():
     table = jax.new_ref(jnp.ones(3))
     with pytest.raises(ValueError, match="Pass it once"):

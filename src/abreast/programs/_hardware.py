@@ -66,7 +66,7 @@ def hardware_of(arrays: Iterable[object] = (), mesh: Mesh | None = None) -> Hard
     for array in arrays:
         # A traced array does not say where it will be.
         if not isinstance(array, jax.core.Tracer) and getattr(array, "committed", False):
-            assert isinstance(array, jax.Array)
+            assert isinstance(array, jax.Array | jax.Ref)
             return describe(min(array.sharding.addressable_devices, key=str))
     return describe(jax.default_device.value)
 

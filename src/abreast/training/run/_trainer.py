@@ -71,7 +71,8 @@ class Trainer:
         lag = self.history.lag
         for pack, blocks in zip(self.packs, self.store.blocks, strict=True):
             members = pack.pack.members
-            for behind in np.unique(lag[members[is_chosen[members]]]):
+            chosen: np.ndarray = members[is_chosen[members]]  # nested further, mypy takes minutes
+            for behind in np.unique(lag[chosen]):
                 is_level = is_chosen & (lag == behind)
                 for block in blocks:
                     if (rows := block.among(is_level)).any():
