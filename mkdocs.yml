@@ -50,6 +50,7 @@ nav:
       - docs/training.md
       - docs/search.md
       - docs/sweep.md
+      - docs/tables.md
       - docs/checkpoints.md
       - docs/files.md
       - docs/layers.md
@@ -65,6 +66,7 @@ nav:
       - Members and maps: docs/reference/members.md
       - Training: docs/reference/training.md
       - Search: docs/reference/search.md
+      - Tables: docs/reference/tables.md
       - Files: docs/reference/files.md
       - Layers and models: docs/reference/models.md
       - Built-in layers: docs/reference/layers.md

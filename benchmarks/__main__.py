@@ -30,7 +30,7 @@ SUITES = [
     "sweep_unpacked",
     "search",
     "rl_sweep",
-    "housing",
+    "tables",
     "adapters",
 ]
 

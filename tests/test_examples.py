@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 
 import abreast as ab
-from examples import dqn, housing, lora_adapters
+from examples import dqn, housing, lora_adapters, own_model
 from examples.deep_ensembles import read_table
 from tests.helpers import assert_close
 
@@ -119,46 +119,39 @@ def test_a_long_row_is_named(tmp_path):
 
 
 def made_up_housing(rows):
-    """Values follow the income alone, and have a deviation of 0.6."""
-    numbers = np.random.default_rng(0).uniform(1, 5, (rows, 9)).round(3)
-    table = pd.DataFrame(numbers, columns=housing.COLUMNS).assign(ocean_proximity="NEAR BAY")
-    table.loc[::7, "total_bedrooms"] = np.nan
-    return table.assign(median_house_value=(50_000 * table.median_income).round())
+    """Values follow the income alone, and have a deviation of 58,000."""
+    numbers = np.random.default_rng(0).uniform(1, 5, (rows, 2)).round(3)
+    table = pd.DataFrame(numbers, columns=["longitude", "median_income"])
+    values = (50_000 * table.median_income).round().astype(int)
+    return table.assign(ocean_proximity="NEAR BAY", median_house_value=values)
+
+
+def run_main(example, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", [example.__file__, *map(str, arguments)])
+    example.main()
 
 
 @pytest.mark.extended
-def test_housing_learns_from_made_up_rows(tmp_path):
-    made_up_housing(1500).to_csv(tmp_path / "housing.csv", index=False)
-    flags = "--seed", "1", "--configs", "2", "--epochs", "30"
-    assert float(run("examples/housing.py", tmp_path / "housing.csv", *flags).split()[-1]) < 0.3
+def test_housing_learns_from_made_up_rows(tmp_path, monkeypatch, capsys):
+    made_up_housing(200).to_csv(path := tmp_path / "housing.csv", index=False)
+    run_main(housing, monkeypatch, path, "--configs=1")
+    assert float(capsys.readouterr().out.split()[-1]) < 10_000
 
 
-def test_housing_splits_as_the_published_figures_do():
-    expected = np.split(np.random.default_rng(2).permutation(20640), [13209, 16512])
-    assert list(map(list, housing.split(20640, 2))) == list(map(list, expected))
+@pytest.mark.parametrize(
+    ("flags", "message"), [((), "See --separator"), (("--separator=;",), "See --decimal")]
+)
+def test_housing_names_the_cause_if_it_would_misread(tmp_path, monkeypatch, capsys, flags, message):
+    made_up_housing(50).to_csv(path := tmp_path / "housing.csv", sep=";", decimal=",", index=False)
+    with pytest.raises(SystemExit):
+        run_main(housing, monkeypatch, path, *flags)
+    assert message in capsys.readouterr().err
 
 
-def test_housing_is_read_as_people_save_it_or_the_cause_is_named(tmp_path):
-    table, path = made_up_housing(50), tmp_path / "housing.csv"
-    renamed = table[table.columns[::-1]].rename(columns=lambda name: f"{name.title()} ")
-    renamed.to_csv(path, sep=";", decimal=",", encoding="utf-8-sig")
-    assert_close(housing.read_table(path, ";", ",").values, table[housing.COLUMNS].values, 1e-9)
-    with pytest.raises(ValueError, match="longitude in line 2 is '3,548'"):
-        housing.read_table(path, ";")
-    table.assign(households=0).to_csv(path, sep="\t")
-    with pytest.raises(ValueError, match="needs one column longitude"):
-        housing.read_table(path)
-    with pytest.raises(ValueError, match="households in line 2 is '0'"):
-        housing.read_table(path, "\t")
-    names, first, *rest = table.to_csv(index=False).splitlines()
-    for lines, message in [
-        ([names, f"2,{first}", *rest], "fields in line 2"),
-        ([names, "", first, f"?{first}", *rest], "longitude in line 4"),
-        ([names.replace("ocean_proximity", "Latitude"), *rest], "needs one column latitude"),
-    ]:
-        path.write_text("\n".join(lines))
-        with pytest.raises(ValueError, match=message):
-            housing.read_table(path)
+@pytest.mark.extended
+def test_a_hand_made_model_beats_the_mean(monkeypatch, capsys):
+    run_main(own_model, monkeypatch, "--configs=2")
+    assert float(capsys.readouterr().out.split()[-1]) < 0.8  # the mean has 0.93
 
 
 @pytest.mark.extended

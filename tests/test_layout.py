@@ -20,7 +20,7 @@ ORDER = [
     *("training/compile", "training/run", "training/checkpoint", "training/results"),
     *("training", "searching/floats", "searching/configs", "searching"),
     *("nn/core", "nn/transforms", "nn/combinators", "nn/layers", "nn/many", "nn"),
-    *("models", "interop", "."),
+    *("models", "interop", ".", "tabular"),
 ]
 # Plain data, which the folders beside these files share.
 SHARED = {SOURCE / "mapping" / "_job.py", SOURCE / "mapping" / "_options.py"}
@@ -91,6 +91,13 @@ def test_the_architecture_names_only_files_that_exist():
     named = set(re.findall(r"`((?:\w+/)*_\w+\.py|(?:\w+/)+)`", ARCHITECTURE))
     paths = [file.relative_to(ROOT).as_posix() for file in (*FILES, *ROOT.glob("tests/**/*.py"))]
     assert [name for name in named if not any(f"/{name}" in f"/{path}" for path in paths)] == []
+
+
+def test_the_estimators_use_only_public_names():
+    files = [file for file in FILES if folder(file) == "tabular"]
+    used = {".".join(parts) for file in files for parts in imported_names(file)}
+    inner = {name for name in used if re.match(r"abreast\.(?!tabular)", name)}
+    assert inner == {"abreast.support.needs_extra"}
 
 
 def test_no_test_imports_a_benchmark():

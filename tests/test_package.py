@@ -6,10 +6,11 @@ import re
 from pathlib import Path
 
 import abreast as ab
+from abreast import tabular
 from abreast.interop import haiku
 
 REFERENCE = Path(__file__).parent.parent / "docs" / "reference"
-MODULES = ab, ab.nn, ab.models, haiku
+MODULES = ab, ab.nn, ab.models, tabular, haiku
 RESULTS = ab.Plan, ab.Run, ab.Epoch, ab.Search, ab.Blend, ab.nn.Scope
 WITH_MEMBERS = *RESULTS, ab.Members, ab.nn.Layer, ab.nn.Model
 HANDED_OUT = *RESULTS, ab.nn.LayerError

@@ -27,6 +27,8 @@ class Blend(Contents):
         configs: each member's config.
         score: an estimate of the metric that it was picked by, for new examples. Each half of the
             held-out examples is scored by the blend that the other half picks.
+        snapshots: for each member, the epoch of its snapshot, or None if it is as the search left
+            it. It is empty if the search kept none.
     """
 
     _predict: Predict

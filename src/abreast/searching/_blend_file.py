@@ -32,6 +32,7 @@ class Contents:
     score: float
     _made_from: list[str]
     _form: Form | None = dataclasses.field(default=None, kw_only=True)  # 0.2.0 stored none
+    snapshots: tuple[int | None, ...] = dataclasses.field(default=(), kw_only=True)
 
 
 def write_blend(path: FilePath, blend: Contents, probe: Probe | None) -> None:
@@ -41,7 +42,7 @@ def write_blend(path: FilePath, blend: Contents, probe: Probe | None) -> None:
     ]
     record = {"version": _VERSION, "score": blend.score, "made_from": blend._made_from}
     checks = {"form": blend._form and vars(blend._form), "probe": probe and probe._asdict()}
-    text = json.dumps({**record, "configs": configs, **checks})
+    text = json.dumps({**record, "configs": configs, "snapshots": blend.snapshots, **checks})
     save(path, {"blend": text, "members": blend.members, "weights": blend.weights})
 
 
@@ -55,6 +56,7 @@ def read_blend(path: FilePath, make: Callable[..., PyTree]) -> tuple[Contents, P
                 configs = [{n: _decoded(v) for n, v in each.items()} for each in record["configs"]]
                 score, made_from = float(record["score"]), list(map(str, record["made_from"]))
                 form, probe = _form_in(record), _probe_in(record, len(configs))
+                snapshots = tuple(epoch and int(epoch) for epoch in record.get("snapshots", ()))
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
             raise ValueError(f"{file.path} is damaged: its record cannot be read.") from error
         if version != _VERSION:
@@ -74,7 +76,7 @@ def read_blend(path: FilePath, make: Callable[..., PyTree]) -> tuple[Contents, P
             error.add_note(_SAME_MAKE)
             raise
     fields = loaded["members"], loaded["weights"], configs, score, made_from
-    return Contents(*fields, _form=form), probe
+    return Contents(*fields, snapshots=snapshots, _form=form), probe
 
 
 def _form_in(record: dict[str, Any]) -> Form | None:

@@ -22,7 +22,7 @@ class HeldOut:
     """What `predict` gave in the end.
 
     Attributes:
-        outputs: for each config, each fold and each seed.
+        outputs: for each config, each fold and each seed. The configs come again for each snapshot.
         data: for each fold, its held-out examples.
         folds: None for a `validation` set, which is the only fold.
         examples: those in the data that was cut into folds.

@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+import jax
 import numpy as np
 
-from abreast.checks import Mode, mode_of
+from abreast.checks import Mode, check_metric_pairs_examples, mode_of
 from abreast.mapping import Members
 from abreast.searching import _curves, _reports
 from abreast.searching._blend import Blend
@@ -21,7 +22,15 @@ from abreast.training.data import Columns
 from abreast.training.run import Predictions, score
 from abreast.training.state import Goal
 from abreast.training.trace import Metric, Predict
-from abreast.trees import PyTree, describe, is_array, static_key
+from abreast.trees import (
+    PyTree,
+    describe,
+    from_kinds,
+    is_array,
+    kinds_of,
+    positions_of_equals,
+    static_key,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,6 +47,7 @@ class Blending(NamedTuple):
     metrics: Mapping[str, Metric]
     made_from: list[str]
     columns: Columns | None = None  # the pickles of 0.2.0 have none
+    snapshots: tuple[tuple[int, Members], ...] = ()  # each epoch, and all the members then
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -83,43 +93,51 @@ class Search(Results):
         return self._needing_predict("out_of_fold").held_out.out_of_fold(self._index(config))
 
     def ensemble(
-        self, max_size: int = 32, *, monitor: str | None = None, mode: Mode | None = None
+        self, max_size: int = 32, *, monitor: str | Metric | None = None, mode: Mode | None = None
     ) -> Blend:
         """Picks configs greedily, with replacement, by a metric of their mean held-out outputs.
 
         It keeps the picks up to the one that scores best, so on those examples a blend is at least
         as good as any one config. Its `score` is cross-fitted, so that the picking does not flatter
-        it. Failed configs are left out, and halved ones are not.
+        it. Failed configs are left out, and halved ones are not. If the search kept `snapshots`, a
+        pick may be a config as it was at one of those epochs.
 
         Args:
             max_size: the most picks. Each brings all folds and seeds of its config.
-            monitor: the entry of `metrics` to pick by; by default the search's.
+            monitor: the entry of `metrics` to pick by; by default the search's. It may also be a
+                function `metric(outputs, data)`, which then need not run at every epoch.
             mode: whether its "min" or its "max" is best. It is needed only for another `monitor`
                 whose name does not say.
 
         Returns:
             A `Blend`, in which a config weighs as often as it was picked.
         """
-        held_out, predict, metrics, made_from, columns = self._needing_predict("ensemble")
-        size, (name, sign) = checked_count("max_size", max_size), self._aim(metrics, monitor, mode)
-        if not (candidates := [config for config in self.ranking if config not in self.failed]):
+        blending, size = self._needing_predict("ensemble"), checked_count("max_size", max_size)
+        name, metric, sign = self._aim(blending.metrics, monitor, mode)
+        if not (candidates := self._candidates(blending)):
             raise ValueError("Every config has failed, so there is nothing to blend.")
 
         def badness(predictions: Predictions) -> float:
-            return sign * score(name, metrics[name], predictions, "a blend")
+            return sign * score(name, metric, predictions, "a blend")
 
-        picks, reached = held_out.greedy_picks(candidates, size, badness)
-        counts = collections.Counter(picks).most_common()
-        chosen = [(i, c, count) for c, count in counts for i in self._member_indices(c)]
-        members, configs, shares = zip(*chosen, strict=True)
+        picks, reached = blending.held_out.greedy_picks(list(candidates), size, badness)
+        chosen = [
+            (*candidates[pick], index, count)
+            for pick, count in collections.Counter(picks).most_common()
+            for index in self._member_indices(candidates[pick][1])
+        ]
+        epochs, configs, indices, shares = zip(*chosen, strict=True)
         return Blend(
-            members=self.run.members[members],
+            members=_gathered(
+                {None: self.run.members, **dict(blending.snapshots)}, epochs, indices
+            ),
             weights=np.array(shares) / sum(shares),
             configs=[dict(self.configs[config]) for config in configs],
             score=sign * reached,
-            _made_from=made_from,
-            _form=Form.of(held_out.data[0], columns or {}),
-            _predict=predict,
+            snapshots=epochs if blending.snapshots else (),
+            _made_from=blending.made_from,
+            _form=Form.of(blending.held_out.data[0], blending.columns or {}),
+            _predict=blending.predict,
         )
 
     def table(self, k: int | None = None) -> str:
@@ -207,20 +225,49 @@ class Search(Results):
             )
         return self._blending
 
+    def _candidates(self, blending: Blending) -> dict[int, tuple[int | None, int]]:
+        """What a blend may pick, by its place in the held-out outputs: an epoch and a config."""
+        configs = [config for config in self.ranking if config not in self.failed]
+        found: dict[int, tuple[int | None, int]] = {config: (None, config) for config in configs}
+        for number, (epoch, _) in enumerate(blending.snapshots, 1):
+            assert self.run.lengths is not None
+            for config in configs:
+                if epoch < self.run.lengths[self._member_indices(config)].max():
+                    found[number * len(self.configs) + config] = epoch, config
+        return found
+
     def _aim(
-        self, metrics: Mapping[str, Metric], monitor: str | None, mode: Mode | None
-    ) -> tuple[str, int]:
-        """The metric to pick by, and the sign that makes lower better."""
-        name = monitor or self.run.monitor
-        if name is None or name not in metrics:
+        self, metrics: Mapping[str, Metric], monitor: str | Metric | None, mode: Mode | None
+    ) -> tuple[str, Metric, int]:
+        """The metric to pick by, with its name and the sign that makes lower better."""
+        if callable(monitor):
+            name = getattr(monitor, "__name__", "monitor")
+            held_out = self._needing_predict("ensemble").held_out
+            check_metric_pairs_examples(name, monitor, held_out.outputs[0][0][0], held_out.data[0])
+            return name, monitor, Goal(name, mode_of(name, mode)).sign
+        name = monitor or str(self.run.monitor)
+        if name not in metrics:
             fix = f"Give `monitor`, one of {list(metrics)}."
             raise ValueError(
                 f"`ensemble` needs a metric to score mean outputs, and {name!r} is none. "
-                + (fix if metrics else "Give `search` `metrics`, and one of them as `monitor`.")
+                + (fix if metrics else "Give it a `metric(outputs, data)` as `monitor`.")
             )
         if mode is None and name == self.run.monitor:
             mode = self.run.mode
-        return name, Goal(name, mode_of(name, mode)).sign
+        return name, metrics[name], Goal(name, mode_of(name, mode)).sign
+
+
+def _gathered(
+    by_epoch: Mapping[int | None, Members], epochs: Sequence[int | None], indices: Sequence[int]
+) -> Members:
+    """Member `indices[i]` as it was at `epochs[i]`, for each `i`."""
+    kinds = [
+        dataclasses.replace(kind, members=tuple(places[row] for row in kind.members))
+        for places in positions_of_equals(epochs)
+        for kind in kinds_of(by_epoch[epochs[places[0]]][[indices[i] for i in places]])
+    ]
+    members: Members = jax.device_put(from_kinds(Members, kinds))  # a snapshot is on the host
+    return members
 
 
 def _equal(one: object, other: object) -> bool:

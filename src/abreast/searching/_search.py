@@ -1,7 +1,8 @@
 """`search`: one fit of every config, on every fold, from every seed."""
 
+import dataclasses
 import datetime
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -31,7 +32,7 @@ from abreast.storage import FilePath
 from abreast.support import checked_count
 from abreast.training import Epoch, Run, Watch, train
 from abreast.training.data import as_numeric, columns_of, count_examples, is_stream
-from abreast.training.run import Predictions
+from abreast.training.run import Predictions, Snapshots
 from abreast.training.trace import (
     LossFunction,
     Metric,
@@ -40,7 +41,7 @@ from abreast.training.trace import (
     Setup,
     is_transformation,
 )
-from abreast.trees import PathPredicate, PyTree, as_key
+from abreast.trees import PathPredicate, PyTree, as_key, describe
 
 _FOR_ALL_CONFIGS = "epochs", "patience", "folds", "seeds", "steps_per_epoch", "drop_last"
 
@@ -71,6 +72,7 @@ def search(
     monitor: str | None = None,
     mode: Mode | None = None,
     patience: int | None = None,
+    snapshots: Iterable[int] = (),
     checkpoint: FilePath | None = None,
     checkpoint_every: int | datetime.timedelta | None = None,
     callback: Callable[[Epoch], object] | None = None,
@@ -118,6 +120,8 @@ def search(
             only metric.
         mode: as for `fit`.
         patience: as for `fit`, for each member.
+        snapshots: numbers of epochs after which to keep a copy of every member, so that a blend
+            may take a config as it was then. It needs `predict`.
         checkpoint: a folder to save to. The same call resumes from it.
         checkpoint_every: as for `fit`.
         callback: as for `fit`. It sees members, by config, then by fold, then by seed.
@@ -145,6 +149,8 @@ def search(
     halving = None if halving is None else checked_count("halving", halving, least=2)
     options = checked_options(chunk, memory, strategy, mesh, pack, differentiable=False)
     watch = Watch(callback, progress, checkpoint, checkpoint_every)
+    kept = _checked_snapshots(snapshots, epochs, predict, validation)
+    watch = dataclasses.replace(watch, snapshots=kept)
     batch_sizes = _batch_sizes(configs, batch_size)
     if BATCH_SIZE in defaults and batch_size is not None:
         configs = [c | {BATCH_SIZE: size} for c, size in zip(configs, batch_sizes, strict=True)]
@@ -188,18 +194,21 @@ def search(
     )
     cuts = SuccessiveHalving(len(configs), epochs, halving, keeps_best=patience is not None)
     settings = grid.settings(halving and [halving, *cuts.rungs, *setup.goal()[:2]])
+    settings |= {"snapshots": kept} if kept else {}
 
-    def attempt() -> tuple[Run, list[Predictions]]:
+    def attempt() -> tuple[Run, list[Predictions], Snapshots]:
         setup.replace_functions(**functions())
         return train(setup, grid.watched(watch, cuts), "search", **settings)
 
-    run, predictions = until_alike(variants.values(), attempt)
+    run, predictions, earlier = until_alike(variants.values(), attempt)
     blending = None
     if predict is not None:
+        predictions += [each for _, own in earlier.values() for each in own]
         held_out = HeldOut.of(predictions, splits, seeds, examples)
         assert setup.job.validation is not None
         columns = columns or setup.job.validation.columns
-        blending = Blending(held_out, predict, setup.job.metrics, made_from, columns)
+        copies = tuple((epoch, members) for epoch, (members, _) in earlier.items())
+        blending = Blending(held_out, predict, setup.job.metrics, made_from, columns, copies)
     return grid.result(run, cuts, splits, blending)
 
 
@@ -228,6 +237,28 @@ def _variants(
             own = names[argument], may_share and may_share_losses
             variants[f"{argument}es"] = with_entries(argument, fn, configs, *own)
     return names["make"], variants
+
+
+def _checked_snapshots(
+    snapshots: Iterable[int], epochs: int, predict: Predict | None, validation: PyTree
+) -> list[int]:
+    """In order, and without the last epoch, whose members a search keeps anyway."""
+    if not isinstance(snapshots, Iterable):
+        raise TypeError(
+            "`snapshots` must be numbers of epochs, such as [2, 5] or range(5, 50, 5), not "
+            f"{describe(snapshots)}."
+        )
+    numbers = sorted({checked_count("snapshots", number) for number in snapshots})
+    if numbers and numbers[-1] > epochs:
+        raise ValueError(f"`snapshots` has {numbers[-1]}, but `epochs` is only {epochs}.")
+    if numbers and predict is None:
+        raise ValueError("`snapshots` are for a blend, which needs a `predict(member, batch)`.")
+    if numbers and is_stream("validation", validation, is_cut=True):
+        raise ValueError(
+            "`snapshots` need the same held-out examples in the same order at every epoch, which "
+            "batches do not promise. Give `validation` as arrays, in a tuple or a dict."
+        )
+    return [number for number in numbers if number < epochs]
 
 
 def _batch_sizes(configs: Sequence[Config], default: int | None) -> list[int | None]:

@@ -15,7 +15,7 @@ from abreast.training._pipeline import run_pipeline
 from abreast.training.checkpoint import Description, describe_fit
 from abreast.training.data import GivenRows
 from abreast.training.results import Run
-from abreast.training.run import Epoch, Predictions, Trainer, Watch
+from abreast.training.run import Epoch, Predictions, Snapshots, Trainer, Watch
 from abreast.training.trace import (
     Hyper,
     LossFunction,
@@ -153,8 +153,8 @@ def fit(
 
 def train(
     setup: Setup, watch: Watch, call: str = "fit", **settings: object
-) -> tuple[Run, list[Predictions]]:
-    """The run, and each member's predictions if they are kept.
+) -> tuple[Run, list[Predictions], Snapshots]:
+    """The run, and each member's predictions and the snapshots if they are kept.
 
     A checkpoint must have been written by the same `call`, with the same `settings`.
     """

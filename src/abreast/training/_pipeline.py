@@ -10,7 +10,16 @@ from abreast.training.checkpoint import Checkpoints, Description, checked_folder
 from abreast.training.compile import CompiledPack, compile_packs
 from abreast.training.pack import pack_groups
 from abreast.training.results import Run, finished
-from abreast.training.run import Predictions, Trainer, Watch, predictions_of, run_until, try_metrics
+from abreast.training.run import (
+    Predictions,
+    Snapshots,
+    Trainer,
+    Watch,
+    predictions_of,
+    run_until,
+    snapshots_of,
+    try_metrics,
+)
 from abreast.training.state import Named, ThreadPool
 from abreast.training.trace import Job
 
@@ -24,7 +33,7 @@ def run_pipeline(
     watch: Watch,
     describe: Callable[[Trainer, dict[str, list[float]]], Description],
     keeps_predictions: bool = False,
-) -> tuple[Run, list[Predictions]]:
+) -> tuple[Run, list[Predictions], Snapshots]:
     """Runs `total` units, from the last checkpoint if there is one.
 
     Args:
@@ -69,4 +78,5 @@ def run_pipeline(
             watch.saves = Checkpoints(watch.checkpoint, describe(trainer, first_scores))
         run_until(total, trainer, watch)
         predictions = predictions_of(trainer) if keeps_predictions else []
-    return finished(trainer, watch), predictions
+    run = finished(trainer, watch)
+    return run, predictions, snapshots_of(trainer, watch.snapshots, run.members, predictions)

@@ -96,7 +96,12 @@ def take_row(array: A, row: int) -> A:
 
 def interleave(pieces: Sequence[jax.Array], positions: Sequence[Sequence[int]]) -> jax.Array:
     """Joins `pieces` on axis 0, ordering the rows by the positions given for them."""
-    joined = pieces[0] if len(pieces) == 1 else jnp.concatenate(pieces)
+    if len(pieces) == 1:
+        joined = pieces[0]
+    elif all(_is_on_host(piece) and not signature(piece)[2] for piece in pieces):
+        joined = jax.device_put(np.concatenate(pieces))  # JAX would compile
+    else:
+        joined = jnp.concatenate(pieces)
     return take_rows(joined, np.argsort(np.concatenate(positions)))
 
 

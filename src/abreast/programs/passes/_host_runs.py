@@ -18,7 +18,7 @@ from abreast.programs._primitives import ELEMENTWISE
 from abreast.programs._tracing import Staged, evaluate, stage
 from abreast.programs.passes import _threefry
 from abreast.programs.passes._host_draws import run_on_host_keys
-from abreast.programs.passes._random_bits import draws_by_position
+from abreast.programs.passes._random_bits import draws_by_position, is_plain_threefry
 from abreast.trees import ArrayValue, PyTree, as_weak, flatten, is_key, to_host
 
 _PIECE = 1 << 14
@@ -70,7 +70,8 @@ def _for_each_key(staged: Staged, keys: jax.Array) -> list[ArrayValue] | None:
             results: Sequence[ArrayValue] = run(*operands)
         else:
             own.update(eqn.outvars)
-            result = _in_numpy(eqn, len(keys), operands, axes)
+            makes_keys = is_key(type_of(eqn.outvars[0]))
+            result = (_new_keys if makes_keys else _in_numpy)(eqn, len(keys), operands, axes)
             results = jax.vmap(run, axes)(*operands) if result is None else [result]
         values.update(zip(eqn.outvars, results, strict=True))
     if any(isinstance(x, Literal) or x not in own for x in program.outvars):
@@ -79,13 +80,29 @@ def _for_each_key(staged: Staged, keys: jax.Array) -> list[ArrayValue] | None:
     return [as_weak(array) if is_weak else array for array, is_weak in pairs]
 
 
+def _new_keys(
+    eqn: JaxprEqn, count: int, operands: Sequence[ArrayValue], axes: Sequence[int | None]
+) -> jax.Array | None:
+    """What a `split` or a `fold_in` gives for that many keys, or None if JAX must work it out."""
+    if axes[0] is None or any(map(shape_of, eqn.invars)):
+        return None
+    if eqn.primitive is primitives.random_split_p and draws_by_position(eqn):
+        numbers = np.arange(math.prod(eqn.params["shape"]), dtype=np.uint32)
+    elif eqn.primitive is primitives.random_fold_in_p and is_plain_threefry(eqn):
+        numbers = np.asarray(operands[1], np.uint32).reshape(-1, 1)
+    else:
+        return None
+    data = _threefry.fold_in_on_host(to_host(operands[0]), numbers)
+    return _threefry.as_keys(jax.device_put(data.reshape(count, *shape_of(eqn.outvars[0]), 2)))
+
+
 def _in_numpy(
     eqn: JaxprEqn, count: int, operands: Sequence[ArrayValue], axes: Sequence[int | None]
 ) -> np.ndarray | None:
     """The equation's result for that many keys, or None if JAX must work it out."""
     aval, params, name = type_of(eqn.outvars[0]), eqn.params, eqn.primitive.name
     shape = count, *aval.shape
-    if len(eqn.outvars) > 1 or is_key(aval) or not 0 < math.prod(shape) <= _MOST_ENTRIES:
+    if len(eqn.outvars) > 1 or not 0 < math.prod(shape) <= _MOST_ENTRIES:
         return None
     if eqn.primitive is primitives.random_bits_p:
         if params["bit_width"] != 32 or shape_of(eqn.invars[0]) or not draws_by_position(eqn):

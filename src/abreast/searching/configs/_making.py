@@ -1,6 +1,8 @@
 """Creating the members of many configs."""
 
 import itertools
+import re
+import types
 from collections.abc import Callable, Sequence
 
 import jax
@@ -8,6 +10,7 @@ import numpy as np
 
 from abreast.mapping import Members
 from abreast.programs.passes import drawing_on_host
+from abreast.searching.floats import reached_from
 from abreast.support import collector_paused
 from abreast.trees import (
     Kind,
@@ -30,7 +33,8 @@ def create_members(
     kinds: list[Kind] = []
     for alike in positions_of_equals(makers):
         make = makers[alike[0]]
-        if kinds and not _has_our_layers(kinds[0]):  # which draw on the host by themselves
+        # Our layers draw on the host by themselves. A wrong guess costs only a little time.
+        if not (_has_our_layers(kinds[0]) if kinds else _names_our_layers(make)):
             make = drawing_on_host(make)
         made = kinds_of(Members.create(make, keys, shared))
         if shared is not None:
@@ -40,6 +44,14 @@ def create_members(
             rows = list(range(len(kind.members))) * len(alike)
             kinds.append(kind.select(rows, members.tolist()))
     return from_kinds(Members, kinds)
+
+
+def _names_our_layers(make: Callable[[jax.Array], PyTree]) -> bool:
+    def module_of(value: object) -> str:
+        is_module = isinstance(value, types.ModuleType)
+        return str(getattr(value, "__name__" if is_module else "__module__", ""))
+
+    return any(re.match(r"abreast($|\.nn|\.models)", module_of(x)) for x in reached_from(make))
 
 
 def _has_our_layers(kind: Kind) -> bool:

@@ -4,7 +4,7 @@ import functools
 import gc
 import sys
 import types
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -90,22 +90,30 @@ def check_columns(
 
 def asks_for_types(*roots: object) -> bool:
     """Whether the user's functions that those reach use `type`, which no column can answer."""
+    return any(_is_users(x) and _names_type(x.__code__) for x in reached_from(*roots))
+
+
+def reached_from(*roots: object) -> Iterator[Any]:
+    """The values in the closures of those functions, and the globals that the user's code names."""
     seen, waiting = set(), list(roots)
     while waiting:
         if id(value := waiting.pop()) in seen:
             continue
         seen.add(id(value))
+        yield value
         if isinstance(value, types.FunctionType):
             waiting += gc.get_referents(*value.__closure__ or ())
-            if str(value.__globals__.get("__name__")).partition(".")[0] not in LIBRARIES:
-                if _names_type(value.__code__):
-                    return True
-                waiting += named_globals(value)
+            waiting += named_globals(value) if _is_users(value) else []
         elif isinstance(value, functools.partial):
             waiting.append(value.func)
         elif isinstance(value, tuple):
             waiting += filter(callable, value)
-    return False
+
+
+def _is_users(value: object) -> bool:
+    if not isinstance(value, types.FunctionType):
+        return False
+    return str(value.__globals__.get("__name__")).partition(".")[0] not in LIBRARIES
 
 
 def _names_type(code: types.CodeType) -> bool:

@@ -49,6 +49,11 @@ def kept_outputs(history: History, member: int, outputs: PyTree) -> PyTree:
     return jax.tree.unflatten(tree, [view.copy() for view in _views(history, member, arrays)])
 
 
-def _views(history: History, member: int, like: Sequence[np.ndarray]) -> list[np.ndarray]:
-    parts = np.split(history.kept[_OUTPUTS][member], np.cumsum([x.nbytes for x in like]))
+def views_of(content: np.ndarray, like: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Those bytes as arrays with the shapes and dtypes of `like`, one after another."""
+    parts = np.split(content, np.cumsum([x.nbytes for x in like], dtype=int))
     return [part.view(x.dtype).reshape(x.shape) for part, x in zip(parts, like, strict=False)]
+
+
+def _views(history: History, member: int, like: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return views_of(history.kept[_OUTPUTS][member], like)

@@ -6,7 +6,7 @@ import datetime
 import functools
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import NoReturn, Protocol
 
@@ -21,6 +21,7 @@ from abreast.training.run._callback import Epoch
 from abreast.training.run._epoch import run_on_device, run_with_host
 from abreast.training.run._history import History
 from abreast.training.run._signals import deferred_signals, end_as_signalled
+from abreast.training.run._snapshots import keep_snapshot
 from abreast.training.run._trainer import Trainer
 from abreast.training.state import Placement
 from abreast.trees import describe
@@ -53,6 +54,7 @@ class Watch:
         naming: names members in a warning.
         pauses: the numbers of epochs after which `at_pause` is called, before any `callback`.
         share_run: the share of the epochs that a member will run on average, given those pauses.
+        snapshots: the numbers of epochs after which the members and their outputs are copied.
     """
 
     callback: Callable[[Epoch], object] | None
@@ -63,6 +65,7 @@ class Watch:
     pauses: Collection[int] = ()
     at_pause: Callable[[Epoch], object] = lambda epoch: None
     share_run: float = 1
+    snapshots: Sequence[int] = ()
     saves: Saves | None = None
 
     def __post_init__(self) -> None:
@@ -80,7 +83,7 @@ class Watch:
 
     def free_epochs(self, epoch: int, saves: bool) -> float:
         """How many may follow that many, before anything here is due."""
-        counts = [pause - epoch for pause in self.pauses if pause > epoch]
+        counts = [pause - epoch for pause in (*self.pauses, *self.snapshots) if pause > epoch]
         if saves and not isinstance(every := self.checkpoint_every or 1, datetime.timedelta):
             counts.append(every - epoch % every)
         return 1 if self.callback is not None else min(counts, default=math.inf)
@@ -145,6 +148,8 @@ def _loop(
             if watch.saves:
                 watch.saves.check_streams()
             _show(history, bar)
+            if history.epoch in watch.snapshots:
+                keep_snapshot(trainer)
             if history.epoch in watch.pauses:
                 watch.at_pause(Epoch(trainer))
             if watch.callback is not None:

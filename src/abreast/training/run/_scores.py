@@ -86,6 +86,12 @@ def predictions_of(trainer: Trainer) -> list[Predictions]:
     ]
 
 
+def current_predictions(trainer: Trainer) -> list[Predictions]:
+    """Those of each member with the weights that it has now."""
+    found = dict(_predictions(trainer, trainer.mask("", None), None))
+    return [found[member] for member in sorted(found)]
+
+
 def _predictions(
     trainer: Trainer, is_chosen: np.ndarray, at_best: np.ndarray | None
 ) -> Iterator[tuple[int, Predictions]]:
