@@ -54,6 +54,18 @@ DAYS = pd.to_datetime(["2024-01-31", "2024-03-02", None] * 5)
         (NUMBERS, ["" if x is None else f" {x:.2f}" for x in NUMBERS]),
         (NUMBERS, pd.Categorical(NUMBERS)),
         (["0.1", "2", "?", "0.1", "7.0"] * 5, [0.1, 2.0, "?", 0.1, 7] * 5),
+        (["true", "false", "?"] * 2, [True, False, "?"] * 2),
+        (["1.0", "0.10", "?", "n/a"] * 2, pd.Series([1, np.float32(0.1), "?", "n/a"] * 2)),
+        (pd.Categorical(["2024-01-31", "2024-03-02"] * 2), DAYS.dropna()[:4]),
+        (
+            DAYS,
+            [" 2024-01-31 ", "2024-03-02", "0000-00-00", *DAYS[3:5].date, "9999-12-31", *DAYS[6:]],
+        ),
+        (["2024-01-31", "2024-03-02", ""] * 5, DAYS),
+        (
+            ["2024-01-31 09:00:00 UTC", "2024-03-02T00:00+01:00", "?"],
+            pd.to_datetime(["2024-01-31 09:00", "2024-03-01 23:00", None], utc=True),
+        ),
         ([True, False, True], pd.Series([1, 0, 1])),
         (pd.Categorical([1, 2, 1, 2]), [1.0, 2.0, 1.0, 2.0]),
         (pd.Categorical(list("abab")), pd.Categorical(list("abab"), list("cba"))),
@@ -78,6 +90,18 @@ def test_a_table_that_has_been_through_a_csv_file_or_an_array_gives_the_same_inp
         assert_close(encoder.transform(as_table(other)), encoder.transform(clean), 1e-6)
 
 
+def test_codes_that_look_like_numbers_stay_apart():
+    codes = ["250.0", "250.00", "001", "1", "12E456", "1234567890123456789", "1234567890123456788"]
+    assert len(set(encoded(codes * 2).codes[:, 0]) - {0}) == len(codes)
+
+
+@pytest.mark.parametrize("empty", [[np.nan] * 2, [pd.NaT] * 2, [None] * 2])
+def test_an_empty_column_is_left_out_or_is_missing_whatever_its_dtype(empty):
+    assert not np.hstack(encoded(["a", DAYS[0]], fitted_on=empty)).size
+    for clean in [1.0, 2.0], DAYS[:2], pd.to_timedelta([1, 2], "D"), list("aabb"):
+        assert not np.hstack(encoded(empty, fitted_on=clean)).any()
+
+
 def test_a_gap_or_a_huge_number_that_fit_never_saw_gives_finite_inputs():
     scores, scaled, _ = encoded([np.nan, 1e300, -1e300], fitted_on=[1.0, 2.0, 3.0])
     assert_close(np.c_[scores, scaled], np.array([[0, 0], [1.5**0.5, 3], [-(1.5**0.5), -3]]), 1e-3)
@@ -89,6 +113,8 @@ def test_a_gap_or_a_huge_number_that_fit_never_saw_gives_finite_inputs():
         ([1.0, 2.0], [1.0, np.inf], "'c' has an infinity in row 1"),
         ([1.0, 2.0], ["1", "1,5"], "'c' held numbers in `fit`, but has '1,5' in row 1"),
         ([1.0, 2.0], DAYS, "'c' must hold real numbers"),
+        ([1.0, 2.0], pd.to_timedelta([1], "D"), "'c' must hold real numbers"),
+        (pd.to_timedelta([1, 2], "D"), [1.0], "'c' held durations"),
         (DAYS, ["31/01/2024"], "'c' held dates.* has '31/01/2024'"),
         (DAYS, DAYS.tz_localize("UTC"), "'c' had no time zone"),
     ],
@@ -114,6 +140,8 @@ Y = target(X).rename("price")
         ({}, {"X": X[["size", "size"]]}, r"several columns .* \['size'\]"),
         ({}, {"sample_weight": -np.ones(10)}, "`sample_weight` is -1.0 at position 0"),
         ({}, {"groups": np.zeros(10)}, "`groups` has only one group"),
+        ({}, {"groups": np.eye(10, 2)}, r"`groups` has shape \(10, 2\)"),
+        ({}, {"y": np.ma.masked_less(np.arange(10.0), 1)}, "`y` is missing .* row 0"),
         ({"cv": 11}, {}, "`cv` is 11"),
         ({"cv": [([0, 1], [1, 2])]}, {}, "Split 0 of `cv` needs"),
         ({"cv": [([0, 1], [10])]}, {}, "Split 0 of `cv` must be"),
@@ -128,7 +156,12 @@ def test_bad_arguments_are_named_before_any_training(settings, given, message):
 
 @pytest.mark.parametrize(
     ("y", "message"),
-    [(Y, "Use TabularRegressor"), (["a"] * 10, "only one class"), (["a", 1] * 5, "int and str")],
+    [
+        (Y, "Use TabularRegressor"),
+        (["a"] * 10, "only one class"),
+        (["a", 1] * 5, "int and str"),
+        (np.array([b"a", b"b"] * 5), "holds bytes"),
+    ],
 )
 def test_labels_that_are_no_classes_are_refused(y, message):
     with pytest.raises(ValueError, match=message):

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import mean_poisson_deviance
 from sklearn.model_selection import TimeSeriesSplit
 
 from abreast.tabular import TabularClassifier, TabularRegressor, _model, _recipe
@@ -95,7 +96,10 @@ def test_a_skewed_target_keeps_its_mean_with_folds_in_time():
     draw = np.random.default_rng(0)
     x = draw.normal(size=(600, 1))
     y = np.exp(x[:, 0]) * draw.exponential(size=600)
-    model = TabularRegressor(**QUICK | {"cv": TimeSeriesSplit(2)}).fit(x, y)
+    model = TabularRegressor(**QUICK | {"cv": TimeSeriesSplit(2)})
+    model.fit(x, y, sample_weight=np.repeat([5, 1, 1], 200))  # the first third is never held out
+    best = mean_poisson_deviance(y[200:], np.exp(x[200:, 0]))
+    assert best < model.held_out_error_ < 1.4 * best  # no model beats the true mean
     means, deviations = model.predict([[-1.0], [1.0]], return_std=True)
     assert means == pytest.approx(np.exp([-1, 1]), rel=0.3)  # a fit of log(y) would give 0.56 of it
     assert deviations[0] < deviations[1] and "poisson_deviance" in model.leaderboard_

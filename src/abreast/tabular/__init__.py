@@ -103,9 +103,10 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
             An array of shape `(rows,)`; with `return_std`, that and the standard deviations.
         """
         table = self._table(X)
-        objective, error = self._model.objective, self._model.trained.error
+        objective, error = self._model.objective, self._model.trained.squared_error
         means, deviations = np.empty((2, len(table)))
         for rows, mean, variance in self._model.outputs(table):
+            # A skewed target has a mean of 1 here, and its noise grows with it.
             noise = error * mean if objective.name == "poisson_deviance" else error
             means[rows] = objective.center + objective.scale * mean[:, 0]
             deviations[rows] = objective.scale * np.sqrt(variance + noise)[:, 0]

@@ -25,8 +25,10 @@ def as_table(given: Table) -> pd.DataFrame:
         dtype = object if isinstance(given, list) else None  # or one text makes text of all cells
         array = check_array(given, dtype=dtype, ensure_all_finite=False, input_name="X")
         return pd.DataFrame(array, dtype=array.dtype if array.dtype == object else None, copy=False)
-    if not isinstance(table := given, pd.DataFrame):  # as from Polars
-        table = pd.DataFrame({name: np.asarray(table[name]) for name in table.columns})
+    table: pd.DataFrame = given
+    if not isinstance(table, pd.DataFrame):  # as from Polars or PyArrow
+        names = getattr(table, "column_names", table.columns)
+        table = pd.DataFrame({name: np.asarray(table[name]) for name in names})
     if 0 in table.shape:
         raise ValueError(f"`X` has shape {table.shape}, but needs at least one row and column.")
     table = table.copy(deep=False)
@@ -61,12 +63,13 @@ def checked_target(y: ArrayLike | None, rows: int, is_numeric: bool) -> np.ndarr
                 f"{labels[is_bad.argmax()]}. Drop or mend those rows."
             )
 
-    refuse(pd.isna(cells), "is missing (NaN)")
+    is_masked = np.ma.getmaskarray(y).ravel() if isinstance(y, np.ma.MaskedArray) else False
+    refuse(pd.isna(cells) | is_masked, "is missing (NaN)")
     if is_numeric:
         cells = np.asarray(pd.to_numeric(cells, errors="coerce"), float)
         refuse(np.isnan(cells), "is not a number")
-    elif cells.dtype == object:
-        cells = pd.Series(cells).infer_objects().to_numpy()
+    elif cells.dtype.kind in "OT":  # the second is NumPy's text of any length
+        cells = pd.Series(cells.astype(object)).infer_objects().to_numpy()
     if cells.dtype.kind == "f":
         refuse(np.isinf(cells), "has an infinity")
     return np.asarray(cells)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ import pandas as pd
 from scipy.special import ndtri
 from sklearn.preprocessing import OrdinalEncoder, QuantileTransformer, StandardScaler
 
-from abreast.tabular._cells import ColumnType, numbers_of, texts_of, type_of
+from abreast.tabular._cells import ColumnType, numbers_of, spellings_of, texts_of, type_of
 
 _QUANTILES, _SAMPLE = 1000, 200_000
 _TAIL = 1e-3  # the share at each end that has the same normal score
@@ -19,7 +19,7 @@ _TAIL = 1e-3  # the share at each end that has the same normal score
 _TEXT_REPEATS, _MOST_TEXTS = 2, 20_000
 _VALUE_REPEATS, _MOST_VALUES = 5, 256
 _MOST_NUMBERS_WITH_VALUES = 64
-_MISSING = np.float32(2e30)  # as a category; every real number has been clipped to less
+_MISSING = np.float32(2e30)  # as a category, for which every real number is clipped to less
 
 
 class Inputs(NamedTuple):
@@ -83,7 +83,7 @@ class Encoder:
         return [len(x) for x in self.texts if x], [len(x) for x in self.values if x]
 
     def transform(self, table: pd.DataFrame) -> Inputs:
-        numbers, texts = _read(table, self.types)
+        numbers, texts = _read(table, self.types, self._spellings)
         standard = np.zeros((len(table), 0))
         if self.varied:
             ranks, scaler = self._scalers
@@ -100,6 +100,10 @@ class Encoder:
         starts = np.cumsum([1, *self.category_counts[0], *self.category_counts[1]])[:-1]
         codes = np.where(codes < 0, 0, codes + starts)
         return Inputs(np.float32(scores), np.float32(scaled), codes.astype(np.int32))
+
+    @functools.cached_property
+    def _spellings(self) -> list[dict[str, str]]:
+        return list(map(spellings_of, self.texts))
 
     @functools.cached_property
     def _scalers(self) -> tuple[QuantileTransformer, StandardScaler]:
@@ -123,16 +127,15 @@ class Encoder:
         return [fitted(self.texts, object), fitted(self.values, np.float32)]
 
 
-def _read(table: pd.DataFrame, types: Sequence[ColumnType]) -> tuple[np.ndarray, list[np.ndarray]]:
+def _read(
+    table: pd.DataFrame, types: Sequence[ColumnType], spellings: Sequence[Mapping[str, str]] = ()
+) -> tuple[np.ndarray, list[np.ndarray]]:
     """The numbers of all columns as one matrix, and their texts."""
-    numbers, texts = [], []
+    numbers, texts, known = [], [], iter(spellings)
     for (_, cells), column_type in zip(table.items(), types, strict=True):
         numbers += numbers_of(cells, column_type)
-        if column_type == "text":
-            texts.append(texts_of(cells))
-        elif column_type == "mixed":  # so that "1.50" and 1.5 are one category
-            is_word = np.isnan(numbers[-1])
-            texts.append(np.where(is_word, texts_of(cells), texts_of(pd.Series(numbers[-1]))))
+        if column_type in ("text", "mixed"):
+            texts.append(texts_of(cells, next(known, None)))
     return np.reshape(numbers, (len(numbers), len(table))).T, texts
 
 
@@ -150,7 +153,9 @@ def _with_scores(ranks: QuantileTransformer, numbers: np.ndarray) -> np.ndarray:
 
 def _as_values(numbers: np.ndarray) -> list[np.ndarray]:
     """In 32 bits, so that 0.1 is the same category whichever width a later table has."""
-    return list(np.where(np.isnan(numbers), _MISSING, numbers.astype(np.float32)).T)
+    return list(
+        np.where(np.isnan(numbers), _MISSING, numbers.clip(-1e30, 1e30).astype(np.float32)).T
+    )
 
 
 def _frequent_texts(column: np.ndarray) -> list[str]:

@@ -157,7 +157,7 @@ class TabularEstimator(BaseEstimator):  # type: ignore[misc]
 
 
 def _classes_and_labels(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    if y.dtype == object and pd.api.types.infer_dtype(y) != "string":
+    if y.dtype.kind not in "biuf" and pd.api.types.infer_dtype(y) != "string":
         kinds = sorted({type(label).__name__ for label in y})
         raise ValueError(
             f"Unknown label type: `y` holds {' and '.join(kinds)}. Give all labels as text, as "

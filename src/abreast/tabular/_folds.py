@@ -1,6 +1,7 @@
 """Which rows each network trains on, and which score it."""
 
 from collections.abc import Iterable
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,7 @@ from numpy.typing import ArrayLike
 from sklearn.model_selection import BaseCrossValidator, GroupKFold, check_cv
 
 Fold = tuple[np.ndarray, np.ndarray]
-GivenCV = int | BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]] | None
+GivenCV: TypeAlias = int | BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]] | None
 _FOLDS = 5
 # From this size on, one held-out set is enough, and the time is better spent on longer training.
 _LARGE, _HELD_OUT = 100_000, 20_000
@@ -31,6 +32,11 @@ def folds_for(
     is_large = cv is None and len(rows) >= _LARGE
     count = len(rows) // _HELD_OUT if is_large else int(cv or min(_FOLDS, len(rows)))
     if groups is not None:
+        if np.size(groups) != len(is_used):
+            raise ValueError(
+                f"`groups` has shape {np.shape(groups)}, but needs one label for each row. To join "
+                "columns, give `frame.groupby(columns).ngroup()`."
+            )
         codes = pd.factorize(pd.Series(np.ravel(groups)[rows]), use_na_sentinel=False)[0]
         if codes.max() == 0:
             raise ValueError("`groups` has only one group, so none can be held out.")

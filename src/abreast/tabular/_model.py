@@ -65,6 +65,7 @@ class Model:
             "encoder": encoder,
             "objective": dataclasses.asdict(self.objective),
             "error": self.trained.error,
+            "squared_error": self.trained.squared_error,
             "leaderboard": self.trained.leaderboard,
         }
         return json.dumps(record), arrays
@@ -79,7 +80,7 @@ class Model:
             record["classes"] and np.array(record["classes"][1], record["classes"][0]),
             Encoder(quantiles=quantiles, moments=moments, **record["encoder"]),
             Objective(**record["objective"]),
-            Trained(networks, shares, record["error"], record["leaderboard"]),
+            Trained(networks, shares, *map(record.get, ("error", "squared_error", "leaderboard"))),
         )
 
     @functools.cached_property

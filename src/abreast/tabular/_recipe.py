@@ -49,11 +49,17 @@ class Budget(NamedTuple):
 
 
 class Trained(NamedTuple):
-    """The networks of a blend, stacked, with the share of each; and the blend's mean error."""
+    """The networks of a blend, stacked, with the share of each.
+
+    Attributes:
+        error: the blend's mean error on held-out rows.
+        squared_error: its mean squared error there, for a regression.
+    """
 
     networks: dict[str, np.ndarray]
     shares: np.ndarray
     error: float
+    squared_error: float
     leaderboard: dict[str, list[float]]
 
 
@@ -80,7 +86,7 @@ class Schedule:
         if budget.seconds is not None:  # a few configs that get somewhere beat many that do not
             step_seconds = matrices * (6 * batch_size + 18 * _network.WIDTH) / _FLOPS
             needed = len(folds) * min(steps, max(100, 4 * each)) * step_seconds
-            configs = max(1, min(configs, int(budget.seconds / needed)))
+            configs = max(1, int(min(configs, budget.seconds / needed)))
         return cls(configs, batch_size, each, steps // each)
 
     @property
@@ -100,6 +106,9 @@ def train(
     generator: np.random.Generator,
     progress: bool,
 ) -> Trained:
+    # So that a held-out error is a weighted mean, even if the rows of some weights only train.
+    scale = float(np.mean([examples.weights[held_out].mean() for _, held_out in folds]))
+
     def loss(
         member: Member,
         batch: Examples,
@@ -120,10 +129,13 @@ def train(
 
     def validation_loss(member: Member, batch: Examples, key: jax.Array) -> jax.Array:
         errors = objective.errors(predict(member, batch), jnp.asarray(batch.targets), jnp)
-        return jnp.mean(batch.weights * errors)
+        return jnp.mean(batch.weights * errors) / scale
 
     def error(held_out: np.ndarray, data: Examples) -> float:
-        return float(data.weights @ objective.errors(held_out, data.targets, np)) / len(held_out)
+        return float(np.mean(data.weights * objective.errors(held_out, data.targets, np))) / scale
+
+    def squared_error(held_out: np.ndarray, data: Examples) -> float:
+        return float(np.mean(data.weights * (held_out - data.targets) ** 2)) / scale
 
     shapes = _network.shapes_for(encoder, len(objective.start))
     matrices = sum(math.prod(shape) for name, shape in shapes.items() if "matrix" in name)
@@ -155,7 +167,9 @@ def train(
     shares = blend.weights * np.resize([len(rows) for rows, _ in folds], len(blend.weights))
     networks = jax.device_get(ab.map(lambda member: member["average"], blend.members))
     board = _leaderboard(found, blend, objective, schedule)
-    return Trained(networks, shares / shares.sum(), blend.score, board)
+    is_squared = objective.name != "poisson_deviance"
+    squared = blend if is_squared else found.ensemble(2, monitor=squared_error)
+    return Trained(networks, shares / shares.sum(), blend.score, squared.score, board)
 
 
 def _drawn_configs(count: int, generator: np.random.Generator) -> list[dict[str, float]]:
