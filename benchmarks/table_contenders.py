@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -103,7 +104,8 @@ def main(who, path, seed):
     predict = fit(x, y)
     seconds = time.perf_counter() - started
     error = (log_loss if is_class else root_mean_squared_error)(y_test, predict(x_test))
-    print(json.dumps([error, seconds]))
+    one_row = np.median(timeit.repeat(lambda: predict(x_test[:1]), number=1, repeat=9))
+    print(json.dumps([error, seconds, one_row]))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -32,7 +33,7 @@ SEEDS = {
 
 
 def fit(who, path, seed):
-    """The test error and the seconds of the fit, in a new process."""
+    """In a new process: the test error, the seconds of the fit, and those for one row."""
     python = sys.executable if who in ("abreast", "boosting") else TORCH_PYTHON
     command = [python, "-m", "benchmarks.table_contenders", who, path, str(seed)]
     done = subprocess.run(command, stdout=subprocess.PIPE, check=True)
@@ -46,7 +47,7 @@ def accuracy(folder):
         for who, seeds in SEEDS.items():
             if name in SMALL or not who.endswith("bag"):
                 results[who] = np.array([fit(who, path, seed) for seed in range(seeds)])
-                errors, seconds = results[who].T
+                errors, seconds, _ = results[who].T
                 each = errors / results["boosting"][:seeds, 0]
                 ratios[who].append(errors.mean() / results["boosting"][:seeds, 0].mean())
                 print(
@@ -56,6 +57,7 @@ def accuracy(folder):
         check(f"{name}, error / boosting's", ratios["abreast"][-1], at_most=1.02)
         slowest = results["abreast"][:, 1].max()
         check(f"{name}, seconds", slowest, at_most=25 if name == "credit" else 90)
+        check(f"{name}, ms for one row", 1e3 * results["abreast"][:, 2].max(), at_most=20)
     means = {who: np.exp(np.mean(np.log(each))) for who, each in ratios.items()}
     print("Geometric means: " + ", ".join(f"{who} {mean:.3f}" for who, mean in means.items()))
     check("error / boosting's", means["abreast"], at_most=0.96)
@@ -82,17 +84,16 @@ def large():
     model.fit(x[10_000:], y[10_000:])
     seconds, error = time.perf_counter() - started, np.std(model.predict(x[:10_000]) - y[:10_000])
     print(f"A million rows: fit in {seconds:.0f} s, RMSE {error:.3f} where the noise is 0.3")
-    started = time.perf_counter()
-    growth = peak_growth(lambda: model.predict(x))
-    check(
-        f"MB to predict them, in {time.perf_counter() - started:.0f} s", growth / 1e6, at_most=500
-    )
-    times = []
-    for row in range(50):
-        started = time.perf_counter()
-        model.predict(x[row : row + 1])
-        times.append(time.perf_counter() - started)
-    check("ms for one row, the median", 1e3 * np.median(times), at_most=20)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(path := f"{folder}/model")
+        growth, seconds = in_subprocess(__name__, "predicting", path)
+    check(f"MB to predict them, in {seconds:.0f} s", growth / 1e6, at_most=500)
+
+
+def predicting(path):
+    """The bytes that it adds to a new process, compiling included, and the seconds."""
+    model, x, started = TabularRegressor.load(path), made_up(1_000_000)[0], time.perf_counter()
+    return peak_growth(lambda: model.predict(x)), time.perf_counter() - started
 
 
 def main():

@@ -81,7 +81,8 @@ class Objective:
     def reported(self, mean_errors: np.ndarray) -> np.ndarray:
         """In the units of the user's target."""
         errors = np.sqrt(mean_errors) if self.name == "rmse" else mean_errors
-        return np.asarray(self.scale * errors, float)
+        reported: np.ndarray = self.scale * errors
+        return reported
 
 
 def predictions(objective: str, outputs: jax.Array) -> jax.Array:

@@ -30,6 +30,7 @@ _SPACE = {
 _SNAPSHOTS, _PICKS = 8, 16
 _FIRST_STEPS = 16  # before these, no network is worth a snapshot
 _MOST_STEPS_AN_EPOCH = 64
+_LEAST_GAIN = 0.004  # the share of its error by which a config must improve, to count as learning
 _FLOPS = 1e11  # of a small machine. It sizes the plan for a time limit, which a clock then keeps.
 
 
@@ -202,7 +203,8 @@ class _Stopping:
             epoch.stop()
         self._last_time = now
         # A network that is past its best still adds to a blend, so it gets twice as long.
-        best = _curves(epoch.history, self._schedule.configs).argmin(0) + 1
+        curves = _curves(epoch.history, self._schedule.configs)
+        best = (curves <= (1 + _LEAST_GAIN) * curves.min(0)).argmax(0) + 1
         is_over = (done - 2 * best) * self._schedule.steps_an_epoch >= 2 * _FIRST_STEPS
         epoch.stop(np.repeat(is_over, self._folds))
 
