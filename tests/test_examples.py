@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-import abreast as ab
-from examples import dqn, housing, lora_adapters, own_model
+from examples import dqn, housing, own_model
 from examples.deep_ensembles import read_table
 from tests.helpers import assert_close
 
@@ -178,34 +176,12 @@ def test_examples_learn(command, label, low, high):
 
 
 @pytest.mark.extended
-def test_the_sweep_of_adapters_lowers_the_loss_and_saves_the_best(tmp_path):
-    folder, words = tmp_path / "model", {f"w{i}": i for i in range(40)}
-    shutil.copytree(ROOT / "tests/models/tiny/tied", folder)
-    tokenizer = {
-        "version": "1.0",
-        "added_tokens": [],
-        "pre_tokenizer": {"type": "WhitespaceSplit"},
-        "model": {"type": "WordLevel", "vocab": words, "unk_token": "w0"},
-    }
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (tmp_path / "text").write_text("w1 w2 w3 w4 " * 1024)
-    flags = "--model", folder, "--text", tmp_path / "text", "--out", tmp_path / "best"
-    output = run("examples/lora_adapters.py", *flags, "--epochs=3")
-    before, after = map(float, re.findall(r"held-out loss \w+ (\d+\.\d+)", output))
-    best = ab.models.load_peft(ab.models.load_llama(folder), tmp_path / "best")
-    assert after < before - 0.1
-    assert abs(lora_adapters.loss(best, np.tile([1, 2, 3, 4], (1, 16)), None) - after) < 1e-3
-
-
-def test_text_is_read_as_people_save_it_or_the_cause_is_named(tmp_path):
-    path = tmp_path / "text"
-    path.write_bytes("café\r\nb".encode("utf-8-sig"))
-    assert lora_adapters.read_text(path, "utf-8") == "café\nb"
-    for text, encoding in ("café", "cp1252"), ("cafe", "utf-16-le"):
-        path.write_text(text, encoding)
-        assert lora_adapters.read_text(path, encoding) == text
-        with pytest.raises(SystemExit, match="--encoding"):
-            lora_adapters.read_text(path, "utf-8")
+def test_the_best_adapter_of_the_sweep_writes_what_the_bare_model_cannot(tmp_path):
+    flags = "--ranks=8", "--rates=3e-3", "--steps=24", "--out", tmp_path
+    output = run("examples/lora_adapters.py", *flags)
+    best, bare = map(int, re.findall(r"exact match (\d+)%", output))
+    assert best > 25 and bare < 5
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["lora_dropout"] == 0.05
 
 
 @pytest.mark.extended

@@ -33,11 +33,15 @@ def public_callables():
                 yield from filter(inspect.isroutine, (getattr(value, name) for name in names))
 
 
+def is_built_by_init(value):
+    return inspect.isclass(value) and not issubclass(value, tuple)
+
+
 def test_every_public_argument_and_layer_shape_is_documented():
     missing = []
     for value in public_callables():
         text = inspect.getdoc(value)
-        parameters = inspect.signature(value.__init__ if inspect.isclass(value) else value)
+        parameters = inspect.signature(value.__init__ if is_built_by_init(value) else value)
         needed = [f"{name}:" for name in parameters.parameters if name not in ("self", "name")]
         if inspect.isclass(value) and issubclass(value, ab.nn.Layer) and value is not ab.nn.Layer:
             needed += ["Input:", "Output:"]

@@ -15,9 +15,9 @@ from typing import Any
 from abreast import models, nn
 from abreast.mapping import Members, Plan, Plans
 from abreast.mapping.plan._plan import Timing
-from abreast.models._bert import Embeddings
+from abreast.models._bert import Embeddings, Encoder, FirstToken
 from abreast.models._checkpoints import Checkpoints, _remembered
-from abreast.models._llama import FeedForward, Llama, TiedEmbedding
+from abreast.models._llama import FeedForward, Llama, SelfAttention, TiedEmbedding
 from abreast.nn.core import Transformed, _Freezing, fast_eval_shape
 from abreast.nn.core._errors import _Text
 from abreast.nn.core._settings import _Default
@@ -38,19 +38,24 @@ _BY_NAME: dict[str, Callable[..., object]] = {
     "abreast.Plan": Plan,
     "abreast.Run": Run,
     "abreast.Search": Search,
+    "abreast.models.Generated": models.Generated,
+    "abreast.nn.KVCache": nn.KVCache,
     "abreast.nn.Model": nn.Model,
     **{f"abreast.nn.{name}": layer for name, layer in _LAYERS.items()},
     # What those hold.
     "Aside": Aside,
     "Blending": Blending,
     "Embeddings": Embeddings,
+    "Encoder": Encoder,
     "FeedForward": FeedForward,
+    "FirstToken": FirstToken,
     "Fold": Fold,
     "Form": Form,
     "HeldOut": HeldOut,
     "LeafKey": LeafKey,
     "Llama": Llama,
     "Plans": Plans,
+    "SelfAttention": SelfAttention,
     "Structure": Structure,
     "TiedEmbedding": TiedEmbedding,
     "Timing": Timing,
@@ -88,6 +93,7 @@ _RELEASED_NAMES = {
     "_Text": _Text,
     "_Unhashable": Identity,  # a key for comparisons, which is dropped on loading
     "fast_eval_shape": fast_eval_shape,
+    "load_bert": models.load_bert,
     "next_token_loss": models.next_token_loss,
 }
 

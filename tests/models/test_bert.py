@@ -47,7 +47,7 @@ def test_a_folder_with_a_prefix_and_old_names(folder):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "roberta"}, "model_type='roberta'"),
+        ({"model_type": "electra"}, "model_type='electra'"),
         ({"num_hidden_layers": 7}, r"num_hidden_layers=7, but .* from 1 to 6"),
         ({"num_hidden_layers": 10**8}, "num_hidden_layers=100000000"),
         ({"hidden_size": 10**9}, "hidden_size=1000000000"),

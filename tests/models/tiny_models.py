@@ -1,4 +1,4 @@
-"""The folders that transformers and PEFT wrote for make_reference.py, and their outputs."""
+"""The folders that transformers and PEFT wrote for the tests, and their outputs."""
 
 import functools
 import json
@@ -12,12 +12,12 @@ from abreast.models import load_bert, load_llama
 from tests.models.make_reference import IDS, MASK
 
 TINY = Path(__file__).parent / "tiny"
-OUTPUTS = np.load(TINY / "outputs.npz")
+OUTPUTS = {**np.load(TINY / "outputs.npz"), **np.load(TINY / "families.npz")}
 
 
 @functools.cache
 def tiny(name):
-    return (load_bert if name == "bert" else load_llama)(TINY / name)
+    return (load_bert if "bert" in name else load_llama)(TINY / name)
 
 
 def check(model, name, tolerance=1e-4):

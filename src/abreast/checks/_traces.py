@@ -136,6 +136,9 @@ def _weights_around(layer: LayerMode, call: ModelCall) -> list[str]:
         inside = (name for name in call.asked_for if name.startswith(f"{path}/") or not path)
         return [name for name in inside if not is_adapter(name)]
 
+    factors = [f"{layer.path}/lora_{x}".lstrip("/") for x in "ab"]
+    if factors[0] in call.asked_for:  # it is an adapter's own dropout
+        return factors
     before = reversed(call.asked_for[: layer.weights_before])
     nearest = itertools.chain(before, call.asked_for[layer.weights_before :])
     neighbour = next(itertools.filterfalse(is_adapter, nearest), "")

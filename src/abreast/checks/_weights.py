@@ -10,7 +10,14 @@ import jax.numpy as jnp
 
 from abreast.checks._traces import LossTrace
 from abreast.support import format_bytes, warn
-from abreast.trees import Kind, PathPredicate, is_adapter, is_inexact, trains_alone
+from abreast.trees import (
+    Kind,
+    PathPredicate,
+    is_adapter,
+    is_in_head,
+    is_inexact,
+    trains_alone,
+)
 
 # Weights train, state is what the user's function changes, and the other two stay as they are.
 Role = Literal["weight", "state", "frozen", "shared"]
@@ -22,13 +29,16 @@ def may_train(traced: LossTrace, trainable: PathPredicate | None) -> list[bool]:
     kind, paths = traced.kind, traced.kind.structure.paths
     names = [re.search(r"\.weights\['(.*)'\]$", path) for path in paths]  # in abreast's models
     adapters = [bool(name and is_adapter(name[1])) for name in names]
+    heads = [bool(name and is_in_head(name[1])) for name in names]
 
     def is_chosen(i: int) -> bool:
         if not is_inexact(kind.arrays[i]) or kind.structure.is_state[i]:
             return False
         if i in traced.collections and not _is_named(traced.collections[i], paths[i], trainable):
             return False
-        return adapters[i] or not any(adapters) if trainable is None else bool(trainable(paths[i]))
+        if trainable is None:
+            return adapters[i] or heads[i] or not any(adapters)
+        return bool(trainable(paths[i]))
 
     chosen = list(map(is_chosen, range(len(paths))))
     for path, flag, is_shared in zip(paths, chosen, kind.shared, strict=True):

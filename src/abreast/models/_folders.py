@@ -72,6 +72,7 @@ class Settings:
     def __init__(self, file: Path, values: Mapping[str, Any], reader: str) -> None:
         self.file, self._reader = file, reader
         self.values = {name: value for name, value in values.items() if value is not None}
+        self._given = set(values)
 
     @classmethod
     def read(cls, file: Path, reader: str) -> "Settings":
@@ -79,6 +80,10 @@ class Settings:
             return cls(file, dict(json.loads(file.read_bytes())), reader)
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"{file} is not a JSON object: {error}") from None
+
+    def is_null(self, name: str) -> bool:
+        """For the few settings in which null means "none", and absence a default."""
+        return name in self._given and name not in self.values
 
     def choice(self, name: str, *supported: Any) -> Any:
         """The first of `supported` is the default."""
@@ -88,10 +93,10 @@ class Settings:
             raise self.refusal(name, f"only {' or '.join(spelled)}")
         return value
 
-    def count(self, name: str, default: int | None = None) -> int:
+    def count(self, name: str, default: int | None = None, least: int = 1) -> int:
         value = self._needed(name, default)
-        if type(value) is not int or value < 1:
-            raise self.refusal(name, "only a whole number of at least 1")
+        if type(value) is not int or value < least:
+            raise self.refusal(name, f"only a whole number of at least {least}")
         return value
 
     def number(self, name: str, default: float | None = None) -> float:

@@ -1,4 +1,4 @@
-"""Reading a Hugging Face Llama checkpoint."""
+"""Reading a Hugging Face checkpoint of Llama, Mistral, Qwen2 or Qwen3."""
 
 import functools
 import re
@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from abreast import nn
 from abreast.models._folders import Settings, Source, Tensors, open_tensors
-from abreast.models._llama import FeedForward, Llama, TiedEmbedding
+from abreast.models._llama import FeedForward, Llama, TiedEmbedding, decoder_block
 from abreast.models._naming import LLAMA
 from abreast.models._pretrained import (
     CONFIG,
@@ -29,17 +29,25 @@ from abreast.storage import FilePath
 _TABLE, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _CONTEXT = "original_max_position_embeddings"
 _SIZES = DEPTH, "hidden_size", "intermediate_size", "vocab_size"
+# For each `model_type`, its class in transformers and its default `max_position_embeddings`.
+_FAMILIES = {
+    "llama": ("LlamaForCausalLM", 2048),
+    "mistral": ("MistralForCausalLM", 131_072),
+    "qwen2": ("Qwen2ForCausalLM", 32_768),
+    "qwen3": ("Qwen3ForCausalLM", 32_768),
+}
+_LAYER_TYPES = "full_attention", "sliding_attention"
 # The only value of each that is implemented.
 _FIXED = {
-    "model_type": "llama",
-    "sliding_window": None,
+    "dual_chunk_attention_config": None,
+    "use_mrope": False,
     "rope_interleaved": False,
     "partial_rotary_factor": 1,
     "is_causal": True,
 }
 # Rotary tables, which old checkpoints store; and the heads of reward and value models.
 _SPARE = re.compile(r".*\.(inv_freq|cos_cached|sin_cached)|(score|v_head|value_head)\..*")
-_LARGEST_HEAD = 1 << 16  # so that a damaged config cannot take all memory
+_LARGEST_HEAD = _MOST_BLOCKS = 1 << 16  # so that a damaged config cannot take all memory
 
 
 def load_llama(
@@ -50,7 +58,7 @@ def load_llama(
     revision: str | None = None,
     adapter: bool | None = None,
 ) -> nn.Model:
-    """A pretrained Llama decoder: a `Model` from `(ids, mask)` to the logits of each next token.
+    """Loads a pretrained Llama, Mistral, Qwen2 or Qwen3, as a `Model` that gives logits.
 
     Args:
         name_or_folder: a Hugging Face name, or a folder with config.json and either
@@ -73,7 +81,8 @@ def load_llama(
     source = Source(name_or_folder, revision)
     config = read_config(source, "load_llama")
     _check_supported(config)
-    layer, is_adapted = _described(config, dtype, memory), adds_adapter(source, adapter)
+    layer = _described(config, dtype, memory, _stop_ids(source, config))
+    is_adapted = adds_adapter(source, adapter)
     is_tied = layer.head is layer.embeddings
     with open_tensors(source, weights_file(config)) as tensors:
         check_sizes(config, _SIZES, tensors, LLAMA)
@@ -90,10 +99,49 @@ def _check_supported(config: Settings) -> None:
     for name, value in _FIXED.items():
         config.choice(name, value)
     config.choice("hidden_act", "silu", "swish")
-    readable = 'only ["LlamaForCausalLM"]'
+    name = _FAMILIES[_family(config)][0]
+    readable = f'only ["{name}"]'
     classes = config.items("architectures", str, readable)
-    if classes and "llamaforcausallm" not in map(str.lower, classes):  # it was first "LLaMA"
+    if classes and name.lower() not in map(str.lower, classes):  # the first was spelt "LLaMA"
         raise config.refusal("architectures", readable)
+
+
+def _family(config: Settings) -> str:
+    return str(config.choice("model_type", *_FAMILIES))
+
+
+def _stop_ids(source: Source, config: Settings) -> tuple[int, ...] | None:
+    """The ids that end a text. A chat model's generation config may list more than its config."""
+    if source.has(file := "generation_config.json"):
+        own = Settings.read(source.find(file), "load_llama")
+        config = own if "eos_token_id" in own.values else config
+    if type(one := config.values.get("eos_token_id")) is int:
+        return (one,)
+    return tuple(config.items("eos_token_id", int, "only an id or a list of them")) or None
+
+
+def _windows(config: Settings) -> tuple[int | None, ...] | None:
+    """For each block, how many tokens a query sees; or None if every block sees all."""
+    family, depth = _family(config), config.count(DEPTH)
+    if depth > _MOST_BLOCKS:
+        raise config.refusal(DEPTH, f"only a whole number from 1 to {_MOST_BLOCKS}")
+    if family == "llama":
+        config.choice("sliding_window", None)
+        return None
+    if family == "mistral":  # transformers would take it for another family
+        config.choice("layer_types", None)
+    is_on = family == "mistral" or config.choice("use_sliding_window", False, True)
+    is_on = is_on and not config.is_null("sliding_window")
+    first = 0 if family == "mistral" else config.count("max_window_layers", 28, least=0)
+    slides = [is_on and block >= first for block in range(depth)]
+    readable = "one of full_attention and, with a window, sliding_attention for each layer"
+    if types := config.items("layer_types", str, readable):
+        if len(types) < depth or not set(types) <= set(_LAYER_TYPES[: 1 + is_on]):
+            raise config.refusal("layer_types", readable)
+        slides = [each == "sliding_attention" for each in types[:depth]]
+    if not any(slides):
+        return None
+    return tuple(config.count("sliding_window", 4096) if flag else None for flag in slides)
 
 
 def _checked_dtype(dtype: DTypeLike | None) -> np.dtype:
@@ -106,11 +154,18 @@ def _checked_dtype(dtype: DTypeLike | None) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(checked))
 
 
-def _described(config: Settings, dtype: np.dtype, memory: int | float | str | None) -> Llama:
+def _described(
+    config: Settings,
+    dtype: np.dtype,
+    memory: int | float | str | None,
+    stop: tuple[int, ...] | None,
+) -> Llama:
+    family, epsilon = _family(config), config.number("rms_norm_eps", 1e-6)
     width, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    if (head_size := config.count("head_dim", width // heads)) > _LARGEST_HEAD:
+    head_size = config.count("head_dim", 128 if family == "qwen3" else width // heads)
+    if head_size > _LARGEST_HEAD:
         raise ValueError(f"{config.file} has heads of {head_size} features, so it is damaged.")
-    norm = functools.partial(nn.RMSNorm, config.number("rms_norm_eps", 1e-6), weight_dtype=dtype)
+    norm = functools.partial(nn.RMSNorm, epsilon, weight_dtype=dtype)
     attention = nn.Attention(
         width,
         heads,
@@ -118,8 +173,11 @@ def _described(config: Settings, dtype: np.dtype, memory: int | float | str | No
         num_kv_heads=config.count("num_key_value_heads", heads),
         causal=True,
         masked=True,
+        cached=True,
         rotary=_rotary(config, head_size),
-        use_bias=config.choice("attention_bias", False, True),
+        use_bias=family == "qwen2" or config.choice("attention_bias", False, True),
+        output_bias=False if family == "qwen2" else None,
+        qk_norm=epsilon if family == "qwen3" else None,
         dropout=config.number("attention_dropout", 0),
         memory=memory,
         weight_dtype=dtype,
@@ -127,18 +185,19 @@ def _described(config: Settings, dtype: np.dtype, memory: int | float | str | No
     )
     has_bias, inner = config.choice("mlp_bias", False, True), config.count("intermediate_size")
     dense = (nn.Dense(n, bool(has_bias), weight_dtype=dtype) for n in (inner, inner, width))
-    block = nn.Serial(
-        nn.Select([0, 1, 1]),  # keeps the mask for the next block
-        nn.Residual(norm(name="norm"), attention, name="attention"),
-        FeedForward(norm(), *dense, name="feed_forward"),
-    )
+    feed_forward = FeedForward(norm(), *dense, name="feed_forward")
+    block = decoder_block(norm(name="norm"), attention, feed_forward)
     decoder = nn.Repeat(block, config.count(DEPTH), remat=memory is not None)
     vocabulary = config.count("vocab_size")
+    context = config.count("max_position_embeddings", _FAMILIES[family][1])
+    settings = memory, context, stop, _windows(config)
     if config.choice("tie_word_embeddings", False, True):
         tied = TiedEmbedding(vocabulary, width, weight_dtype=dtype)
-        return Llama(tied, decoder, norm(), tied, memory)
+        return Llama(tied, decoder, norm(), tied, *settings)
     head = nn.Dense(vocabulary, use_bias=False, weight_dtype=dtype)
-    return Llama(nn.Embedding(vocabulary, width, weight_dtype=dtype), decoder, norm(), head, memory)
+    return Llama(
+        nn.Embedding(vocabulary, width, weight_dtype=dtype), decoder, norm(), head, *settings
+    )
 
 
 def _rotary(config: Settings, head_size: int) -> Rotary:

@@ -16,12 +16,14 @@ class Naming:
         blocks: the name of its list of blocks.
         in_blocks: its name for each path inside a block.
         others: its name for each other path.
+        prefix: what it puts before the encoder's names, in a model with a head.
     """
 
     stack: str
     blocks: str
     in_blocks: Mapping[str, str]
     others: Mapping[str, str]
+    prefix: str = ""
 
     def is_stacked(self, path: str) -> bool:
         return path.startswith(f"{self.stack}/")
@@ -52,7 +54,7 @@ class Naming:
 
 def owner_and_name(path: str) -> tuple[str, str]:
     """The path of a weight's layer, and its name there. `query_bias` belongs to `query`."""
-    owner, _, name = path.replace("_bias", "/bias").rpartition("/")
+    owner, _, name = path.replace("_bias", "/bias").replace("_scale", "/scale").rpartition("/")
     return owner, name
 
 
@@ -65,6 +67,8 @@ LLAMA = Naming(
         "attention/heads/key": "self_attn.k_proj",
         "attention/heads/value": "self_attn.v_proj",
         "attention/heads/output": "self_attn.o_proj",
+        "attention/heads/query_norm": "self_attn.q_norm",
+        "attention/heads/key_norm": "self_attn.k_norm",
         "feed_forward/norm": "post_attention_layernorm",
         "feed_forward/gate": "mlp.gate_proj",
         "feed_forward/up": "mlp.up_proj",
@@ -90,5 +94,19 @@ BERT = Naming(
         "embeddings/positions": "embeddings.position_embeddings",
         "embeddings/segments": "embeddings.token_type_embeddings",
         "embeddings_norm": "embeddings.LayerNorm",
+        "pooler": "pooler.dense",
+        "classifier/lora_pooler": "pooler.dense",
+        "classifier/lora_logits": "classifier",
     },
+    prefix="bert.",
 )
+_ROBERTA_HEAD = {
+    "classifier/lora_hidden": "classifier.dense",
+    "classifier/lora_logits": "classifier.out_proj",
+}
+ROBERTA = dataclasses.replace(BERT, others={**BERT.others, **_ROBERTA_HEAD}, prefix="roberta.")
+
+
+def under_head(prefix: str, module: str) -> str:
+    """The name that a module or a tensor has in a model with a head."""
+    return module if module.startswith("classifier") else prefix + module

@@ -1,6 +1,5 @@
 """Reading LoRA adapters from the folders that the PEFT library writes."""
 
-import re
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,12 +7,14 @@ import jax
 import numpy as np
 
 from abreast import nn
+from abreast.models._bert import Embeddings
 from abreast.models._folders import Settings, Source, Tensors, open_tensors
-from abreast.models._naming import BERT, LLAMA, Naming, owner_and_name
+from abreast.models._naming import BERT, LLAMA, ROBERTA, Naming, owner_and_name, under_head
 from abreast.models._peft_config import (
     CONFIG,
     Size,
     check_supported,
+    dropout_in,
     is_targeted,
     size_at,
     whole_modules,
@@ -22,10 +23,10 @@ from abreast.nn.core import Arrays
 from abreast.nn.layers import layers_of_type
 from abreast.storage import FilePath
 from abreast.support import wide_dtype
-from abreast.trees import describe, to_host
+from abreast.trees import describe, is_in_head, to_host
 
 WEIGHTS, PREFIX = "adapter_model.safetensors", "base_model.model."
-_TASKS = (LLAMA, "CAUSAL_LM"), (BERT, "FEATURE_EXTRACTION")
+CLASSIFYING = "SEQ_CLS"
 
 
 class _Factors(NamedTuple):
@@ -37,7 +38,7 @@ class _Factors(NamedTuple):
 
 
 def load_peft(base: nn.Model, folder: FilePath, *, revision: str | None = None) -> nn.Model:
-    """`base` with the LoRA adapters of a PEFT folder, and with any layers that it holds whole.
+    """Loads the LoRA adapters in a PEFT folder onto `base`, with any layers that it holds whole.
 
     Args:
         base: from `load_llama` or `load_bert`, with no other adapters. Its arrays are not copied.
@@ -45,16 +46,16 @@ def load_peft(base: nn.Model, folder: FilePath, *, revision: str | None = None) 
         revision: the branch, tag or commit of a Hugging Face name. All files come from one commit.
 
     Returns:
-        A model as from `nn.add_lora`, with the folder's ranks, scales and weights.
+        A model as from `nn.add_lora`, with the folder's ranks, scales, dropout and weights.
     """
     return with_peft(base, Source(folder, revision))
 
 
 def with_peft(base: nn.Model, source: Source) -> nn.Model:
-    naming, _ = architecture("base", base)
+    naming, task = architecture("base", base)
     config = Settings.read(source.find(CONFIG), "load_peft")
     check_supported(config)
-    backbone, found = backbone_of(base), {}
+    backbone, found, dropout = backbone_of(base), {}, dropout_in(config)
     whole = whole_modules(config, _modules_to_replace(naming, backbone))
     with open_tensors(source, WEIGHTS) as tensors:
         replaced = _read_whole(backbone, naming, whole, tensors)
@@ -63,7 +64,7 @@ def with_peft(base: nn.Model, source: Source) -> nn.Model:
             w = backbone[f"{path}/w"]
             if factors := _read_layer(w, path, naming, config, whole, tensors):
                 found[path] = factors
-    _check_all_read(tensors, bool(found))
+    _check_all_read(tensors, bool(found), task == CLASSIFYING)
     new = dict(replaced)
     for path, (a, b, _) in found.items():
         new |= jax.device_put({f"{path}/lora_a": a, f"{path}/lora_b": b})
@@ -73,7 +74,7 @@ def with_peft(base: nn.Model, source: Source) -> nn.Model:
     model = base.replace(weights=backbone | replaced)
     for size in dict.fromkeys(factors.size for factors in found.values()):
         paths = {path for path, factors in found.items() if factors.size == size}
-        model = nn.add_lora(model, size.rank, paths.__contains__, alpha=size.alpha)
+        model = nn.add_lora(model, size.rank, paths.__contains__, alpha=size.alpha, dropout=dropout)
     return model.replace(weights={path: new.get(path, w) for path, w in model.weights.items()})
 
 
@@ -98,7 +99,8 @@ def _is_tied(naming: Naming, backbone: Arrays) -> bool:
 
 
 def _dense_paths(naming: Naming, backbone: Arrays) -> list[str]:
-    owners = (path.removesuffix("/w") for path in backbone if path.endswith("/w"))
+    matrices = (path for path in backbone if path.endswith("/w") and not is_in_head(path))
+    owners = (path.removesuffix("/w") for path in matrices)
     return [path for path in owners if naming.knows(path) and not path.startswith("embeddings")]
 
 
@@ -138,11 +140,15 @@ def _check_is_added(base: nn.Model, found: Mapping[str, _Factors], new: Arrays) 
 
 
 def architecture(argument: str, model: object) -> tuple[Naming, str]:
-    for naming, task in _TASKS if isinstance(model, nn.Model) else ():
-        assert isinstance(model, nn.Model)
-        paths = (path for path, _ in layers_of_type(nn.Attention, model.layer))
-        if f"{naming.stack}/attention/heads" in paths:
-            return naming, task
+    """The names that transformers gives this model's layers, and PEFT's name for its task."""
+    if isinstance(model, nn.Model):
+        paths = [path for path, _ in layers_of_type(nn.Attention, model.layer)]
+        if f"{LLAMA.stack}/attention/heads" in paths:
+            return LLAMA, "CAUSAL_LM"
+        if f"{BERT.stack}/attention/heads" in paths:
+            is_bert = all(x.padding is None for _, x in layers_of_type(Embeddings, model.layer))
+            has_head = "classifier/lora_logits/w" in model.weights
+            return BERT if is_bert else ROBERTA, CLASSIFYING if has_head else "FEATURE_EXTRACTION"
     raise TypeError(
         f"`{argument}` must be one model from load_llama or load_bert, not {describe(model)}. "
         "Pick one of a Members by its index, and save other models with ab.save."
@@ -177,8 +183,8 @@ def _read_layer(
 def _as_named_in(tensors: Tensors, module: str) -> str:
     """BERT under a task's head is one module deeper, and Llama with no head is one higher."""
     tops = {name.removeprefix(PREFIX).partition(".")[0] for name in tensors.shapes}
-    if "bert" in tops:
-        return f"bert.{module}"
+    for prefix in tops & {"bert", "roberta"}:
+        return under_head(f"{prefix}.", module)
     return module.removeprefix("model.") if "layers" in tops else module
 
 
@@ -212,13 +218,13 @@ def _stacked(by_block: Mapping[int, _Factors], shape: Sequence[int]) -> _Factors
     return _Factors(a, b, Size(rank, scale * rank))
 
 
-def _check_all_read(tensors: Tensors, has_adapters: bool) -> None:
-    # BERT's pooler comes after the hidden states, and `load_bert` leaves it out too.
-    if unread := sorted(name for name in tensors.unread if not re.search(r"\.pooler\.", name)):
+def _check_all_read(tensors: Tensors, has_adapters: bool, has_head: bool) -> None:
+    # BERT's pooler comes after the hidden states, so only a head depends on it.
+    if unread := sorted(name for name in tensors.unread if has_head or ".pooler." not in name):
         raise ValueError(
             f"{tensors.file} holds {unread[0]}, for which `base` has no place. Either it is for "
             f"another model; or {CONFIG} does not target it; or it changes more than dense "
-            "layers: embeddings, a head that is tied to them, or a task's head."
+            "layers: embeddings, a head that is tied to them, or a head that `base` lacks."
         )
     if not has_adapters:
         raise ValueError(f"{tensors.file} holds no adapter for any layer of `base`.")

@@ -12,12 +12,12 @@ CONFIG = "adapter_config.json"
 _READ = {
     *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "bias"),
     *("init_lora_weights", "target_modules", "exclude_modules", "layers_to_transform"),
-    "modules_to_save",
+    *("modules_to_save", "lora_dropout"),
 }
 # These change no output, given the tensors. Any other setting must be off.
 _HARMLESS = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
-    *("inference_mode", "lora_dropout", "fan_in_fan_out", "runtime_config", "eva_config"),
+    *("inference_mode", "fan_in_fan_out", "runtime_config", "eva_config"),
     *(
         "layers_pattern",
         "loftq_config",
@@ -31,7 +31,7 @@ _KEEP_THE_BASE = True, False, "gaussian", "eva", "orthogonal"  # PiSSA and other
 
 
 class Size(NamedTuple):
-    """That of one adapter, whose scale is `alpha / rank`."""
+    """The rank and the alpha of one adapter, whose scale is `alpha / rank`."""
 
     rank: int
     alpha: float
@@ -56,14 +56,27 @@ def check_supported(config: Settings) -> None:
 def whole_modules(config: Settings, modules: Sequence[str]) -> set[str]:
     """Those of `modules` that the folder holds whole, by name or as part of a larger module."""
     found: set[str] = set()
+    is_classifier = config.values.get("task_type") == "SEQ_CLS"
+    if is_classifier:  # PEFT saves the head, whether or not it lists it
+        found |= {module for module in modules if module.startswith("classifier")}
     for name in config.items("modules_to_save", str, "only a list of names"):
-        part = f".{name.removeprefix('bert.')}."  # BERT under a task's head has that prefix
-        if not (named := {module for module in modules if part in f".{module}."}):
+        # Under a head, a name has this prefix. PEFT matches any ending, even within a word.
+        ending = re.sub(r"^(ro)?berta?\.", "", name) + "."
+        named = {module for module in modules if ending in f"{module}."}
+        # For a classifier, PEFT also lists the heads of other families, which are not there.
+        if not named and not (is_classifier and name in ("score", "pre_classifier")):
+            hint = " (for a classifier, give load_bert `labels`)" * name.startswith("classifier")
             raise config.refusal(
-                "modules_to_save", "only layers with weights of their own in `base`"
+                "modules_to_save", f"only layers with weights of their own in `base`{hint}"
             )
         found |= named
     return found
+
+
+def dropout_in(config: Settings) -> float:
+    if (rate := config.number("lora_dropout", 0)) >= 1:
+        raise config.refusal("lora_dropout", "only a number below 1")
+    return rate
 
 
 def is_targeted(config: Settings, module: str, block: int | None) -> bool:
@@ -107,7 +120,11 @@ def _matches(config: Settings, pattern: str, module: str) -> bool:
 
 
 def written(
-    sizes: Mapping[str, Size], whole: Sequence[str], task: str | None, base: str | None
+    sizes: Mapping[str, Size],
+    dropout: float,
+    whole: Sequence[str],
+    task: str | None,
+    base: str | None,
 ) -> dict[str, object]:
     """`sizes` has the name of each adapted module, and `whole` those that are saved whole."""
     usual = collections.Counter(sizes.values()).most_common(1)[0][0]
@@ -125,6 +142,6 @@ def written(
         "alpha_pattern": {p: s.alpha for p, s in by_pattern.items() if s.alpha != usual.alpha},
         "target_modules": "|".join(by_pattern) if "dense" in names else names,
         "modules_to_save": list(whole) or None,
-        "lora_dropout": 0.0,
+        "lora_dropout": dropout,
         "bias": "none",
     }

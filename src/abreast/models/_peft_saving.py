@@ -1,6 +1,7 @@
 """Writing a model's adapters, and whatever else was trained, as a folder that PEFT loads."""
 
 import json
+import re
 from collections.abc import Container, Mapping
 
 import jax
@@ -9,8 +10,9 @@ import safetensors.numpy
 
 from abreast import nn
 from abreast.models._checkpoints import Pretrained, changed_paths, sketch
-from abreast.models._naming import Naming, owner_and_name
+from abreast.models._naming import Naming, owner_and_name, under_head
 from abreast.models._peft import (
+    CLASSIFYING,
     PREFIX,
     WEIGHTS,
     architecture,
@@ -22,16 +24,16 @@ from abreast.models._peft_config import CONFIG, Size, written
 from abreast.nn.core import Arrays
 from abreast.nn.layers import layers_of_type
 from abreast.storage import FilePath, replacing, resolve
-from abreast.trees import describe, to_host
+from abreast.trees import describe, is_in_head, to_host
 
 
 def save_peft(
     model: nn.Model, folder: FilePath, *, base_name: str | None = None, base: nn.Model | None = None
 ) -> None:
-    """Writes what a model has beyond its base, as a folder that PEFT loads.
+    """Saves a model's adapters, and any other trained layers, as a folder that PEFT loads.
 
-    That is its adapters, and each layer with no adapter whose weights differ from the base's, such
-    as a trained head. Any other change to the weights is refused, since the folder would lose it.
+    That is its adapters, a classifier's head, and each other layer with no adapter whose weights
+    differ from the base's. Any other change is refused, since the folder would lose it.
     A cast to bfloat16, float16 or a wider type is no change.
 
     Args:
@@ -40,27 +42,37 @@ def save_peft(
         base_name: the base model's name or folder, for loaders that fetch it themselves, such as
             PEFT's `AutoPeftModel`.
         base: the model onto which the folder will be loaded, if that is not the checkpoint that
-            the loader read. With `base=model`, only the adapters are written.
+            the loader read. With `base=model`, only the adapters and any head are written.
     """
     naming, task = architecture("model", model)
     if base_name is not None and not isinstance(base_name, str):
         raise TypeError(f"`base_name` must be a string, not {describe(base_name)}.")
     if not (adapters := dict(layers_of_type(nn.LoRA, model.layer))):
         raise ValueError("`model` has no adapters. Add some with nn.add_lora, and train them.")
-    factors, sizes = _adapter_tensors(model, adapters, naming)
-    whole = _whole_tensors(backbone_of(model), _changed(model, base, naming), adapters, naming)
-    tensors = factors | {PREFIX + name: np.ascontiguousarray(x) for name, x in whole.items()}
-    modules = list(dict.fromkeys(name.rpartition(".")[0] for name in whole))
+    if len(rates := {adapter.dropout or 0.0 for adapter in adapters.values()}) > 1:
+        raise ValueError(
+            f"The adapters of `model` have the dropout rates {sorted(rates)}, but a PEFT folder "
+            "holds only one. Save the model with ab.save."
+        )
+    prefix, backbone = naming.prefix if task == CLASSIFYING else "", backbone_of(model)
+    factors, sizes = _adapter_tensors(model, adapters, naming, prefix)
+    changed = [*_changed(model, base, naming), *filter(is_in_head, backbone)]
+    whole = _whole_tensors(backbone, changed, adapters, naming)
+    whole = {under_head(prefix, name): np.ascontiguousarray(x) for name, x in whole.items()}
+    tensors = factors | {PREFIX + name: x for name, x in whole.items()}
+    # PEFT wraps a classifier's head as one module, whatever layers it has.
+    names = (re.sub(r"^classifier\..*", "classifier", name.rpartition(".")[0]) for name in whole)
+    settings = written(sizes, float(rates.pop()), list(dict.fromkeys(names)), task, base_name)
     target = resolve(folder)
     if target.is_file():
         raise NotADirectoryError(f"{target} is a file; give the name of a folder.")
     with replacing(target / CONFIG) as config, replacing(target / WEIGHTS) as weights:
-        config.write_text(json.dumps(written(sizes, modules, task, base_name), indent=2) + "\n")
+        config.write_text(json.dumps(settings, indent=2) + "\n")
         safetensors.numpy.save_file(tensors, weights, {"format": "pt"})
 
 
 def _adapter_tensors(
-    model: nn.Model, adapters: Mapping[str, nn.LoRA], naming: Naming
+    model: nn.Model, adapters: Mapping[str, nn.LoRA], naming: Naming, prefix: str
 ) -> tuple[dict[str, np.ndarray], dict[str, Size]]:
     """The factors by the names of their tensors, and the size of each adapted module."""
     tensors, sizes = {}, {}
@@ -77,7 +89,8 @@ def _adapter_tensors(
             )
         a, b = (_by_block(model.weights[f"{path}/lora_{x}"]) for x in "ab")
         alpha = float(adapter.rank if adapter.alpha is None else adapter.alpha)
-        for module, *factors in zip(naming.modules(path, len(a)), a, b, strict=True):
+        modules = [prefix + module for module in naming.modules(path, len(a))]
+        for module, *factors in zip(modules, a, b, strict=True):
             sizes[module] = Size(int(adapter.rank), int(alpha) if alpha.is_integer() else alpha)
             for name, factor in zip(tensor_names(module), factors, strict=True):
                 tensors[name] = np.ascontiguousarray(factor.T)

@@ -13,7 +13,7 @@ from abreast.models._folders import INDEX, Settings, Source, Tensors
 from abreast.models._naming import Naming
 from abreast.models._peft import with_peft
 from abreast.models._peft_config import CONFIG as ADAPTER_CONFIG
-from abreast.nn.core import fast_eval_shape
+from abreast.nn.core import Arrays, fast_eval_shape
 from abreast.nn.layers import layers_of_type
 
 CONFIG, DEPTH = "config.json", "num_hidden_layers"
@@ -86,14 +86,26 @@ def check_sizes(config: Settings, names: Sequence[str], tensors: Tensors, naming
 
 
 def filled(
-    layer: nn.Layer, tensors: Tensors, naming: Naming, spellings: Callable[[str], Sequence[str]]
+    layer: nn.Layer,
+    tensors: Tensors,
+    naming: Naming,
+    spellings: Callable[[str], Sequence[str]],
+    new: Arrays | None = None,
 ) -> nn.Model:
-    """`layer` takes `(ids, mask)`. `spellings` gives each name that a tensor may be under."""
+    """`layer` takes `(ids, mask)`.
+
+    Args:
+        spellings: gives each name that a tensor may be under.
+        new: the weights that are not to be read.
+    """
 
     def tensor(name: str, shape: tuple[int, ...]) -> np.ndarray:
         return tensors.read(next(filter(tensors.shapes.__contains__, spellings(name)), name), shape)
 
     def weight(path: str, like: jax.Array) -> np.ndarray:
+        if new and path in new:
+            sketches[path] = sketch(array := np.asarray(new[path]))
+            return array
         array = np.empty(like.shape, like.dtype)
         for name, stored in naming.tensors(path, array).items():
             # A cast while transposing would take several times as long.

@@ -49,8 +49,9 @@ from abreast.nn.layers._activations import (
     Tanh,
 )
 from abreast.nn.layers._attention import Attention, AttentionHead
+from abreast.nn.layers._cache import KVCache
 from abreast.nn.layers._linear import Conv, Dense, Embedding
-from abreast.nn.layers._lora import LoRA, add_lora
+from abreast.nn.layers._lora import LoRA, add_lora, merge_lora
 from abreast.nn.layers._normalization import BatchNorm, Dropout, LayerNorm, RMSNorm
 from abreast.nn.layers._pooling import AvgPool, Flatten, MaxPool
 from abreast.nn.layers._recurrent import GRU, LSTM, GRUCell, LSTMCell
@@ -100,6 +101,7 @@ __all__ = [
     "GRUCell",
     "Gate",
     "Gelu",
+    "KVCache",
     "LSTMCell",
     "Layer",
     "LayerError",
@@ -144,6 +146,7 @@ __all__ = [
     "grad",
     "jit",
     "lift",
+    "merge_lora",
     "mix_lora",
     "named_call",
     "remat",

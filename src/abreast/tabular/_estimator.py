@@ -90,7 +90,7 @@ class TabularEstimator(BaseEstimator):  # type: ignore[misc]
 
     @classmethod
     def load(cls, path: _file.FilePath) -> Self:
-        """Reads what `save` wrote. A damaged file is refused.
+        """Reads a fitted estimator from a file that its `save` wrote. A damaged file is refused.
 
         Args:
             path: the file.

@@ -152,7 +152,7 @@ def _labels(member: Member) -> Member:
 
 
 def _orthogonalized(momentum: jax.Array, _: object) -> jax.Array:
-    """With its singular values near one, and then scaled to the size of Adam's usual update."""
+    """The momentum with its singular values near one, scaled to the size of Adam's update."""
     is_tall = momentum.shape[0] > momentum.shape[1]
     x = momentum / (jnp.linalg.norm(momentum) + 1e-12)
     for a, b, c in _NEWTON_SCHULZ:

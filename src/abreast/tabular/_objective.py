@@ -2,7 +2,7 @@
 
 import dataclasses
 from types import ModuleType
-from typing import Literal, Self, TypeVar
+from typing import Literal, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +54,7 @@ class Objective:
         return np.asarray((y - self.center) / self.scale, np.float32)
 
     def losses(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
-        """What trains, for each row."""
+        """The training loss of each row."""
         if self.name == "log_loss":
             return -_of_own_class(jax.nn.log_softmax(outputs), targets)
         if self.name == "rmse":
@@ -67,19 +67,16 @@ class Objective:
         return _of_own_class(values, targets) if self.name == "log_loss" else values[:, 0]
 
     def errors(self, held_out: A, targets: A, xp: ModuleType) -> A:
-        """What scores, for each row. `xp` is NumPy or `jax.numpy`."""
-        errors: A
+        """The held-out error of each row. `xp` is NumPy or `jax.numpy`."""
         if self.name == "log_loss":
-            errors = -xp.log(held_out + _TINY)
-        elif self.name == "rmse":
-            errors = (held_out - targets) ** 2
-        else:
-            ratios = (targets + _TINY) / (held_out + _TINY)
-            errors = 2 * (targets * xp.log(ratios) - targets + held_out)
-        return errors
+            return cast(A, -xp.log(held_out + _TINY))
+        if self.name == "rmse":
+            return cast(A, xp.square(held_out - targets))
+        ratios = (targets + _TINY) / (held_out + _TINY)
+        return cast(A, 2 * (targets * xp.log(ratios) - targets + held_out))
 
     def reported(self, mean_errors: np.ndarray) -> np.ndarray:
-        """In the units of the user's target."""
+        """Converts mean errors to the units of the user's target."""
         errors = np.sqrt(mean_errors) if self.name == "rmse" else mean_errors
         reported: np.ndarray = self.scale * errors
         return reported

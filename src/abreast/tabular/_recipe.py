@@ -92,7 +92,7 @@ class Schedule:
 
     @property
     def snapshots(self) -> list[int]:
-        """They thin out, since a network changes less and less."""
+        """The epochs of the snapshots. They thin out, since a network changes less and less."""
         first = min(math.ceil(_FIRST_STEPS / self.steps_an_epoch), self.epochs)
         epochs = np.geomspace(first, self.epochs, _SNAPSHOTS, endpoint=False)
         return sorted({round(epoch) for epoch in epochs.tolist()})
@@ -174,7 +174,7 @@ def train(
 
 
 def _drawn_configs(count: int, generator: np.random.Generator) -> list[dict[str, float]]:
-    """The drawn ones are a Latin hypercube, so that even a few span each range."""
+    """Two fixed configs, and then a Latin hypercube, so that even a few span each range."""
     columns = {}
     for name, (firsts, (low, high)) in _SPACE.items():
         drawn = max(count - len(firsts), 1)

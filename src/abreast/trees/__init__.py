@@ -55,6 +55,7 @@ from abreast.trees._modules import (
     NodeRules,
     Opened,
     is_adapter,
+    is_in_head,
     is_module,
     load_adapters,
     register_node,

@@ -46,7 +46,7 @@ class BaseMembers:
         *,
         mesh: jax.sharding.Mesh | None = None,
     ) -> Self:
-        """One member for each key, from a single trace of `make(key)`.
+        """Creates one member for each key, from a single trace of `make(key)`.
 
         A `make` that draws from NumPy's or Python's generators is called for each member in turn.
 
@@ -69,7 +69,7 @@ class BaseMembers:
 
     @classmethod
     def from_stacked(cls, tree: PyTree) -> Self:
-        """The members of a tree that is stacked already, as by `jax.vmap` of an `init` function.
+        """Creates a `Members` from a tree whose arrays already have the members on axis 0.
 
         Args:
             tree: a pytree or module in which every array has shape `(members, ...)`. All members
@@ -132,7 +132,7 @@ class BaseMembers:
         return from_kinds(type(self), selected)
 
     def take(self, indices: ArrayLike | Sequence[ArrayLike]) -> PyTree:
-        """`members[indices]`, for indices that may be traced if the members are of one kind.
+        """Picks members by their indices, which may be traced if all members are of one kind.
 
         Args:
             indices: integers of shape `(count,)`, or one integer. They may repeat, and negative
@@ -165,7 +165,7 @@ class BaseMembers:
         return from_kinds(type(self), [taken])
 
     def __add__(self, others: "BaseMembers | Sequence[PyTree]") -> Self:
-        """These members, and then the others.
+        """A new `Members` that holds these members, followed by the others.
 
         Args:
             others: a `Members` or a list, of any kinds. What both share must be equal.

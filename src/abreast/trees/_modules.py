@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import re
 import sys
 from collections.abc import Callable, Container, Hashable
 
@@ -110,6 +111,11 @@ def rules_of(node: object) -> NodeRules:
 def is_adapter(name: str) -> bool:
     """Whether that weight of one of abreast's models is a factor of an `nn.LoRA`."""
     return name.rpartition("/")[2] in ("lora_a", "lora_b")
+
+
+def is_in_head(name: str) -> bool:
+    """Whether that weight is in a classifier's head, which trains whole beside adapters."""
+    return bool(re.search(r"(^|/)classifier/lora_(logits|hidden|pooler)/", name))
 
 
 def is_module(value: object) -> bool:

@@ -111,7 +111,7 @@ def test_a_query_that_sees_no_key_gives_zeros(layer):
 @pytest.mark.slow
 @pytest.mark.parametrize("key", [None, jax.random.key(0)])
 def test_the_size_of_the_blocks_changes_nothing(key):
-    args, mask = (normal(0, 2, 7, 3), normal(1, 7, 3), normal(2, 7, 3)), normal(3, 7, 7) > -1
+    args, mask = (normal(0, 2, 7, 3), normal(1, 3, 7), normal(2, 3, 7)), normal(3, 7, 7) > -1
 
     def evaluate(most):
         y, pull_back = jax.vjp(lambda *a: Attend(True, 0.5, most)(*a, mask, key), *args)
@@ -134,7 +134,7 @@ def test_forward_mode_and_second_derivatives(most_scores):
         return jax.jacfwd(total)(qkv), jax.hessian(total)(qkv), twice_backwards(qkv)
 
     attend = Attend(False, 0.0, most_scores)
-    ours = jax.jit(lambda: derivatives(lambda q, k, v: attend(q[None], k, v, mask, None)[0]))()
+    ours = jax.jit(lambda: derivatives(lambda q, k, v: attend(q[None], k.T, v.T, mask, None)[0]))()
     sees_any = mask.any(-1, keepdims=True)
     theirs = jax.jit(lambda: derivatives(lambda *a: one_head(*a, mask | ~sees_any) * sees_any))()
     assert_close(ours, theirs, 1e-4)

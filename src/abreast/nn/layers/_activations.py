@@ -6,7 +6,7 @@ from abreast.nn.core import Layer, Scope
 
 
 class Relu(Layer):
-    """`max(x, 0)`.
+    """The ReLU activation, `max(x, 0)`.
 
     Input:
         An array of any shape.
@@ -20,7 +20,7 @@ class Relu(Layer):
 
 
 class Elu(Layer):
-    """`x` if positive, else `exp(x) - 1`.
+    """The ELU activation: `x` if it is positive, and otherwise `exp(x) - 1`.
 
     Input:
         An array of any shape.
@@ -34,7 +34,7 @@ class Elu(Layer):
 
 
 class Selu(Layer):
-    """The scaled, self-normalizing `Elu`.
+    """The SELU activation, a scaled ELU that keeps activations normalized.
 
     Input:
         An array of any shape.
@@ -48,7 +48,7 @@ class Selu(Layer):
 
 
 class Silu(Layer):
-    """`x * sigmoid(x)`, also called swish.
+    """The SiLU activation, `x * sigmoid(x)`, which is also called swish.
 
     Input:
         An array of any shape.
@@ -62,7 +62,7 @@ class Silu(Layer):
 
 
 class Sigmoid(Layer):
-    """`1 / (1 + exp(-x))`.
+    """The logistic activation, `1 / (1 + exp(-x))`.
 
     Input:
         An array of any shape.
@@ -76,7 +76,7 @@ class Sigmoid(Layer):
 
 
 class Tanh(Layer):
-    """The hyperbolic tangent.
+    """The hyperbolic tangent activation.
 
     Input:
         An array of any shape.
@@ -90,7 +90,7 @@ class Tanh(Layer):
 
 
 class Softplus(Layer):
-    """`log(1 + exp(x))`.
+    """The softplus activation, `log(1 + exp(x))`.
 
     Input:
         An array of any shape.
@@ -104,7 +104,7 @@ class Softplus(Layer):
 
 
 class LeakyRelu(Layer):
-    """`x` if positive, else `negative_slope * x`.
+    """The leaky ReLU activation: `x` if it is positive, and otherwise `negative_slope * x`.
 
     Args:
         negative_slope: the slope below zero.
@@ -123,7 +123,7 @@ class LeakyRelu(Layer):
 
 
 class Gelu(Layer):
-    """`x` times the normal distribution function, or its tanh approximation.
+    """The GELU activation: `x` times the normal distribution function, or an approximation.
 
     Args:
         approximate: whether to use the tanh approximation.
@@ -142,7 +142,7 @@ class Gelu(Layer):
 
 
 class Softmax(Layer):
-    """Probabilities along `axis`.
+    """Turns logits into probabilities along `axis`.
 
     Args:
         axis: along which they sum to 1.
@@ -161,7 +161,7 @@ class Softmax(Layer):
 
 
 class LogSoftmax(Layer):
-    """Log-probabilities along `axis`.
+    """Turns logits into log-probabilities along `axis`.
 
     Args:
         axis: along which their exponentials sum to 1.

@@ -45,17 +45,17 @@ class Attend:
         key: Array | None,
         example: Array | None = None,
     ) -> Array:
-        """`q` is `(heads, queries, size)`.
+        """`q` is `(heads, queries, size)`, and `k` and `v` are `(size, keys)`.
 
         `mask` is `(keys,)`, `(queries, keys)` or None. It may also be that of all examples,
         `(examples, queries, keys)`, of which each block reads only its own rows of `example`.
         """
         heads, queries, size = q.shape
-        count, keys = heads * queries, len(k)
+        count, keys = heads * queries, k.shape[1]
         q, rows = q.reshape(count, size) * size**-0.5, np.arange(count, dtype=np.uint32)
         # With keys on the last axis, no gradient needs the scores transposed, which can cost three
         # times their product. The barrier keeps XLA from undoing that.
-        k, v = jax.lax.optimization_barrier((k.T, v.T))
+        k, v = jax.lax.optimization_barrier((k, v))
 
         def block(q: Array, rows: Array | np.ndarray) -> Array:
             allowed, wide = self._allowed(mask, example, rows % queries, keys), wide_dtype(q.dtype)
@@ -85,7 +85,7 @@ class Attend:
         has_batch = True, True, True, numbers is None, True, True
         has_head = True, True, True, False, True, False
         mapped = chunked_multihead_map(self, has_batch, has_head, True, True, pairs)
-        k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+        k, v = jnp.moveaxis(k, 1, -1), jnp.moveaxis(v, 1, -1)
         y: Array = mapped(grouped, k, v, mask, keys, numbers)
         return y.transpose(0, 3, 1, 2, 4).reshape(q.shape)
 

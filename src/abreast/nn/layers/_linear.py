@@ -39,7 +39,7 @@ class Weighted(Layer):
 
 
 class Dense(Weighted):
-    """`x @ w + b`, from `(..., features)` to `(..., width)`.
+    """A fully connected layer, which computes `x @ w + b`.
 
     Args:
         width: the features of the output. Those of the input are found by `init`.

@@ -31,7 +31,7 @@ class _Norm(Weighted):
 
 
 class LayerNorm(_Norm):
-    """Zero mean and unit variance over the last axis, then a learned scale and bias.
+    """Layer normalization over the last axis, followed by a learned scale and bias.
 
     Args:
         epsilon: added to the variance, under the root.
@@ -66,7 +66,7 @@ class LayerNorm(_Norm):
 
 
 class RMSNorm(_Norm):
-    """Unit root mean square over the last axis, then a learned scale.
+    """RMS normalization over the last axis, followed by a learned scale.
 
     Args:
         epsilon: added to the mean square, under the root.
@@ -93,7 +93,7 @@ class RMSNorm(_Norm):
 
 
 class BatchNorm(_Norm):
-    """Normalizes over all axes but the last: by the batch in training, by running means after.
+    """Batch normalization over all axes but the last. Inference uses running statistics.
 
     Args:
         momentum: the share of the old running value that each call in training keeps.
@@ -148,7 +148,7 @@ class BatchNorm(_Norm):
 
 
 class Dropout(Layer):
-    """In training, zeroes a share `rate` and scales up the rest. One mask spans `shared_axes`.
+    """Sets a random share of its input to zero in training, and scales up the rest.
 
     Args:
         rate: the chance that an entry is zeroed: at least 0, and below 1.
@@ -181,6 +181,13 @@ class Dropout(Layer):
         for axis in self.shared_axes:
             shape[axis] = 1
         return drop(key, self.rate, x, shape)
+
+
+def safe_to_batch(key: jax.Array) -> jax.Array:
+    """A threefry key made from `key`. Under `vmap`, other generators draw by the whole batch."""
+    if key.dtype == jax.random.key_dtype("threefry2x32"):
+        return key
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
 
 
 def check_rate(argument: str, rate: float) -> None:

@@ -31,12 +31,12 @@ class _Pool(Layer):
 
 
 class MaxPool(_Pool):
-    """The maximum over each window of `(..., *space, features)`. `strides` defaults to `window`.
+    """Max pooling: takes the maximum over each window of `(..., *space, features)`.
 
     Args:
         window: its size on each axis of space. A single number means that the input has one batch
             axis, and that all axes between it and the features are space.
-        strides: the step between windows: one number, or one for each axis of space.
+        strides: the step between windows, for all axes of space or for each; by default, `window`.
         padding: `"SAME"`, `"VALID"`, a number for both ends of every axis of space, or a pair
             `(before, after)` for each.
 
@@ -56,12 +56,12 @@ class MaxPool(_Pool):
 
 
 class AvgPool(_Pool):
-    """The mean over each window, not counting padding. `strides` defaults to `window`.
+    """Average pooling: takes the mean over each window, not counting padding.
 
     Args:
         window: its size on each axis of space. A single number means that the input has one batch
             axis, and that all axes between it and the features are space.
-        strides: the step between windows: one number, or one for each axis of space.
+        strides: the step between windows, for all axes of space or for each; by default, `window`.
         padding: `"SAME"`, `"VALID"`, a number for both ends of every axis of space, or a pair
             `(before, after)` for each.
 

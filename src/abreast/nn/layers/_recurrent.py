@@ -62,7 +62,7 @@ class _Recurrent(Weighted):
 
 
 class LSTMCell(_Recurrent):
-    """One step, from `(x, (h, c))` to `(h, (h, c))`. Gates are in the order i, f, g, o.
+    """One step of an LSTM. Its gates are in the order input, forget, candidate, output.
 
     Args:
         width: the features of `h` and of `c`.
@@ -92,7 +92,7 @@ class LSTMCell(_Recurrent):
 
 
 class GRUCell(_Recurrent):
-    """One step, from `(x, h)` to `(h, h)`. Gates are in the order reset, update, candidate.
+    """One step of a GRU. Its gates are in the order reset, update, candidate.
 
     Args:
         width: the features of `h`.
@@ -145,7 +145,7 @@ class _Sequence(_Recurrent):
 
 
 class LSTM(_Sequence):
-    """From `(..., time, features)` to `(..., time, width)`, starting from zeros.
+    """An LSTM that runs over the time axis of its input, starting from a state of zeros.
 
     It has the weights of an `LSTMCell`.
 
@@ -180,7 +180,7 @@ class LSTM(_Sequence):
 
 
 class GRU(_Sequence):
-    """From `(..., time, features)` to `(..., time, width)`, starting from zeros.
+    """A GRU that runs over the time axis of its input, starting from a state of zeros.
 
     It has the weights of a `GRUCell`.
 

@@ -14,7 +14,7 @@ from abreast.trees import PyTree, kinds_of
 
 
 class Ensemble(Layer):
-    """`n` copies of `layer`, or a list of layers, with the members on axis 0 of each output.
+    """An ensemble of `n` copies of a layer, or of a list of layers, with stacked outputs.
 
     Args:
         layer: one layer; or with no `n`, a list with one layer for each member.

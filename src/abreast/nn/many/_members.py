@@ -10,7 +10,7 @@ from abreast.trees import PyTree, positions_of_equals
 
 
 class Shared(Wrapper):
-    """Inside a layer of many members: one copy of `layer`, with one set of draws, for all.
+    """Makes all members of an enclosing layer, such as an `Ensemble`, share one copy of `layer`.
 
     It crosses the innermost such layer. On an input that all members share, it runs once.
 

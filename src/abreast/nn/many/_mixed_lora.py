@@ -1,8 +1,8 @@
 """One batch whose examples each have their own adapter."""
 
-import copy
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from abreast.mapping import Members, checked_examples, checked_index, vmap
-from abreast.nn.core import Arrays, Model, Runnable, join
-from abreast.nn.layers import Dense, LoRA, layers_of_type, with_adapters
+from abreast.nn.core import Arrays, Model, join
+from abreast.nn.layers import Dense, LoRA, layers_of_type, with_adapters, without_adapters
 from abreast.trees import (
     Kind,
     PyTree,
@@ -36,6 +36,17 @@ class _Rows:
         return jax.lax.broadcast(self.array, [len(self.members)]) if self.is_shared else self.array
 
 
+class Mixed(NamedTuple):
+    """`shared` lacks the weights and the state in `own`, which have a row for each example."""
+
+    shared: Model
+    own: tuple[Arrays, Arrays]
+
+    def model(self, own: tuple[Arrays, Arrays]) -> Model:
+        """The model of one example, given that example's own weights and state."""
+        return Model(self.shared.layer, self.shared.weights | own[0], self.shared.state | own[1])
+
+
 def mix_lora(adapters: Members | Iterable[Model], index: ArrayLike, x: PyTree) -> PyTree:
     """Runs example `i` through `adapters[index[i]]`, and the backbone once for the whole batch.
 
@@ -56,12 +67,24 @@ def mix_lora(adapters: Members | Iterable[Model], index: ArrayLike, x: PyTree) -
     >>> mix_lora(adapters, [2, 0, 1, 2], jnp.ones((4, 5))).shape
     (4, 3)
     """
+    mixed = mixed_adapters("adapters", adapters, index)
+    x = checked_examples(x, np.shape(index)[0])
+
+    def one(own: tuple[Arrays, Arrays], example: PyTree) -> PyTree:
+        outputs = mixed.model(own)(jax.tree.map(lambda a: a[None], example))
+        return jax.tree.map(_only_example, outputs)
+
+    return vmap(one, strategy="vmap")(mixed.own, x)
+
+
+def mixed_adapters(argument: str, adapters: Members | Iterable[Model], index: ArrayLike) -> Mixed:
+    """The adapters of each example, padded to the same ranks, and the backbone."""
     if not isinstance(adapters, Members):
-        adapters = _on_one_backbone(listed("adapters", adapters))
+        adapters = _on_one_backbone(listed(argument, adapters))
     if np.ndim(index) != 1:
         raise ValueError(f"`index` must have one integer for each example, not {describe(index)}.")
     chosen = checked_index(index, None, len(adapters), "adapters")
-    x, kinds = checked_examples(x, len(chosen)), list(map(_Adapted, kinds_of(adapters)))
+    kinds = list(map(_Adapted, kinds_of(adapters)))
     for kind in kinds:
         if kind.backbone != kinds[0].backbone:
             raise ValueError(
@@ -77,16 +100,11 @@ def mix_lora(adapters: Members | Iterable[Model], index: ArrayLike, x: PyTree) -
             "`adapters` share no weights, so each example would get a copy of the backbone. Make "
             """the Members with `shared=lambda path: "lora_" not in path`."""
         )
-    layer = with_adapters(kinds[0].backbone, ranks, None)
-
-    def one(weights: Arrays, state: Arrays, example: PyTree) -> PyTree:
-        model = Model(layer, shared | weights, shared_state | state)
-        return jax.tree.map(_only_example, model(jax.tree.map(lambda a: a[None], example)))
-
     rows = jnp.asarray(np.argsort(np.concatenate([kind.members for kind in kinds])))
     rows = rows.at[chosen].get(mode="fill", fill_value=len(rows), wrap_negative_indices=False)
     taken = jax.tree.map(lambda array: take_traced_rows(array, rows), (own, own_state))
-    return vmap(one, strategy="vmap")(*taken, x)
+    backbone = Model(with_adapters(kinds[0].backbone, ranks, None), shared, shared_state)
+    return Mixed(backbone, taken)
 
 
 def _on_one_backbone(models: Sequence[Model]) -> Members:
@@ -120,11 +138,10 @@ class _Adapted:
                     f"Member {kind.members[0]} of `adapters` has an adapter at {path!r} that is "
                     "tied, shared or not over a plain Dense, so it cannot be mixed. Use ab.route."
                 )
-        bare = {id(a): dataclasses.replace(a.layer, name=a.name) for a in self.adapters.values()}
-        self.backbone: Runnable = copy.deepcopy(model.layer, bare)
+        self.backbone = without_adapters(model.layer)
 
     def weights_for(self, ranks: Mapping[str, int]) -> dict[str, _Rows]:
-        """Those that give its outputs with adapters of these ranks, and a scale of 1."""
+        """Weights that give this kind's outputs, with adapters of these ranks and a scale of 1."""
         weights = dict(self._weights)
         for path, rank in ranks.items():
             for name in "w", "b":

@@ -12,7 +12,7 @@ from abreast.trees import PyTree
 
 
 class MultiHead(Layer):
-    """`num_heads` copies of `head`, which sees one example, with their results summed.
+    """Runs `num_heads` copies of `head` on each example, and sums their results.
 
     Args:
         head: a layer, or a list for a `Serial`, on inputs with no batch axis.

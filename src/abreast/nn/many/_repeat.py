@@ -11,7 +11,7 @@ from abreast.trees import PyTree
 
 
 class Repeat(Layer):
-    """`n` copies of `block` in series, traced once. With `remat`, each is recomputed backwards.
+    """Runs `n` copies of `block` in series, each with its own weights, but traces only one.
 
     Args:
         block: a layer, or a list for a `Serial`, whose outputs have the shapes and dtypes of its

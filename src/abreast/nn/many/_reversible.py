@@ -18,7 +18,7 @@ _Half = tuple[MemberArrays, ArrayLike]  # `f` or `g`, with the number that its d
 
 
 class Reversible(Layer):
-    """`n` blocks that each do `a += f(b)` and then `b += g(a)`, on a pair `(a, b)`.
+    """Runs `n` reversible blocks on a pair `(a, b)`. Each does `a += f(b)`, then `b += g(a)`.
 
     No activations are stored, so memory does not grow with `n`. Every block has its own weights,
     and dropout is replayed exactly. Inputs are recovered by subtraction, to rounding.
