@@ -17,7 +17,7 @@ TRAINING_AND_PACKS = $(addprefix tests/training/test_fit.py::, \
 RELIES_ON_PACKAGES = interop or checkpoint or storage or models or passes or test_seeded
 
 .PHONY: demo test test-quick test-extended test-core test-oldest test-optimized fuzz coverage lint \
-	bench docs clean
+	bench docs docs-outputs clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python -m abreast.demo
@@ -58,11 +58,12 @@ bench: $(VENV)/ready
 # The site is built from a copy with the checkout's layout, so that the same links work in both.
 docs: .venv-docs/ready
 	rm -rf build/manual
-	mkdir -p build/manual/benchmarks build/manual/examples
-	cp -R *.md LICENSE docs build/manual
-	cp benchmarks/*.py build/manual/benchmarks
-	cp examples/*.py examples/*.md build/manual/examples
-	PATH=".venv-docs/bin:$$PATH" mkdocs build --strict
+	mkdir -p build/manual
+	cp -R *.md LICENSE benchmarks docs examples build/manual
+	PATH=".venv-docs/bin:$$PATH" zensical build --clean --strict
+
+docs-outputs: $(VENV)/ready
+	ABREAST_WRITE_DOCS=1 $(PYTEST) tests/test_docs.py -k snippets $(ARGS)
 
 clean:
 	rm -rf .venv .venv-* build site

@@ -4,35 +4,16 @@ import argparse
 import importlib
 import os
 import platform
+import re
 import sys
+from pathlib import Path
 
 import jax
 
 from benchmarks import timing
 
-SUITES = [
-    "maps",
-    "accelerator",
-    "training",
-    "epochs",
-    "memory",
-    "routing",
-    "layers",
-    "many_members",
-    "attention",
-    "frameworks",
-    "long_runs",
-    "planner",
-    "whole_job",
-    "startup",
-    "packs",
-    "sweep",
-    "sweep_unpacked",
-    "search",
-    "rl_sweep",
-    "tables",
-    "adapters",
-]
+CONTENTS = (Path(__file__).parent / "README.md").read_text()
+SUITES = {name: area for area, name in re.findall(r"^\| \[\w+\]\((\w+)/(\w+)\.py", CONTENTS, re.M)}
 
 
 def main():
@@ -46,7 +27,7 @@ def main():
     print(f"{os.cpu_count()} cores")
     missed = []
     for suite in suites:
-        importlib.import_module(f"benchmarks.{suite}").main()
+        importlib.import_module(f"benchmarks.{SUITES[suite]}.{suite}").main()
         missed += [f"  {suite}: {label}" for label in timing.MISSED]
         timing.MISSED.clear()
     if missed:

@@ -1,30 +1,71 @@
-"""Runs the Python snippets of each page, in order, as one program."""
+"""Runs the Python snippets of each page, in order, as one program, and checks what they show.
 
+A block with the title "Output" holds what the snippet before it prints, and one with the title
+"Error" what it raises. `make docs-outputs` writes those blocks and the figures anew.
+"""
+
+import contextlib
+import io
+import os
 import re
+import shutil
+import textwrap
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
-
-
-def snippets(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
+SNIPPET = re.compile(
+    r'^```python\n(?P<code>.*?)^```\n(?:\n```text title="(?P<title>\w+)"\n(?P<shown>.*?)^```\n)?',
+    re.S | re.M,
+)
+NUMBER = re.compile(r"-?\d+\.\d+(?:e[-+]\d+)?")
+WRITES = bool(os.environ.get("ABREAST_WRITE_DOCS"))
 
 
 def marked(page):
-    trains_a_language_model = "SmolLM2" in "".join(snippets(page))
-    return pytest.param(page, marks=[pytest.mark.extended] * trains_a_language_model, id=page.name)
+    code = "".join(snippet["code"] for snippet in SNIPPET.finditer(page.read_text()))
+    return pytest.param(page, marks=[pytest.mark.extended] * ("SmolLM2" in code), id=page.name)
+
+
+def shown_by(snippet, page, namespace):
+    code = compile(snippet["code"], str(page), "exec")
+    if snippet["title"] == "Error":
+        with pytest.raises(Exception) as caught:
+            exec(code, namespace)
+        lines = f"{caught.typename}: {caught.value}".splitlines()
+        return "".join(textwrap.fill(line, 88) + "\n" for line in lines)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(code, namespace)
+    return "".join(line.rstrip() + "\n" for line in printed.getvalue().splitlines())
+
+
+def assert_alike(found, shown):
+    """Fractions may differ a little, since training magnifies the rounding of each machine."""
+    assert NUMBER.sub(" ", found).split() == NUMBER.sub(" ", shown).split(), found
+    numbers, expected = ([float(x) for x in NUMBER.findall(text)] for text in (found, shown))
+    assert numbers == pytest.approx(expected, rel=0.1, abs=0.01), found
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [marked(page) for page in PAGES if snippets(page)])
-def test_snippets_run(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", [marked(p) for p in PAGES if SNIPPET.search(p.read_text())])
+def test_snippets_give_what_the_page_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "__main__"}
-    for snippet in snippets(page):
-        exec(compile(snippet, str(page), "exec"), namespace)
+    text, namespace = page.read_text(), {"__name__": "__main__"}
+    results = [(each, shown_by(each, page, namespace)) for each in SNIPPET.finditer(text)]
+    results = [(snippet, found) for snippet, found in results if snippet["title"]]
+    if WRITES:
+        for snippet, found in reversed(results):
+            text = text[: snippet.start("shown")] + found + text[snippet.end("shown") :]
+        page.write_text(text)
+    else:
+        for snippet, found in results:
+            assert_alike(found, snippet["shown"])
+    for name in re.findall(r"\]\(figures/(.+?)\)", text):
+        assert Path(name).stat().st_size
+        if WRITES:
+            shutil.copy(name, ROOT / "docs" / "figures")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

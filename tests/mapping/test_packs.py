@@ -284,12 +284,12 @@ def test_a_second_call_compiles_nothing():
         (
             lambda net: jnp.sort(net["b"])[0],
             {},
-            r"differs in sort of (float32[7]) and of (float32[4])",
+            r"differs in `sort` of (float32[7]) and of (float32[4])",
         ),
         (
             lambda net: jnp.fft.fft(net["b"])[0],
             {},
-            "member 1 is unlike member 0, since no rule packs fft",
+            "member 1 is unlike member 0, since no rule packs `fft`",
         ),
         (lambda net: jax.debug.callback(id, net["b"]) or 0, {}, "has effects"),
     ],

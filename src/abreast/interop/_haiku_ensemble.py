@@ -88,7 +88,7 @@ def ensemble(
     chunk: int | None = None,
     memory: int | float | str | None = None,
 ) -> Callable[..., PyTree]:
-    """A module of `n` members with stacked parameters and state, which compiles as one does.
+    """Creates a Haiku module that runs `n` members, and stores their parameters stacked.
 
     Args:
         make: builds one member.
@@ -116,7 +116,7 @@ def ensemble(
 def stack_params(
     params: hk.Params, names: Sequence[str], ensemble: str = "ensemble", member: str | None = None
 ) -> _ByModule:
-    """Parameters or state, from the layout of a loop or `map` to that of `ensemble`.
+    """Converts parameters or state from the layout of a loop or `map` to that of `ensemble`.
 
     Args:
         params: other modules' entries are kept as they are.
@@ -141,7 +141,7 @@ def stack_params(
 def unstack_params(
     params: hk.Params, names: Sequence[str], ensemble: str = "ensemble"
 ) -> _ByModule:
-    """The reverse of `stack_params`.
+    """Converts parameters or state from the layout of `ensemble` to that of a loop or `map`.
 
     Args:
         params: parameters or state. Other modules' entries are kept as they are.

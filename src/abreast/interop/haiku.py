@@ -19,7 +19,7 @@ __all__ = ["ensemble", "fast_eval_shape", "map", "stack_params", "unstack_params
 
 
 def fast_eval_shape(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> PyTree:
-    """`jax.eval_shape` without running initializers, inside or outside a transform.
+    """Gives the shapes of a Haiku function's result, without running any initializer.
 
     It leaves parameters, state and keys untouched.
 

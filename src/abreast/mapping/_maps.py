@@ -29,7 +29,7 @@ def map(
     mesh: jax.sharding.Mesh | None = None,
     pack: bool = True,
 ) -> PyTree:
-    """Python's `map` as one computation, with the results stacked in member order.
+    """Applies a function to every member in one computation, and stacks the results in order.
 
     Args:
         fn: takes one member of each sequence.
@@ -75,7 +75,7 @@ def vmap(
     mesh: jax.sharding.Mesh | None = None,
     pack: bool = True,
 ) -> Callable[..., PyTree]:
-    """`jax.vmap` with a planner, chunks, and members of several kinds.
+    """Vectorizes a function like `jax.vmap`, but also over unlike members and in bounded memory.
 
     Args:
         fn: the function of one member.

@@ -1,4 +1,4 @@
-"""How fast one core does each kind of work. `python -m benchmarks.rates` fits these."""
+"""How fast one core does each kind of work. `python -m benchmarks.mapping.rates` fits these."""
 
 from typing import NamedTuple
 

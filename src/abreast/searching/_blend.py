@@ -19,7 +19,7 @@ from abreast.trees import PyTree, describe
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Blend(Contents):
-    """An ensemble that `Search.ensemble` picked, or that `Blend.load` read.
+    """A weighted ensemble of trained members, from `Search.ensemble` or `Blend.load`.
 
     Attributes:
         members: those of each config that was picked, with all its folds and seeds.
@@ -71,7 +71,7 @@ class Blend(Contents):
 
     @classmethod
     def load(cls, path: FilePath, make: Callable[..., PyTree], predict: Predict) -> "Blend":
-        """Reads what `save` wrote. Nothing is unpickled.
+        """Reads a blend from a file that `Blend.save` wrote. Nothing is unpickled.
 
         Args:
             path: the file.

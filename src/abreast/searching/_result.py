@@ -95,7 +95,7 @@ class Search(Results):
     def ensemble(
         self, max_size: int = 32, *, monitor: str | Metric | None = None, mode: Mode | None = None
     ) -> Blend:
-        """Picks configs greedily, with replacement, by a metric of their mean held-out outputs.
+        """Builds a `Blend` of the configs whose mean held-out output has the best metric.
 
         It keeps the picks up to the one that scores best, so on those examples a blend is at least
         as good as any one config. Its `score` is cross-fitted, so that the picking does not flatter
@@ -141,7 +141,7 @@ class Search(Results):
         )
 
     def table(self, k: int | None = None) -> str:
-        """The configs, or the best `k`, with their scores and metrics.
+        """A text table of all configs or the best `k`, with their scores and metrics.
 
         Args:
             k: how many configs to show; by default all.
@@ -162,7 +162,7 @@ class Search(Results):
         return _reports.frame(self)
 
     def plot(self, path: FilePath | None = None) -> "Figure":
-        """A figure of the score against each entry that varies, saved to any `path`.
+        """Plots the score against each entry that varies, and saves it if `path` is given.
 
         Args:
             path: a file, whose suffix gives the format. Missing folders are made.
@@ -176,7 +176,7 @@ class Search(Results):
     def plot_curves(
         self, path: FilePath | None = None, *, name: str | None = None, k: int | None = None
     ) -> "Figure":
-        """A figure of each config's learning curve, saved to any `path`.
+        """Plots each config's learning curve, and saves the figure if `path` is given.
 
         A curve is the mean over the config's members, and its band is one standard deviation over
         the seeds; with one seed, over the folds. A member with no value counts with its latest.

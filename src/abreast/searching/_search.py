@@ -83,7 +83,7 @@ def search(
     mesh: jax.sharding.Mesh | None = None,
     pack: bool = True,
 ) -> Search:
-    """Trains and scores every config. Each ends where a fit of it alone would end.
+    """Trains a model for every config, fold and seed at once, and ranks the configs.
 
     An entry of a config goes to each of `make`, `loss`, `validation_loss` and `optimizer` that has
     a parameter of its name, for any use that Python allows. The entry "batch_size" goes to the fit.

@@ -53,7 +53,7 @@ def sweep(
     mesh: jax.sharding.Mesh | None = None,
     pack: bool = True,
 ) -> Search:
-    """Runs your own step for every config and seed. Each ends where it would end alone.
+    """Repeats your own step for every config and seed at once, and ranks the configs.
 
     An entry of a config goes to each of `make`, `step` and `evaluate` that has a parameter of its
     name, as in `search`.

@@ -113,7 +113,7 @@ def save(path: FilePath, value: PyTree, *, only: PathPredicate | None = None) ->
 def load(
     path: FilePath, like: PyTree, member: int | None = None, *, only: PathPredicate | None = None
 ) -> PyTree:
-    """Reads what `save` wrote. Nothing is unpickled, and every path, shape and dtype must match.
+    """Reads a pytree, a `Model` or a `Members` from a file that `save` wrote, with no pickle.
 
     Args:
         path: the file.

@@ -63,7 +63,7 @@ def fit(
     mesh: jax.sharding.Mesh | None = None,
     pack: bool = True,
 ) -> Run:
-    """Trains all members at once. Each ends where a fit of it alone, with its key, would end.
+    """Trains many models at once, with the result that each would have if trained alone.
 
     Args:
         members: a `Members`, or a list of members.
@@ -86,7 +86,7 @@ def fit(
             a loss that has it as a keyword-only parameter with no default.
         rows: for each member, the indices of the examples that it trains on.
         trainable: a predicate on paths, which narrows the floating weights that train. Without
-            it, a member that has adapters trains only those.
+            it, a member that has adapters trains only those and a classifier's head.
         validation: data, in either form, on which members are scored after each epoch.
         validation_loss: called as `loss` is. By default `loss`, or none if there are `metrics`.
         validation_rows: as `rows`, into `validation`.

@@ -26,7 +26,7 @@ from abreast.trees import Kind, PyTree, flatten, is_inexact, kinds_of, trains_al
 def isolate(
     optimizer: OptimizerLike, hyper: Hyper | None = None
 ) -> optax.GradientTransformationExtraArgs:
-    """An optax transformation over `Members` that treats each member as if it were alone.
+    """Wraps an optax optimizer so that it updates each of a `Members` independently.
 
     Each member has its own optimizer state, so norms, clipping and NaNs stay within it. State,
     integers and shared leaves get updates of zero. Extra arguments of `update` are `Members`,

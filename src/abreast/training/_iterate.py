@@ -52,7 +52,7 @@ def iterate(
     mesh: jax.sharding.Mesh | None = None,
     pack: bool = True,
 ) -> Run:
-    """Repeats a step on every member's state, with all that `fit` has around its own.
+    """Repeats your own step on many states at once, with reports, callbacks and checkpoints.
 
     Args:
         step: `step(state, key, **hyper)` returns the next state and a dict of scalars to report.

@@ -54,7 +54,8 @@ def check_no_draw_is_lost(lost_counts: list[str], program: Jaxpr) -> None:
 def _refusal(changed: str) -> ValueError:
     return ValueError(
         f"The mapped function changed {changed} in place. It works on a copy, so the change would "
-        "be lost. Return the changed value too, as in `lambda m, x: (m(x), m)`, and keep that."
+        "be lost. Return the changed value too, as in `lambda m, x: (m(x), m)`, and keep that. "
+        "If that is a module's dropout or batch norm and you mean to predict, call `eval` first."
     )
 
 

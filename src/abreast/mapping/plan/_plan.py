@@ -95,7 +95,7 @@ class Schedule:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """How one map runs. With several programs, all but the counts and bytes are the largest's.
+    """A description of how one map runs. Its strategy and chunk are those of its largest program.
 
     Attributes:
         members: how many members there are; for a multi-head map, (example, head) pairs.

@@ -53,7 +53,7 @@ class _Listed(Layer):
 
 
 class SerialWithSideOutputs(_Listed):
-    """Layers in series, where the last `n_side_outputs` of each skip to the end of the result.
+    """Runs layers in series, and passes the last outputs of each straight to the result.
 
     Args:
         layers: in the order in which they run. None passes one item; a list is a `Serial`.
@@ -111,7 +111,7 @@ class SerialWithSideOutputs(_Listed):
 
 
 class Serial(SerialWithSideOutputs):
-    """Layers one after another. Nested lists flatten, None is skipped, and none is the identity.
+    """Runs layers one after another. Nested lists are flattened, and `None` is skipped.
 
     Args:
         *layers: in the order in which they run. Each takes its inputs from the top of the stack,
@@ -151,10 +151,11 @@ class _SideBySide(_Listed):
 
 
 class Parallel(_SideBySide):
-    """Layers side by side, each on the next inputs. None passes one item; a list is a `Serial`.
+    """Runs several layers side by side, each on its own share of the inputs.
 
     Args:
-        *layers: the first takes the top items, the second those below them, and so on.
+        *layers: the first takes the top items, the second those below them, and so on. None passes
+            one item through, and a list is a `Serial`.
 
     Input:
         The inputs of each layer, the first layer's on top.
@@ -176,10 +177,11 @@ class Parallel(_SideBySide):
 
 
 class Branch(_SideBySide):
-    """Layers side by side, all on the top inputs. None passes one item; a list is a `Serial`.
+    """Runs several layers on the same inputs, and gives all their outputs.
 
     Args:
-        *layers: each takes as many of the top items as it needs.
+        *layers: each takes as many of the top items as it needs. None passes one item through, and
+            a list is a `Serial`.
 
     Input:
         As many items as the layer that takes the most.
@@ -200,7 +202,7 @@ class Branch(_SideBySide):
 
 
 class Residual(Serial):
-    """Layers in series, with the top input, or what `shortcut` makes of it, added to the top.
+    """A residual connection: adds the input, or its `shortcut`, to the output of some layers.
 
     Args:
         *layers: as for `Serial`. They must give at least one output.

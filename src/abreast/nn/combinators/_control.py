@@ -159,7 +159,7 @@ class Chunk(Wrapper):
 
 
 class BatchLeadingAxes(Wrapper):
-    """Shows `layer` one batch axis, in place of all axes but the last `n_last_axes_to_keep`.
+    """Runs `layer` with the leading axes of its inputs merged into one batch axis.
 
     Args:
         layer: a layer, or a list for a `Serial`, on arrays of shape `(batch, ...)`.
@@ -232,7 +232,7 @@ def _check_alike(argument: str, branches: Sequence[Layer]) -> None:
 
 
 class Cond(Layer):
-    """Runs `cond` on the top inputs, then `true` or `false` (by default, nothing) on the next.
+    """Runs the layer `true` or the layer `false`, depending on the output of the layer `cond`.
 
     Args:
         cond: a layer whose one output is a scalar, the condition.
@@ -272,7 +272,7 @@ class Cond(Layer):
 
 
 class Switch(Layer):
-    """Takes an index from the top, and runs that branch on the next inputs. It clamps the index.
+    """Runs the branch that its first input selects. An index out of range is clamped.
 
     Args:
         *branches: layers, which must agree in their numbers of inputs and outputs, and in the

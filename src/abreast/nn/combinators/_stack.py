@@ -10,7 +10,7 @@ from abreast.trees import PyTree
 
 
 class Select(Layer):
-    """Replaces the top `n_in` items (by default, as many as `indices` reach) with those chosen.
+    """A layer that reorders, copies or drops its inputs, by giving those at `indices`.
 
     Args:
         indices: the items to give, where 0 is the top. They may repeat.
@@ -40,7 +40,7 @@ class Select(Layer):
 
 
 class Dup(Select):
-    """Copies the top item.
+    """A layer that gives its input twice.
 
     Input:
         One item, `a`.
@@ -54,7 +54,7 @@ class Dup(Select):
 
 
 class Swap(Select):
-    """Swaps the top two items.
+    """A layer that swaps its two inputs.
 
     Input:
         `(a, b)`.
@@ -68,7 +68,7 @@ class Swap(Select):
 
 
 class Drop(Select):
-    """Drops the top item.
+    """A layer that discards its input.
 
     Input:
         One item.
@@ -82,7 +82,7 @@ class Drop(Select):
 
 
 class Add(Layer):
-    """Adds the top two items.
+    """A layer that adds its two inputs.
 
     Input:
         `(a, b)`, whose shapes broadcast together.
@@ -98,7 +98,7 @@ class Add(Layer):
 
 
 class SubtractTop(Layer):
-    """Subtracts the top item from the one below it.
+    """A layer that subtracts its first input from its second.
 
     Input:
         `(a, b)`, whose shapes broadcast together.
@@ -114,7 +114,7 @@ class SubtractTop(Layer):
 
 
 class Multiply(Layer):
-    """Multiplies the top two items.
+    """A layer that multiplies its two inputs.
 
     Input:
         `(a, b)`, whose shapes broadcast together.
@@ -130,7 +130,7 @@ class Multiply(Layer):
 
 
 class Gate(Layer):
-    """From `(memory, gate, candidate)`, gives `gate * memory + (1 - gate) * candidate`.
+    """A layer that mixes two inputs by a gate: `gate * memory + (1 - gate) * candidate`.
 
     Input:
         Three arrays whose shapes broadcast together.
@@ -147,7 +147,7 @@ class Gate(Layer):
 
 
 class Concatenate(Layer):
-    """Joins the top `n_items` along `axis`.
+    """A layer that concatenates its `n_items` inputs along `axis`.
 
     Args:
         n_items: how many arrays it takes.
@@ -171,7 +171,7 @@ class Concatenate(Layer):
 
 
 class Split(Layer):
-    """Cuts the top item into `n_items` equal parts along `axis`.
+    """A layer that splits its input into `n_items` equal parts along `axis`.
 
     Args:
         n_items: how many arrays it gives. It must divide the size of `axis`.

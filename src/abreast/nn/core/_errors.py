@@ -11,7 +11,7 @@ _CAUSE_LINES = 4
 
 
 class LayerError(Exception):
-    """A layer failed. The message has its path, the line that made it, its input and the cause."""
+    """The error of a failed layer. It gives the layer's path, source line, input and the cause."""
 
 
 class _Text(str):

@@ -49,11 +49,11 @@ class Layer(Runnable):
 
     @property
     def sublayers(self) -> tuple["Layer", ...]:
-        """The layers in its fields."""
+        """The layers that this layer holds in its fields."""
         return tuple(child for _, child in self._children if isinstance(child, Layer))
 
     def init(self, x: PyTree = (), rng: ArrayLike = 0) -> Model:
-        """A model for inputs like `x`: arrays or `jax.ShapeDtypeStruct`s. It traces only shapes.
+        """Creates a `Model` with fresh weights, for inputs with the shapes and dtypes of `x`.
 
         Args:
             x: the packed input.
@@ -68,7 +68,7 @@ class Layer(Runnable):
         return Model(self, *create(declared.requests, rng), declared.input_signature)
 
     def init_from_file(self, path: FilePath, x: PyTree = None, weights_only: bool = False) -> Model:
-        """A model with the arrays that `Model.save` wrote.
+        """Creates a `Model` with the arrays in a file that `Model.save` wrote.
 
         Args:
             path: the file.
@@ -177,7 +177,7 @@ class Transformed(Layer):
 def transform(
     fn: Callable[[Scope, PyTree], PyTree], n_in: int = 1, n_out: int = 1, *, name: str | None = None
 ) -> Layer:
-    """A layer whose forward is `fn(scope, x)`, which may build layers inline.
+    """Makes a layer from a function `fn(scope, x)`, which may build other layers inline.
 
     Args:
         fn: takes a `Scope` and the packed input. Inline layers are named `Dense_0`, `Dense_1` and
@@ -198,7 +198,7 @@ def transform(
 
 
 def check_shape_agreement(net: Layer, x: PyTree) -> PyTree:
-    """Runs `net` on random inputs like `x`; returns the output's shapes, if they were predicted.
+    """Checks that `net` gives the shapes that it predicts, on random inputs, and returns them.
 
     Args:
         net: the layer to check. It raises `LayerError` if `output_signature` is wrong about it.

@@ -64,7 +64,7 @@ class Model:
     input_signature: PyTree = None
 
     def __call__(self, x: PyTree = ()) -> PyTree:
-        """Inference. Changes to state are dropped; `apply` returns them.
+        """Runs the model in inference mode. It drops changes to state, which `apply` returns.
 
         Args:
             x: the packed input.
@@ -81,7 +81,7 @@ class Model:
         training: bool | None = None,
         mesh: Mesh | None = None,
     ) -> tuple[PyTree, "Model"]:
-        """The output, and the model with its new state.
+        """Runs the model, and returns its output together with a model that has the new state.
 
         Args:
             x: the packed input.

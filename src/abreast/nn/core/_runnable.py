@@ -26,7 +26,7 @@ class Runnable(LayerSettings):
     n_out = 1
 
     def forward(self, scope: Scope, x: PyTree) -> PyTree:
-        """The layer's output.
+        """Computes the layer's output. Every layer defines this method.
 
         Args:
             scope: gives weights, state and keys, and runs sublayers.
@@ -38,7 +38,7 @@ class Runnable(LayerSettings):
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, scope, x).")
 
     def backward(self, scope: Scope, x: PyTree, y: PyTree, grad: PyTree) -> tuple[PyTree, Arrays]:
-        """Optional: the gradient of `x`, and a dict of the gradients of its weights by name.
+        """An optional custom gradient, which returns that of `x` and a dict with the weights'.
 
         The scope has the weights, the state and the draws that `forward` had.
 
@@ -61,7 +61,7 @@ class Runnable(LayerSettings):
         key: ArrayLike | None = None,
         training: bool | None = None,
     ) -> tuple[PyTree, Arrays]:
-        """The output and the new state, as a pure function for `jit` and `grad`.
+        """Runs the layer with the given weights and state, and returns its output and new state.
 
         Args:
             x: the packed input.

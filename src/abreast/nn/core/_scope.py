@@ -61,7 +61,7 @@ class Scope:
         return self._context.path
 
     def is_training_for(self, purpose: str) -> bool:
-        """`training`, for a layer that is useless in a fit without it.
+        """Returns `training`, and tells `fit` to refuse a loss that never trains this layer.
 
         Args:
             purpose: what needs it, such as "Dropout". `fit` names this when it refuses a loss
@@ -200,7 +200,7 @@ class Scope:
         return y
 
     def run_shared(self, layer: LayerSettings, x: PyTree = ()) -> PyTree:
-        """As `run`, but in `run_member` all members get one copy of `layer` and of its draws.
+        """Runs a sublayer of which all members of `run_member` share one copy and its draws.
 
         Args:
             layer: whose arrays go under `shared` in the innermost layer of many members.

@@ -21,7 +21,7 @@ shapes_only = jax.make_user_context(False)
 
 
 def fast_eval_shape(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> PyTree:
-    """What `jax.eval_shape` returns, skipping all that layers know without tracing.
+    """Gives the shapes and dtypes of a function's result, like `jax.eval_shape` but sooner.
 
     Args:
         fn: a function that may initialize or call layers.
@@ -51,7 +51,7 @@ def fast_eval_shape(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTre
 
 
 def eval_shape(scope: Scope, fun: ScopeFunction, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
-    """`jax.eval_shape` of `fun(scope, ...)`. It creates no weight, and leaves state and keys be.
+    """Gives the shapes of `fun(scope, ...)`, without creating weights or using state and keys.
 
     Args:
         scope: the current scope.

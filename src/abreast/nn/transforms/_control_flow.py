@@ -23,7 +23,7 @@ def cond(
     false_fun: ScopeFunction,
     *operands: PyTree,
 ) -> PyTree:
-    """`lax.cond`. Both branches get their weights; only the one taken changes state.
+    """Runs `lax.cond` inside a layer. Both branches get weights, but only one changes state.
 
     Args:
         scope: the current scope.
@@ -48,7 +48,7 @@ def cond(
 def switch(
     scope: Scope, index: ArrayLike, branches: Sequence[ScopeFunction], *operands: PyTree
 ) -> PyTree:
-    """`lax.switch`. All branches get their weights; only the one taken changes state.
+    """Runs `lax.switch` inside a layer. All branches get weights, but only one changes state.
 
     Args:
         scope: the current scope.
@@ -99,7 +99,7 @@ def scan(
     *,
     split_rng: bool = True,
 ) -> tuple[PyTree, PyTree]:
-    """`lax.scan` of `f(scope, carry, x)`. Each step draws afresh, unless `split_rng` is False.
+    """Runs `lax.scan` of `f(scope, carry, x)` inside a layer.
 
     Args:
         scope: the current scope.
@@ -142,7 +142,7 @@ def fori_loop(
     unroll: int | bool | None = None,
     split_rng: bool = True,
 ) -> PyTree:
-    """`lax.fori_loop` of `body_fun(scope, i, value)`.
+    """Runs `lax.fori_loop` of `body_fun(scope, i, value)` inside a layer.
 
     Args:
         scope: the current scope.
@@ -178,7 +178,7 @@ def while_loop(
     *,
     split_rng: bool = True,
 ) -> PyTree:
-    """`lax.while_loop`. `cond_fun(scope, value)` may read state, but not write it.
+    """Runs `lax.while_loop` inside a layer. Its condition may read state, but not write it.
 
     Args:
         scope: the current scope.
@@ -204,7 +204,7 @@ def while_loop(
 def associative_scan(
     scope: Scope, fn: ScopeFunction, elems: PyTree, reverse: bool = False, axis: int = 0
 ) -> PyTree:
-    """`lax.associative_scan` of `fn(scope, a, b)`. State is read-only.
+    """Runs `lax.associative_scan` of `fn(scope, a, b)` inside a layer. State is read-only.
 
     Args:
         scope: the current scope.

@@ -27,7 +27,7 @@ def _wrapped(scope: Scope, fun: ScopeFunction, run: Callable[..., PyTree]) -> Ca
 
 
 def remat(scope: Scope, fun: ScopeFunction, **options: Any) -> Callable[..., PyTree]:
-    """`jax.checkpoint`: the backward pass recomputes `fun(scope, ...)`, with the same draws.
+    """Makes the backward pass recompute `fun(scope, ...)`, with the same random draws.
 
     Args:
         scope: the current scope.
@@ -47,7 +47,7 @@ def remat(scope: Scope, fun: ScopeFunction, **options: Any) -> Callable[..., PyT
 def named_call(
     scope: Scope, fun: ScopeFunction, *, name: str | None = None
 ) -> Callable[..., PyTree]:
-    """`jax.named_call`: names the operations of `fun(scope, ...)` in profiles.
+    """Names the operations of `fun(scope, ...)` in profiles, as `jax.named_call` does.
 
     Args:
         scope: the current scope.
@@ -62,7 +62,7 @@ def named_call(
 
 
 def jit(scope: Scope, fun: ScopeFunction, **options: Any) -> Callable[..., PyTree]:
-    """`jax.jit`: compiles `fun(scope, ...)`. It is traced at every call, and compiled once.
+    """Compiles `fun(scope, ...)` inside a layer. It is traced at every call, and compiled once.
 
     Args:
         scope: the current scope.
@@ -85,7 +85,7 @@ def jit(scope: Scope, fun: ScopeFunction, **options: Any) -> Callable[..., PyTre
 def value_and_grad(
     scope: Scope, fun: ScopeFunction, argnums: _Argnums = 0, has_aux: bool = False, **options: Any
 ) -> Callable[..., PyTree]:
-    """`jax.value_and_grad` of `fun(scope, ...)`. `argnums` does not count the scope.
+    """Takes `jax.value_and_grad` of `fun(scope, ...)`. `argnums` does not count the scope.
 
     Args:
         scope: the current scope.
@@ -116,7 +116,7 @@ def value_and_grad(
 def grad(
     scope: Scope, fun: ScopeFunction, argnums: _Argnums = 0, has_aux: bool = False, **options: Any
 ) -> Callable[..., PyTree]:
-    """`jax.grad` of `fun(scope, ...)`. `argnums` does not count the scope.
+    """Takes `jax.grad` of `fun(scope, ...)` inside a layer. `argnums` does not count the scope.
 
     Args:
         scope: the current scope.
@@ -153,7 +153,7 @@ def vmap(
     split_rng: bool = True,
     **options: Any,
 ) -> Callable[..., PyTree]:
-    """`jax.vmap` of `fun(scope, ...)`. Weights and state are common to all items.
+    """Vectorizes `fun(scope, ...)` inside a layer. All items share its weights and state.
 
     State may be written only with a value that is the same for all items.
 

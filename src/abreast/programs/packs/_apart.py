@@ -18,7 +18,7 @@ def why_apart(one: Outline, other: Outline) -> str | None:
         if ours.key != theirs.key:
             inner = map(why_apart, ours.inner, theirs.inner)
             cause = "no rule packs" if ours.rule is UNPADDED else "a size or setting differs in"
-            here = f"{cause} {name} of ({_operands(ours)}) and of ({_operands(theirs)})"
+            here = f"{cause} `{name}` of ({_operands(ours)}) and of ({_operands(theirs)})"
             return next(filter(None, inner), here)
     if len(one.steps) != len(other.steps):
         return f"it has {'more' if len(one.steps) > len(other.steps) else 'fewer'} operations"

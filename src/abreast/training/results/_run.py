@@ -58,7 +58,7 @@ class Run(Results):
 
     @property
     def ranking(self) -> list[int]:
-        """The indices of the members, from the best score.
+        """The indices of the members, ordered from the best score to the worst.
 
         Members with no score come last, and ties keep their order.
         """
@@ -85,7 +85,7 @@ class Run(Results):
         return self.members[self.ranking[:k]]
 
     def table(self, k: int | None = None) -> str:
-        """The members, or the best `k`, with their hyperparameters, scores and metrics.
+        """A text table of all members or the best `k`, with their hyperparameters and scores.
 
         Args:
             k: how many members to show; by default all.
@@ -96,7 +96,7 @@ class Run(Results):
         return _reports.table(self, self.ranking[: None if k is None else checked_count("k", k)])
 
     def plot(self, path: FilePath | None = None) -> "Figure":
-        """A figure of the history, coloured by hyperparameters, and saved to any `path`.
+        """Plots the history of every member, and saves the figure if `path` is given.
 
         Args:
             path: a file, whose suffix gives the format. Missing folders are made.
@@ -118,7 +118,7 @@ class Run(Results):
         return _reports.frame(self)
 
     def optimizer_state(self, index: int) -> optax.OptState:
-        """That member's optax state after its last step.
+        """The optax state of one member after its last step.
 
         Args:
             index: which member, from 0.
@@ -135,9 +135,9 @@ class Run(Results):
             return jax.tree.map(leaves.__getitem__, group.optax_state())
 
     def resume(self, epochs: int, only: int | Iterable[int] | None = None) -> "Run":
-        """Goes on as if never paused, with the same callback and the same checkpoint folder.
+        """Trains for longer, as if the run had never paused, and returns a new `Run`.
 
-        If that folder already holds some of these epochs, it goes on from there.
+        It keeps the callback and the checkpoint folder, and skips epochs that the folder holds.
 
         Args:
             epochs: how many more; for a run of `iterate`, how many more reports.

@@ -32,7 +32,7 @@ class Epoch:
 
     @property
     def number(self) -> int:
-        """The epoch that has just ended, from 0."""
+        """The number of the epoch that has just ended, counted from 0."""
         return self._trainer.history.epoch - 1
 
     @property
@@ -42,7 +42,7 @@ class Epoch:
 
     @property
     def history(self) -> dict[str, np.ndarray]:
-        """As `Run.history`, with one row for each epoch so far."""
+        """The recorded values by name, each with a row for each epoch so far."""
         history = self._trainer.history.values
         return {name: rows[: self.number + 1].copy() for name, rows in history.items()}
 
@@ -53,17 +53,17 @@ class Epoch:
 
     @property
     def lengths(self) -> np.ndarray:
-        """As `Run.lengths`, so far."""
+        """How many epochs, or in `iterate` steps, each member has completed so far."""
         return self._trainer.history.lengths.copy()
 
     @property
     def monitor(self) -> str | None:
-        """As `Run.monitor`."""
+        """The name of the entry of `history` that ranks the members."""
         return self._trainer.job.goal.monitor
 
     @property
     def mode(self) -> Mode:
-        """As `Run.mode`."""
+        """Whether the "min" or the "max" of the monitored value is best."""
         return self._trainer.job.goal.mode
 
     @property
@@ -75,7 +75,7 @@ class Epoch:
         return self._trainer.hyper()
 
     def stop(self, indices: int | Iterable[int] | None = None) -> None:
-        """Stops those members, given by index or by a mask, or all. They keep their scores.
+        """Stops the members that indices or a mask select, or else all. They keep their scores.
 
         Args:
             indices: one index, many, a mask of shape `(members,)`, or None for all.

@@ -12,9 +12,9 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 import abreast
-from benchmarks.contenders import BATCH, CHANNELS, EPOCHS, HIDDEN, MEMBERS
 from benchmarks.networks import random_arrays
 from benchmarks.timing import TORCH_PYTHON, check, race, show
+from benchmarks.training.contenders import BATCH, CHANNELS, EPOCHS, HIDDEN, MEMBERS
 
 EXAMPLES = 21 * BATCH
 PATIENCE_SECONDS = 45  # a contender that takes longer is stopped, and shown as inf
@@ -28,7 +28,10 @@ FLOPS = {
 
 def run(who, kind, path):
     python = TORCH_PYTHON if who == "torch_func" else sys.executable
-    command, started = [python, "-m", "benchmarks.contenders", who, kind, path], time.perf_counter()
+    command, started = (
+        [python, "-m", "benchmarks.training.contenders", who, kind, path],
+        time.perf_counter(),
+    )
     try:
         done = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=PATIENCE_SECONDS)
     except subprocess.TimeoutExpired:

@@ -37,7 +37,7 @@ def in_processes(module, who, arguments, settings=None):
     python, names = sys.executable, [who]
     if who == "pytorch":
         python, names = TORCH_PYTHON, ["pytorch_0", "pytorch_1"]
-    command = [python, "-m", f"benchmarks.{module}"]
+    command = [python, "-m", f"benchmarks.sweeps.{module}"]
     env, started = os.environ | (settings or {}), time.perf_counter()
     processes = [
         subprocess.Popen([*command, name, *map(str, arguments)], stdout=subprocess.PIPE, env=env)

@@ -1,4 +1,4 @@
-"""A sweep of MLPs on digits: `python -m benchmarks.sweep_contenders WHO DATA CONFIGS SEED EPOCHS`.
+"""A sweep of MLPs on digits. Its arguments are `WHO DATA CONFIGS SEED EPOCHS`.
 
 Each function imports only its own library, since the whole process is timed. All train with AdamW
 on shuffled batches, take the validation loss after each epoch, and print the best last one.

@@ -11,7 +11,7 @@ from flax import linen, nnx
 
 import abreast as ab
 from abreast.interop import haiku as many
-from benchmarks import many_members
+from benchmarks.layers import many_members
 from benchmarks.networks import random_arrays
 from benchmarks.timing import check, compile_race, race, show
 

@@ -2,7 +2,7 @@
 
 import tempfile
 
-from benchmarks.sweep import run, write_digits
+from benchmarks.sweeps.sweep import run, write_digits
 from benchmarks.timing import show
 
 CONFIGS = 16

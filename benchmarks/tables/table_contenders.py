@@ -1,4 +1,4 @@
-"""One fit on four fifths of a table: `python -m benchmarks.table_contenders who path seed`."""
+"""One fit on four fifths of a table. Its arguments are `WHO PATH SEED`."""
 
 import json
 import sys

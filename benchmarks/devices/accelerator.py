@@ -19,9 +19,11 @@ import numpy as np
 
 import abreast as ab
 from abreast.programs import hardware_of
-from benchmarks import accelerator_checks, epochs, maps, routing
+from benchmarks.devices import accelerator_checks
+from benchmarks.mapping import maps, routing
 from benchmarks.networks import convnet, lstm, mlp, random_arrays, transformer
 from benchmarks.timing import compile_all, race, show, tuning_afresh
+from benchmarks.training import epochs
 
 REPORT = Path("abreast-report.txt")
 LAST_START, DEADLINE = 7.5 * 60, 8.75 * 60  # seconds

@@ -8,8 +8,8 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 import abreast
-from benchmarks import search_contenders
-from benchmarks.sweep import in_processes
+from benchmarks.sweeps import search_contenders
+from benchmarks.sweeps.sweep import in_processes
 from benchmarks.timing import check, in_subprocess, show
 
 ROUNDS = 2

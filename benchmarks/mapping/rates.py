@@ -1,4 +1,4 @@
-"""Fits the planner's rates to this device: `python -m benchmarks.rates [workloads] [seed]`.
+"""Fits the planner's rates to this device: `python -m benchmarks.mapping.rates [workloads] [seed]`.
 
 It times a spread of the candidates for random workloads, and prints the `Rates` under which the
 predictions are closest. Each workload takes about 7 seconds.
@@ -19,9 +19,9 @@ from abreast.mapping.plan._candidates import Candidates
 from abreast.mapping.plan._prediction import Derivative, predict_seconds
 from abreast.mapping.run import run_job
 from abreast.programs import Profile, hardware_of, trace
+from benchmarks.mapping.workloads import draw
 from benchmarks.networks import random_arrays
 from benchmarks.timing import compile_all, race
-from benchmarks.workloads import draw
 
 TIMED, HOPELESS = 10, 4
 KEPT = {"operation", "overlap"}  # which these workloads cannot tell from noise

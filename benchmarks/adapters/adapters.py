@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks.adapter_contenders import SEQUENCES, STEPS, TOKENS
+from benchmarks.adapters.adapter_contenders import SEQUENCES, STEPS, TOKENS
 from benchmarks.timing import TORCH_PYTHON, check, show
 
 RANKS, BUDGET = [2, 4, 6, 8, 10, 12, 14, 16], "512MiB"
@@ -19,7 +19,7 @@ class Contender:
 
     def __init__(self, stack, who, setting, *ranks):
         python = TORCH_PYTHON if who == "peft" else sys.executable
-        command = [python, "-m", "benchmarks.adapter_contenders", who, json.dumps(setting)]
+        command = [python, "-m", "benchmarks.adapters.adapter_contenders", who, json.dumps(setting)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._processes = [
             stack.enter_context(subprocess.Popen([*command, *map(str, own)], **pipes))

@@ -79,6 +79,6 @@ def main():
                 "compile, auto / loop", compile_times["auto"] / compile_times["loop"], at_most=1 / 3
             )
     if path := os.environ.get("ABREAST_CHART"):
-        from benchmarks import chart  # it needs matplotlib
+        from benchmarks.mapping import chart  # it needs matplotlib
 
         chart.draw(panels, path)

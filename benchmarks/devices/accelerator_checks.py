@@ -10,7 +10,8 @@ import optax
 import abreast as ab
 from abreast import nn
 from abreast.programs.passes import run_with_fast_convolutions
-from benchmarks import networks, routing
+from benchmarks import networks
+from benchmarks.mapping import routing
 from benchmarks.networks import random_arrays
 
 FULL, HALF = 1e-4, 3e-2  # the largest error, as a share of an array's largest value

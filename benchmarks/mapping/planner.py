@@ -7,9 +7,9 @@ import statistics
 import jax
 
 import abreast as ab
-from benchmarks.maps import contenders
+from benchmarks.mapping.maps import contenders
+from benchmarks.mapping.workloads import draw
 from benchmarks.timing import check, compile_all, race, show, tuning_afresh
-from benchmarks.workloads import draw
 
 SEEDS, COUNT = "1 2 3", 30
 MOST_UNROLLED = 16  # more members than this take too long to compile as a loop

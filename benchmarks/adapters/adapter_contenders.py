@@ -1,4 +1,4 @@
-"""LoRA on SmolLM2: `python -m benchmarks.adapter_contenders WHO SETTING RANK...`.
+"""LoRA on SmolLM2: `python -m benchmarks.adapters.adapter_contenders WHO SETTING RANK...`.
 
 Each contender is a process, so that its peak memory is its own. It answers each line of its input
 with one epoch of all its adapters, so that contenders can take turns. All train float32 adapters of

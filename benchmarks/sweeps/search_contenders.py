@@ -1,4 +1,4 @@
-"""A wide search on digits: `python -m benchmarks.search_contenders WHO DATA`.
+"""A wide search on digits: `python -m benchmarks.sweeps.search_contenders WHO DATA`.
 
 Each function imports only its own library, since the whole process is timed. All train every config
 on five folds, stop by held-out accuracy, and print the best config's mean of that.

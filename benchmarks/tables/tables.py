@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from abreast.tabular import TabularRegressor
-from benchmarks.table_contenders import TARGETS
+from benchmarks.tables.table_contenders import TARGETS
 from benchmarks.timing import TORCH_PYTHON, check, in_subprocess, peak_growth
 
 SMALL = "credit", "phoneme", "abalone", "wine"
@@ -35,7 +35,7 @@ SEEDS = {
 def fit(who, path, seed):
     """In a new process: the test error, the seconds of the fit, and those for one row."""
     python = sys.executable if who in ("abreast", "boosting") else TORCH_PYTHON
-    command = [python, "-m", "benchmarks.table_contenders", who, path, str(seed)]
+    command = [python, "-m", "benchmarks.tables.table_contenders", who, path, str(seed)]
     done = subprocess.run(command, stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 

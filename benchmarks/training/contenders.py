@@ -1,4 +1,4 @@
-"""One ensemble trained on digits in each library: `python -m benchmarks.contenders WHO KIND DATA`.
+"""One ensemble trained on digits in each library. Its arguments are `WHO KIND DATA`.
 
 Each function imports only its own library, since the whole process is timed. All train with Adam on
 shuffled batches, and return the members' logits for the held-out images.
