@@ -10,7 +10,7 @@ from abreast.storage import load, save
 from abreast.training import Epoch, Run, fit, isolate, iterate
 from abreast.trees import combine, partition, stack, unstack
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 register_pickled_names()
 
