@@ -26,7 +26,8 @@ WRITES = bool(os.environ.get("ABREAST_WRITE_DOCS"))
 
 def marked(page):
     code = "".join(snippet["code"] for snippet in SNIPPET.finditer(page.read_text()))
-    return pytest.param(page, marks=[pytest.mark.extended] * ("SmolLM2" in code), id=page.name)
+    is_long = "SmolLM2" in code or "abreast.tabular" in code
+    return pytest.param(page, marks=[pytest.mark.extended] * is_long, id=page.name)
 
 
 def shown_by(snippet, page, namespace):

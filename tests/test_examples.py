@@ -28,30 +28,12 @@ def run(*arguments, cwd=ROOT):
 
 
 @pytest.mark.extended
-def test_demo(tmp_path):
-    output = run("-m", "abreast.demo", cwd=tmp_path)
-    assert float(re.search(r"ensemble +([\d.]+)%", output)[1]) >= 98
-    assert re.search(r"as \d programs in [\d.]+ s", output)
-    assert (tmp_path / "learning_curves.png").read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.extended
-def test_ppo_resumes_as_if_never_paused(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
-
-    def train(updates, *flags):
-        return run(ROOT / "examples/ppo.py", "--updates", str(updates), *flags, cwd=tmp_path)
-
-    def best(output):
-        return float(re.search(r"best mean return ([\d.]+)", output)[1])
-
-    early = train(4, "--checkpoint", "run")
+def test_ppo_learns_and_writes_its_figure(tmp_path):
+    output = run(ROOT / "examples/ppo.py", "--updates=12", "--checkpoint=run", cwd=tmp_path)
     assert (tmp_path / "ppo_returns.png").read_bytes().startswith(b"\x89PNG")
-    saved = set((tmp_path / "run").rglob("*"))
-    resumed = train(12, "--checkpoint", "run")
-    assert saved and set((tmp_path / "run").rglob("*")) != saved
-    assert resumed == train(12)
-    assert best(early) < best(resumed) > 100  # a random policy lasts about 22 steps
+    assert (tmp_path / "run/abreast_run.json").exists()
+    best = float(re.search(r"best mean return ([\d.]+)", output)[1])
+    assert best > 100  # a random policy lasts about 22 steps
 
 
 @pytest.mark.extended

@@ -35,7 +35,7 @@ def check(widths, index):
     return ours
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @settings(max_examples=12)
 @given(st.lists(st.integers(1, 2), min_size=1, max_size=6), st.integers(1, 40), st.data())
 def test_equals_running_every_expert(widths, examples, data):

@@ -66,7 +66,7 @@ def test_unlike_adapters_train_as_one_pack_beside_the_bare_model(memory):
         assert_close(run.members[i], trained_alone(models[i], rates[i], TEXT[rows[i]], 3), 1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_search_and_its_blend_hold_one_backbone(tmp_path):
     def make(key, rank):
         return adapted(base, rank, 4.0, key) if rank else base
@@ -120,7 +120,7 @@ def test_a_search_refuses_to_share_what_differs():
         )
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_the_budget_of_a_fit_counts_the_logits(tmp_path):
     def widened(tensors):
         return {n: np.tile(x, (200, 1)) if "embed" in n else x for n, x in tensors.items()}

@@ -100,7 +100,7 @@ def test_a_classifier_equals_transformers_and_peft_in_both_directions(tmp_path, 
         load_peft(load_bert(TINY / name, labels=0), tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_new_head_trains_with_the_adapters_and_their_dropout():
     def loss(model, batch, key, training=True):
         logits, _ = model.apply(batch[:2], key, training=training)

@@ -162,7 +162,7 @@ def test_the_loss_is_the_mean_over_the_tokens_that_count(name, seed, share):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_budget_bounds_the_logits_and_changes_no_gradient(tmp_path):
     def widened(tensors):
         return tensors | {TABLE: np.tile(tensors[TABLE], (200, 1))}

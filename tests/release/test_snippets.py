@@ -31,4 +31,6 @@ def test_released_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path = FOLDER / f"{page}.txt"
     text = path.read_text().replace(*UPGRADES.get(page, ("", "")))
+    if set(text.splitlines()) <= set((FOLDER / "0.2" / path.name).read_text().splitlines()):
+        pytest.skip("The manual of 0.2.0 has all these lines, and test_snippets_0_2.py runs it.")
     exec(compile(text, str(path), "exec"), {"__name__": "__main__"})

@@ -4,9 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.test_docs import PAGES, snippets
-
-TODAY = {"\n\n".join(snippets(page)) for page in PAGES}  # which test_docs.py runs
 RELEASED = sorted((Path(__file__).parent / "snippets" / "0.2").iterdir())
 
 
@@ -15,9 +12,7 @@ def test_no_page_is_lost():
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(
-    "path", [path for path in RELEASED if path.read_text() not in TODAY], ids=lambda p: p.stem
-)
+@pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.stem)
 def test_released_snippets_run(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile(path.read_text(), str(path), "exec"), {"__name__": "__main__"})

@@ -34,7 +34,7 @@ ROWS = pd.DataFrame(
 CHANCES = [[0.62695, 0.005, 0.36805], [0.04333, 0.04684, 0.90983]]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_new_process_gives_the_same_predictions(tmp_path):
     model, x = classifier(), table(70, seed=1)
     model.save(tmp_path / "model.safetensors")

@@ -22,11 +22,10 @@ EXPECTED_FAILURES = {
 
 
 @pytest.mark.extended
-@parametrize_with_checks(
-    [TabularClassifier(**QUICK), TabularRegressor(**QUICK)],
-    expected_failed_checks=lambda estimator: EXPECTED_FAILURES,
-)
+@parametrize_with_checks([TabularClassifier(**QUICK), TabularRegressor(**QUICK)])
 def test_it_passes_the_checks_of_scikit_learn(estimator, check):
+    if reason := EXPECTED_FAILURES.get(getattr(check, "func", check).__name__):
+        pytest.xfail(reason)
     check(estimator)
 
 

@@ -24,7 +24,7 @@ def one_head(q, k, v, allowed):
 @contextlib.contextmanager
 def head_by_head():
     """Has a layer with a budget run as it does on inputs that are too large to project whole."""
-    with mock.patch.object(nn.Attention, "_fits_whole", return_value=False):
+    with mock.patch.object(nn.Attention, "_bytes_if_whole", return_value=np.inf):
         yield
 
 
@@ -265,7 +265,7 @@ def test_bad_input():
 def test_the_smallest_budget_under_which_it_projects_whole_holds(examples, tokens, width):
     x, budget = jnp.ones((examples, tokens, width)), examples * tokens * 7 * width * 48
     layer = nn.Attention(width, 4, causal=True, rotary=1e4, dropout=0.1, memory=budget)
-    assert layer._fits_whole(x, x) and not layer._fits_whole(x, jnp.tile(x, (1, 2, 1)))
+    assert layer._bytes_if_whole(x, x) == budget
     gradient = jax.grad(lambda model, x: jnp.sin(model.apply(x, 0, True)[0]).sum(), (0, 1))
     assert scratch(gradient, layer.init(x), x) <= budget
 
@@ -273,7 +273,7 @@ def test_the_smallest_budget_under_which_it_projects_whole_holds(examples, token
 def test_a_budget_counts_the_copies_of_narrow_weights():
     x = jnp.ones((1, 16, 1024))
     for dtype, fits in (jnp.float32, True), (jnp.bfloat16, False):
-        assert nn.Attention(1024, 16, memory="6MiB", weight_dtype=dtype)._fits_whole(x, x) == fits
+        assert (nn.Attention(1024, 16, weight_dtype=dtype)._bytes_if_whole(x, x) <= 6 << 20) == fits
 
 
 @pytest.mark.parametrize(
