@@ -81,7 +81,8 @@ class Schedule:
         usual = 128 if rows < 2000 else 256 if rows < 10_000 else 512 if rows < 200_000 else 1024
         batch_size = min(usual, *sizes)
         each = min(rows // batch_size, _MOST_STEPS_AN_EPOCH)
-        usual = min(max(260, 160 + rows // 6), 800 if len(folds) > 1 else 4000)
+        most = 4000 if len(folds) == 1 else 800 if batch_size <= 256 else 520  # it bounds the time
+        usual = min(max(260, 160 + rows // 6), most)
         steps = budget.steps or max(usual, 4 * rows // batch_size)
         each, configs = min(each, steps), budget.configs
         if budget.seconds is not None:  # a few configs that get somewhere beat many that do not
