@@ -137,7 +137,7 @@ def _grouped(
     index = np.asarray(checked_index(index, None, len(models), "adapters"))
     size = np.gcd.reduce(np.unique_counts(index).counts)
     groups = np.argsort(index, stable=True).astype(np.int32).reshape(-1, size)
-    return mixed_adapters("model", models, index[groups[:, 0]]), groups
+    return mixed_adapters(models, index[groups[:, 0]]), groups
 
 
 def _stop_ids(stop: int | Iterable[int] | None, layer: Llama) -> np.ndarray:

@@ -67,7 +67,7 @@ def mix_lora(adapters: Members | Iterable[Model], index: ArrayLike, x: PyTree) -
     >>> mix_lora(adapters, [2, 0, 1, 2], jnp.ones((4, 5))).shape
     (4, 3)
     """
-    mixed = mixed_adapters("adapters", adapters, index)
+    mixed = mixed_adapters(adapters, index)
     x = checked_examples(x, np.shape(index)[0])
 
     def one(own: tuple[Arrays, Arrays], example: PyTree) -> PyTree:
@@ -77,10 +77,10 @@ def mix_lora(adapters: Members | Iterable[Model], index: ArrayLike, x: PyTree) -
     return vmap(one, strategy="vmap")(mixed.own, x)
 
 
-def mixed_adapters(argument: str, adapters: Members | Iterable[Model], index: ArrayLike) -> Mixed:
+def mixed_adapters(adapters: Members | Iterable[Model], index: ArrayLike) -> Mixed:
     """The adapters of each example, padded to the same ranks, and the backbone."""
     if not isinstance(adapters, Members):
-        adapters = _on_one_backbone(listed(argument, adapters))
+        adapters = _on_one_backbone(listed("adapters", adapters))
     if np.ndim(index) != 1:
         raise ValueError(f"`index` must have one integer for each example, not {describe(index)}.")
     chosen = checked_index(index, None, len(adapters), "adapters")
