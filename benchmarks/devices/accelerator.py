@@ -134,7 +134,7 @@ def write(text):
 
 
 def give_up():
-    write(f"\nTime ran out in that part. Please send us {REPORT.resolve()}")
+    write(f"\nTime ran out in that part. Please attach {REPORT.resolve()} to an issue.")
     os._exit(1)  # a compile cannot be interrupted
 
 
@@ -161,6 +161,6 @@ def main():
     if hardware.is_cpu:
         write('JAX found NO ACCELERATOR. For an NVIDIA card, run: pip install "jax[cuda13]"')
     else:
-        print(f"Please send us {REPORT.resolve()}")
+        print(f"If something is wrong or slow, attach {REPORT.resolve()} to an issue.")
     if failed:
         sys.exit(1)
