@@ -142,7 +142,7 @@ def run_on_host_keys(
 
 def _run(keys: jax.Array, *, on_host: OnHost, of_keys: OfKeys, types: Types) -> list[jax.Array]:
     device, *others = keys.devices()
-    if others or device.platform != "cpu" or (arrays := on_host(keys)) is None:
+    if others or (arrays := on_host(keys)) is None:
         return of_keys(keys)
     return list(jax.device_put(arrays, device if keys.committed else None))
 
