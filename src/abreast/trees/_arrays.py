@@ -12,16 +12,14 @@ from abreast.trees._leaves import describe, is_array, is_key, is_number, signatu
 from abreast.trees._types import ArrayValue
 
 A = TypeVar("A", bound=jax.Array | np.ndarray | jax.ShapeDtypeStruct)
-_MOST_BYTES_MOVED = 4 << 20  # to the host and back, which takes a small part of one compile
 
 
-def _suits_host(value: object) -> bool:
-    """Whether NumPy should cut or join it, where JAX would compile for its shape."""
+def _is_on_host(value: object) -> bool:
     if not isinstance(value, jax.Array):
         return True
-    if isinstance(value, jax.core.Tracer) or is_key(value) or value.committed:
+    if isinstance(value, jax.core.Tracer) or is_key(value):
         return False
-    return value.nbytes <= _MOST_BYTES_MOVED or all(d.platform == "cpu" for d in value.devices())
+    return not value.committed and all(d.platform == "cpu" for d in value.devices())
 
 
 def stack_arrays(values: Sequence[Any]) -> jax.Array:
@@ -29,7 +27,7 @@ def stack_arrays(values: Sequence[Any]) -> jax.Array:
     first = values[0]
     if isinstance(first, jax.ShapeDtypeStruct):
         return cast(jax.Array, jax.ShapeDtypeStruct((len(values), *first.shape), first.dtype))
-    if not all(map(_suits_host, values)):
+    if not all(map(_is_on_host, values)):
         return jnp.stack(values)
     dtype = jnp.result_type(*{type(v) if is_number(v) else signature(v)[1] for v in values})
     stacked: jax.Array = jax.device_put(np.array([np.asarray(value, dtype) for value in values]))
@@ -58,7 +56,7 @@ def owned(array: ArrayValue) -> jax.Array:
 def repeat_rows(array: jax.Array, count: int) -> jax.Array:
     """`count` copies along a new axis 0."""
     array = jax.device_put(array)  # a tracer inside jit, which must not hold the copies
-    if not _suits_host(array) or array.weak_type:
+    if not _is_on_host(array) or array.weak_type:
         return jax.lax.broadcast(array, (count,))
     return cast(jax.Array, jax.device_put(np.repeat(np.asarray(array)[None], count, axis=0)))
 
@@ -79,7 +77,7 @@ def take_rows(array: A, rows: Sequence[int] | np.ndarray, axis: int = 0) -> A:
             return cast(A, array)
         index = slice(int(index[0]), int(index[-1]) + 1)
     at = (slice(None),) * axis + (index,)
-    if isinstance(array, jax.Array) and _suits_host(array) and not array.weak_type:
+    if isinstance(array, jax.Array) and _is_on_host(array) and not array.weak_type:
         return cast(A, jax.device_put(np.array(np.asarray(array)[at])))  # JAX would compile
     return cast(A, array[at])
 
@@ -100,7 +98,7 @@ def interleave(pieces: Sequence[jax.Array], positions: Sequence[Sequence[int]]) 
     """Joins `pieces` on axis 0, ordering the rows by the positions given for them."""
     if len(pieces) == 1:
         joined = pieces[0]
-    elif all(_suits_host(piece) and not signature(piece)[2] for piece in pieces):
+    elif all(_is_on_host(piece) and not signature(piece)[2] for piece in pieces):
         joined = jax.device_put(np.concatenate(pieces))  # JAX would compile
     else:
         joined = jnp.concatenate(pieces)

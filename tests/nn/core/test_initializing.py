@@ -63,7 +63,7 @@ def test_weights_follow_their_key_to_its_device():
     assert weights["w"].devices() == {device}
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU's keys are on the host")
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator compiles to stack")
 def test_new_shapes_compile_nothing(caplog):
     def create(width):
         net = nn.Serial(nn.Dense(width), nn.Dense(width + 1))
