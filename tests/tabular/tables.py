@@ -34,7 +34,7 @@ def table(rows=400, seed=0):
 
 def target(x):
     """Each of four columns explains a good part of it."""
-    in_lima, is_weekend = x.city.eq("Lima").fillna(False), x.day.dt.day_of_week >= 5
+    in_lima, is_weekend = x.city.isin(["Lima"]), x.day.dt.day_of_week >= 5
     return (x["size"] + 2 * in_lima + 2 * is_weekend + 3 * x["count"].isna()).astype(float)
 
 

@@ -90,6 +90,15 @@ def test_a_table_that_has_been_through_a_csv_file_or_an_array_gives_the_same_inp
         assert_close(encoder.transform(as_table(other)), encoder.transform(clean), 1e-6)
 
 
+def test_a_table_in_arrows_types_is_fitted_and_read_as_the_same_table():
+    arrow = pytest.importorskip("pyarrow")  # pandas is also tested without it
+    clean = table().sample(frac=1, random_state=0)
+    stored, expected = arrow.Table.from_pandas(clean), Encoder.fit(clean).transform(clean)
+    for other in map(as_table, (stored, stored.to_pandas(types_mapper=pd.ArrowDtype))):
+        assert_close(Encoder.fit(other).transform(other), expected, 1e-6)
+        assert_close(Encoder.fit(clean).transform(other), expected, 1e-6)
+
+
 def test_codes_that_look_like_numbers_stay_apart():
     codes = ["250.0", "250.00", "001", "1", "12E456", "1234567890123456789", "1234567890123456788"]
     assert len(set(encoded(codes * 2).codes[:, 0]) - {0}) == len(codes)

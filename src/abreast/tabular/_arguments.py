@@ -26,9 +26,10 @@ def as_table(given: Table) -> pd.DataFrame:
         array = check_array(given, dtype=dtype, ensure_all_finite=False, input_name="X")
         return pd.DataFrame(array, dtype=array.dtype if array.dtype == object else None, copy=False)
     table: pd.DataFrame = given
-    if not isinstance(table, pd.DataFrame):  # as from Polars or PyArrow
-        names = getattr(table, "column_names", table.columns)
-        table = pd.DataFrame({name: np.asarray(table[name]) for name in names})
+    if hasattr(type(table), "column_names"):  # PyArrow's, which knows its categories and index
+        table = table.to_pandas()
+    elif not isinstance(table, pd.DataFrame):  # as from Polars
+        table = pd.DataFrame({name: np.asarray(table[name]) for name in table.columns})
     if 0 in table.shape:
         raise ValueError(f"`X` has shape {table.shape}, but needs at least one row and column.")
     table = table.copy(deep=False)

@@ -22,7 +22,7 @@ _LARGEST = 1e150  # so that a variance is finite
 def type_of(cells: pd.Series) -> ColumnType:
     if (present := cells.dropna()).empty:
         return "empty"
-    if isinstance(cells.dtype, pd.CategoricalDtype):
+    if cells.dtype.type is pd.CategoricalDtype.type:  # so is that of Arrow's dictionaries
         return "text"
     inferred = pd.api.types.infer_dtype(present)
     if inferred in (*_NUMBERS, *_DURATIONS):
