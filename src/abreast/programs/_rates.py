@@ -94,16 +94,17 @@ _NEWER_CPU = Rates(
 )
 CPU = _NEWER_CPU if HAS_PRODUCT_LIBRARY else _OLDER_CPU
 
-# Estimates for a hundredth of a card of 50 TFLOPS and 1.5 TB/s. None has been measured.
+# For one of a card's hundred or so cores. `flops`, `values` and `regrouping` are set from the times
+# of six schedules each for small MLPs and two sizes of convnets on an H200. The rest are estimates.
 ACCELERATOR = Rates(
-    flops=5e11,
-    values=2e10,
+    flops=1.2e12,
+    values=3e10,
     packing=1e12,
     rereading=1.5e10,
     transposing=1e12,
     gathering=5e9,
     preparing=1e11,
-    regrouping=7e9,
+    regrouping=1e11,
     copying=7e9,
     storing=2e9,
     paging=1e15,

@@ -87,13 +87,13 @@ class _Prediction:
                 is_kernel = self.schedule.convolutions == "kernel"
                 slowness = 1 + is_kernel * WIDE_FEATURES / window.images[-1]
                 seconds += patches / rates.gathering * slowness
-        together = self.chunk if is_product or product.shared_bytes else 1
+        # A CPU convolves one member after another, and cuDNN all of them at once.
+        is_one_call = is_product or product.shared_bytes or not self.hardware.is_cpu
+        together = self.chunk if is_one_call else 1
         seconds /= self._cores(product.flops * together, rates.parallel_flops)
         if self.chunk > 1 and (product.is_transposed or not product.shared_bytes):
             moved = product.own_bytes + product.result_bytes
             seconds += moved / rates.regrouping * self._misses(self.chunk * moved) / self._movers
-        if not (self.hardware.is_cpu or is_product):  # each group is a call of its own
-            seconds += rates.operation / together
         return seconds
 
     def _patch_bytes(self, product: Product, window: Window) -> float:
