@@ -10,7 +10,9 @@ from tests.hardware import pretending
 gc.set_threshold(50_000)  # tracing makes many objects, and few of them in cycles
 # Test processes share one accelerator, so none may take most of its memory at the start.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would round to 10 bits
+# A GPU would round products to 10 bits, here and in the processes that tests start.
+jax.config.update("jax_default_matmul_precision", "highest")
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 jax.config.update("jax_num_cpu_devices", 4)
 IS_OPTIMIZED = bool(os.environ.get("ABREAST_TEST_OPTIMIZED"))
 if not IS_OPTIMIZED:  # the tests spend their time compiling

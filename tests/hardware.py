@@ -4,6 +4,9 @@ import contextlib
 import dataclasses
 from unittest import mock
 
+import jax
+import pytest
+
 from abreast.programs import _hardware, _rates
 
 describe = _hardware.describe  # before any pretence
@@ -18,6 +21,10 @@ FOND_OF_UNROLLING = {
     "cores": 3,
     "rates": _rates.CPU._replace(operation=0, step=0, copying=1e15, overlap=1),
 }
+
+
+def only_on_a_cpu(reason):
+    return pytest.mark.skipif(jax.default_backend() != "cpu", reason=reason)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 import abreast as ab
 from abreast import nn
 from abreast.mapping import BlockCall, _block_map
-from tests.hardware import GPU, TPU, pretending
+from tests.hardware import GPU, TPU, only_on_a_cpu, pretending
 from tests.helpers import assert_close, keys, loop, normal
 from tests.models.tiny_models import tiny
 
@@ -21,7 +21,7 @@ CARDS = {"cuda": {**GPU, "capability": 8.0}, "tpu": TPU}
 MASK = np.arange(6) < np.array([[6], [3]])
 CPU_MARK = "inlineable"  # on the calls that keep the CPU's compiler from fusing
 WITH_CUDNN = mock.patch.object(cudnn, "check_cudnn_version", lambda: 91200)
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="there it all really runs")
+pytestmark = only_on_a_cpu("there it all really runs")
 
 
 @pytest.fixture(params=CARDS)

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import devices
+
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 SNIPPET = re.compile(
@@ -54,6 +56,8 @@ def assert_alike(found, shown):
 def test_snippets_give_what_the_page_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, namespace = page.read_text(), {"__name__": "__main__"}
+    if page.name == "devices.md":
+        devices(4)  # as its outputs have
     results = [(each, shown_by(each, page, namespace)) for each in SNIPPET.finditer(text)]
     results = [(snippet, found) for snippet, found in results if snippet["title"]]
     if WRITES:

@@ -68,7 +68,8 @@ def test_printing_keeps_the_bound_on_memory():
     def used(**options):
         def member(x):
             jax.debug.print("{}", x[0])
-            return (jax.nn.softmax(jnp.outer(x, x)) @ x).sum()
+            scores = jax.nn.softmax(jnp.outer(x, x))
+            return jnp.tanh(scores @ scores).sum()
 
         return scratch(jax.grad(lambda xs: ab.map(member, xs, **options).sum()), jnp.ones((32, 64)))
 

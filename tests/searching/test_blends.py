@@ -128,6 +128,7 @@ def test_nnx_members_predict_without_dropout():
 @pytest.mark.parametrize("examples", [64, 77])
 def test_blocks_give_what_a_whole_batch_does(monkeypatch, examples):
     monkeypatch.setattr(_predictor, "_BLOCK_BYTES_ON_CPU", 0)
+    monkeypatch.setattr(_predictor, "_BLOCK_BYTES_ELSEWHERE", 0)
     x = np.random.default_rng(0).standard_normal((examples, 3)).astype(np.float32)
 
     def centered(member, batch):
@@ -143,9 +144,10 @@ def test_blocks_give_what_a_whole_batch_does(monkeypatch, examples):
 def test_the_scratch_for_many_examples_is_that_of_a_block():
     blend = blend_of(predict=lambda m, batch: (predict(m, batch) @ m["w"].T)[:, 0], width=512)
     examples = jax.ShapeDtypeStruct((1 << 20, 3), np.float32)  # 4 GiB of activations
+    most = 100 << 20 if jax.default_backend() == "cpu" else 1 << 30  # where blocks are larger
     for method in blend.predict, blend.spread:
         compiled = jax.jit(method).lower(examples).compile()
-        assert compiled.memory_analysis().temp_size_in_bytes < 100 << 20
+        assert compiled.memory_analysis().temp_size_in_bytes < most
 
 
 def net_with(activation):

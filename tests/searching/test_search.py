@@ -19,6 +19,7 @@ from sklearn.model_selection import KFold, ParameterSampler, TimeSeriesSplit
 import abreast as ab
 from abreast.searching._halving import SuccessiveHalving
 from abreast.searching.configs._configs import checked_configs
+from tests.hardware import only_on_a_cpu
 from tests.helpers import assert_close, compilations, devices
 from tests.searching.problem import (
     BY_ERROR,
@@ -34,7 +35,7 @@ from tests.searching.problem import (
     predict,
     search,
 )
-from tests.training.pack.test_packs import alone
+from tests.training.loops import alone
 
 slow = pytest.mark.slow
 
@@ -261,6 +262,7 @@ def test_on_a_mesh_with_dataframes():
 
 
 @slow
+@only_on_a_cpu("an accelerator compiles for each number of members")
 def test_a_later_round_compiles_no_program():
     def one_round(widths, seed):
         configs = [{"width": w, "learning_rate": w / 99, "noise": w / 77} for w in widths]

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import abreast as ab
 from abreast.training.data import Stream, as_numeric, columns_of, is_stream, opened_dataset
 from abreast.training.state import Placement, _placement
+from tests.hardware import only_on_a_cpu
 
 PLACEMENT = Placement.following((), None)
 VALUES = np.arange(12, dtype=np.float32).reshape(4, 3)
@@ -184,7 +185,7 @@ def test_two_like_arrays_of_any_library_are_refused_unless_the_training_data_tel
     assert not is_stream("validation", [item, item], is_cut=True, like=[array, array])
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU computes on a mapped file")
+@only_on_a_cpu("only a CPU computes on a mapped file")
 @pytest.mark.parametrize("dtype", ["float64", "int64", ">f4", "float32"])
 def test_a_mapped_file_stays_out_of_memory(dtype, tmp_path, monkeypatch):
     monkeypatch.setattr(_placement, "_BYTES_AT_ONCE", 100)

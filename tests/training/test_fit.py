@@ -10,17 +10,8 @@ from hypothesis import strategies as st
 import abreast as ab
 from abreast.training.data import shuffled
 from tests.helpers import STRATEGIES, assert_close, compilations, keys, normal
+from tests.training.loops import train_alone
 from tests.training.problems import DATA, fit, loss, network, noisy_loss
-
-
-def train_alone(member, optimizer, batches):
-    state, losses = optimizer.init(member), []
-    for batch in batches:
-        value, gradient = jax.value_and_grad(loss)(member, batch, None)
-        updates, state = optimizer.update(gradient, state, member)
-        member = optax.apply_updates(member, updates)
-        losses.append(value)
-    return member, np.array(losses)
 
 
 def clipped_adam(learning_rate):

@@ -14,9 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import assert_close
-from tests.training.problems import DATA, fit, loss, network, noisy_loss
-from tests.training.test_fit import train_alone
-from tests.training.test_long_runs import BATCHES, ITEMS, Batches
+from tests.training.loops import train_alone
+from tests.training.problems import BATCHES, DATA, ITEMS, Batches, fit, loss, network, noisy_loss
 
 ADAM = optax.adam(0.1)
 

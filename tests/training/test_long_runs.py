@@ -6,16 +6,8 @@ import optax
 import pytest
 
 from tests.helpers import assert_close
-from tests.training.problems import DATA, fit, loss, network
-from tests.training.test_fit import train_alone
-
-BATCHES = [jax.tree.map(lambda x, i=i: np.asarray(x[i : i + 10]), DATA) for i in (0, 10, 20)]
-ITEMS = [network(i) for i in range(3)]
-
-
-class Batches:
-    def __iter__(self):
-        yield from BATCHES
+from tests.training.loops import train_alone
+from tests.training.problems import BATCHES, DATA, ITEMS, Batches, fit, loss, network, walk
 
 
 @pytest.mark.parametrize("data", [BATCHES, Batches(), grain.MapDataset.source(BATCHES)], ids=type)
@@ -78,20 +70,6 @@ class Failing:
 def test_bad_input(data, changes, message):
     with pytest.raises((ValueError, OSError), match=message):
         fit(ITEMS, loss, optax.sgd(0.1), data, epochs=2, **changes)
-
-
-def walk(goals, **settings):
-    """Each member walks up by 1 an epoch, and is scored by its distance from its goal."""
-    return fit(
-        [{"w": jnp.zeros(()), "goal": jnp.array(goal)} for goal in goals],
-        lambda member, batch, key: -member["w"],
-        lambda step: optax.sgd(step),
-        np.zeros(1),
-        hyper={"step": [1.0] * len(goals)},
-        validation=np.zeros(1),
-        validation_loss=lambda member, batch, key: abs(member["w"] - member["goal"]),
-        **settings,
-    )
 
 
 def test_each_member_stops_on_its_own_and_keeps_its_best(tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import abreast as ab
-from tests.training.test_long_runs import walk
+from tests.training.problems import walk
 
 
 def iterate(step, members=2, **options):

@@ -207,7 +207,8 @@ def test_a_fused_gradient_is_finite_where_the_loops_is():
 
 def test_kinds_of_one_member_take_turns_in_memory():
     def member(m):
-        return (jax.nn.softmax(m["scale"] * jnp.outer(m["w"], m["w"])) @ m["w"]).sum()
+        scores = jax.nn.softmax(m["scale"] * jnp.outer(m["w"], m["w"]))
+        return jnp.tanh(scores @ scores).sum()  # a GPU would fuse anything less, and store nothing
 
     def used(kinds, **options):
         members = ab.Members({"w": jnp.ones(256), "scale": 2.0 + i % kinds} for i in range(12))

@@ -8,6 +8,7 @@ from jax.nn import initializers
 
 import abreast as ab
 from abreast import nn
+from tests.hardware import only_on_a_cpu
 from tests.helpers import assert_close, keys, loop
 
 X = np.ones((1, 5), np.float32)
@@ -63,7 +64,7 @@ def test_weights_follow_their_key_to_its_device():
     assert weights["w"].devices() == {device}
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator compiles to stack")
+@only_on_a_cpu("an accelerator compiles to stack")
 def test_new_shapes_compile_nothing(caplog):
     def create(width):
         net = nn.Serial(nn.Dense(width), nn.Dense(width + 1))

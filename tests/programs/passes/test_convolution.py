@@ -10,7 +10,8 @@ from jax import lax
 
 import abreast as ab
 from abreast.programs.passes import run_with_fast_convolutions
-from tests.helpers import assert_close, loop, normal
+from tests.hardware import only_on_a_cpu
+from tests.helpers import assert_close, devices, loop, normal
 
 
 @st.composite
@@ -146,7 +147,7 @@ def value_and_gradients(convolve, x, kernel):
     return y, pull_back(jnp.sin(y) / 4)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU has these forms")
+@only_on_a_cpu("only the CPU has these forms")
 @pytest.mark.parametrize("channels_first", [False, True])
 def test_a_narrow_convolution_and_its_gradients_share_two_sets_of_strips(channels_first):
     args = (
@@ -163,7 +164,7 @@ def test_a_narrow_convolution_and_its_gradients_share_two_sets_of_strips(channel
 @pytest.mark.parametrize("features", [1, 3, 8])
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_members_on_devices_convolve_the_same(features, axis_type):
-    mesh = jax.make_mesh((4,), ("members",), (axis_type,))
+    mesh = jax.make_mesh((4,), ("members",), (axis_type,), devices=devices(4))
     args = normal(0, 4, 16, 8, 8, features) / 4, normal(1, 4, 3, 3, features, 8) / 4
     member = functools.partial(value_and_gradients, channels_last)
     assert_close(ab.vmap(member, mesh=mesh)(*args), loop(member, *args), 1e-4)
@@ -172,7 +173,7 @@ def test_members_on_devices_convolve_the_same(features, axis_type):
 @pytest.mark.parametrize("features", [1, 8])
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_examples_on_devices_convolve_the_same(features, axis_type):
-    mesh = jax.make_mesh((4,), ("examples",), (axis_type,))
+    mesh = jax.make_mesh((4,), ("examples",), (axis_type,), devices=devices(4))
     x, kernel = normal(0, 16, 8, 8, features) / 4, normal(1, 3, 3, features, 8) / 4
     sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("examples")))
     with jax.set_mesh(mesh):
@@ -212,14 +213,21 @@ def test_second_derivatives_and_inner_transforms():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [jnp.int32, jnp.bfloat16, jnp.complex64])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        pytest.param(jnp.int32, marks=only_on_a_cpu("JAX has none on a GPU")),
+        jnp.bfloat16,
+        jnp.complex64,
+    ],
+)
 def test_other_dtypes(dtype):
     xs, kernels = (normal(i, 2, 2, 2, 3, 3).round().astype(dtype) for i in range(2))
     assert_close(ab.map(same, xs, kernels), loop(same, xs, kernels))
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU has the slow forms")
+@only_on_a_cpu("only the CPU has the slow forms")
 @pytest.mark.parametrize("strategy", ["auto", "vmap", "scan"])
 def test_only_the_tuned_form_reaches_the_compiler(strategy):
     def total(kernels, xs):

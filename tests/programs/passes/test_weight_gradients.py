@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import abreast as ab
+from tests.hardware import only_on_a_cpu
 from tests.helpers import STRATEGIES, assert_close, loop, normal
 
 WEIGHTS, X = normal(0, 4, 128, 10) / 9, normal(1, 32, 128)
@@ -39,7 +40,7 @@ def test_members_on_devices_equal_the_loop(x):
     assert_close(mapped(WEIGHTS, x), loop(gradient, WEIGHTS, [x] * 4))
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU has the slow form")
+@only_on_a_cpu("only the CPU has the slow form")
 def test_the_compiler_keeps_the_wide_form():
     compiled = jax.jit(ab.vmap(gradient, (0, None), chunk=1)).lower(WEIGHTS, X).compile()
     products = [line for line in compiled.as_text().splitlines() if " dot(" in line]

@@ -18,8 +18,7 @@ from hypothesis import given, settings
 import abreast as ab
 from tests.fuzz.documents import edits_of
 from tests.helpers import assert_close
-from tests.training.problems import DATA, fit
-from tests.training.test_long_runs import walk
+from tests.training.problems import DATA, fit, walk
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

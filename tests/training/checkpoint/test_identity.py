@@ -159,14 +159,17 @@ def test_a_loader_that_dies_with_the_signal_does_not_stop_the_save(tmp_path, arg
         yield from in_batches()[:2]
         if number == 1:
             signal.raise_signal(signal.SIGTERM)
+            dead.append(number)
             signal.raise_signal(signal.SIGCHLD)
+            dead.clear()
             raise RuntimeError("a worker has exited")
         yield in_batches()[2]
 
     def on_child(*_):
-        raise RuntimeError("a worker was killed")
+        if dead:  # other children end too, such as a GPU's compiler
+            raise RuntimeError("a worker was killed")
 
-    previous = signal.signal(signal.SIGCHLD, on_child)
+    dead, previous = [], signal.signal(signal.SIGCHLD, on_child)
     try:
         with pytest.raises(SystemExit):
             line(tmp_path, 3, checkpoint_every=9, **{argument: Loader(dying)})

@@ -15,8 +15,7 @@ import psutil
 import pytest
 
 from tests.helpers import assert_close, devices
-from tests.training.problems import DATA, fit, loss, network, noisy_loss
-from tests.training.test_long_runs import BATCHES
+from tests.training.problems import BATCHES, DATA, fit, loss, network, noisy_loss
 
 ROOT = Path(__file__).parents[3]
 

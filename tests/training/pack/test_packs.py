@@ -1,7 +1,5 @@
 """Runs of unlike members in one program, against a loop of plain optax."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,44 +11,13 @@ from abreast import nn
 from abreast.training.data import shuffled
 from tests.fuzz.packs import poisoned
 from tests.helpers import assert_close, compilations, devices, normal
-from tests.training.problems import DATA, fit, loss, network, noisy_loss
+from tests.training.loops import alone
+from tests.training.problems import ADAM, DATA, fit, loss, network, noisy_loss
 
 WIDTHS = [4, 7, 2, 7]
 NETS = [network(seed, width) for seed, width in enumerate(WIDTHS)]
 HELD_OUT = normal(5, 9, 3), normal(6, 9)
-ADAM = optax.adam(0.05)
 slow, extended = pytest.mark.slow, pytest.mark.extended
-
-
-@functools.cache
-def update_of(loss, optimizer):
-    def update(member, state, batch, key):
-        value_fn = functools.partial(loss, batch=batch, key=key)
-        value, grad = jax.value_and_grad(value_fn)(member)
-        extra = {"value": value, "grad": grad, "value_fn": value_fn}
-        taking_extra = optax.with_extra_args_support(optimizer)
-        updates, state = taking_extra.update(grad, state, member, **extra)
-        return optax.apply_updates(member, updates), state, value
-
-    return jax.jit(update)
-
-
-def alone(member, index, loss, optimizer, epochs, batch_size=23, rows=range(23)):
-    """The member after each epoch, its last optimizer state, and its mean losses."""
-    state, members, means, rows = optimizer.init(member), [], [], np.array(rows)
-    for epoch in range(epochs):
-        key, total = jax.random.fold_in(jax.random.fold_in(jax.random.key(0), index), epoch), 0
-        order = rows
-        if batch_size < len(rows):
-            order = rows[shuffled(key, jnp.arange(len(rows)), len(rows))]
-        for number, start in enumerate(range(0, len(rows), batch_size)):
-            batch = tuple(np.asarray(x)[order[start : start + batch_size]] for x in DATA)
-            given = member, state, batch, jax.random.fold_in(key, number)
-            member, state, value = update_of(loss, optimizer)(*given)
-            total += float(value) * len(batch[0]) / len(rows)
-        members.append(member)
-        means.append(total)
-    return members, state, np.array(means)
 
 
 def packed(*args, **kwargs):

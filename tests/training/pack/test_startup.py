@@ -18,9 +18,10 @@ from abreast.programs.passes import drawing_on_host
 from abreast.searching.configs import create_members
 from abreast.training.trace import Optimizer
 from tests.fuzz.packs import poisoned
+from tests.hardware import only_on_a_cpu
 from tests.helpers import assert_close, compilations
-from tests.training.pack.test_packs import ADAM, alone
-from tests.training.problems import DATA, fit, loss, network
+from tests.training.loops import alone
+from tests.training.problems import ADAM, DATA, fit, loss, network
 
 X, KEYS = np.ones((1, 3), np.float32), jax.random.split(jax.random.key(1), 3)
 STOP = {"callback": lambda epoch: epoch.stop()}
@@ -108,6 +109,7 @@ def test_optaxs_own_code_is_traced_once_for_all_sizes(optimizer, traces, monkeyp
 
 
 @pytest.mark.slow
+@only_on_a_cpu("padding this small is free on an accelerator")
 def test_a_reshape_across_padding_is_priced():
     tokens = np.zeros((512, 32), np.int32)
 
@@ -121,6 +123,7 @@ def test_a_reshape_across_padding_is_priced():
 
 
 @pytest.mark.slow
+@only_on_a_cpu("padding this small is free on an accelerator")
 def test_size_classes_follow_the_epochs_that_halving_leaves():
     def programs(halving):
         configs = [{"width": width} for width in (5, 6, 7, 8, 3000)]

@@ -16,12 +16,12 @@ from hypothesis import strategies as st
 
 import abreast as ab
 from abreast.mapping.plan import _blocks
+from tests.hardware import only_on_a_cpu
 from tests.helpers import assert_close, compilations
-from tests.training.problems import DATA, fit, loss, network
-from tests.training.test_fit import train_alone
-from tests.training.test_long_runs import BATCHES
+from tests.training.loops import train_alone
+from tests.training.problems import BATCHES, DATA, fit, loss, network
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU uses threads")
+pytestmark = only_on_a_cpu("only a CPU uses threads")
 ITEMS = [network(i) for i in range(7)]
 
 

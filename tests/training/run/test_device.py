@@ -13,8 +13,8 @@ from abreast.training.data import RowTable
 from abreast.training.state import Placement
 from tests.hardware import GPU, pretending
 from tests.helpers import assert_close
+from tests.training.loops import train_alone
 from tests.training.problems import DATA, fit, loss, network
-from tests.training.test_fit import train_alone
 
 ITEMS = [network(i, width) for i, width in enumerate([4, 2, 3, 4])]
 METRIC = {"predict": lambda m, batch: batch[0] @ m["w"], "metrics": {"error": lambda y, _: y.max()}}

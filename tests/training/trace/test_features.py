@@ -8,8 +8,8 @@ import pytest
 
 import abreast as ab
 from tests.helpers import assert_close
+from tests.training.loops import train_alone
 from tests.training.problems import DATA, fit, loss, network
-from tests.training.test_fit import train_alone
 
 ITEMS = [network(0, 4), network(1, 2)]
 BATCHES = [(DATA[0][rows], DATA[1][rows]) for rows in np.split(np.arange(23), [10, 20])]

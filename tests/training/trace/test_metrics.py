@@ -10,8 +10,7 @@ import pytest
 from sklearn.metrics import r2_score, roc_auc_score
 
 from tests.helpers import assert_close, normal
-from tests.training.problems import DATA, fit, loss, network
-from tests.training.test_long_runs import BATCHES, Batches
+from tests.training.problems import BATCHES, DATA, Batches, fit, loss, network
 
 X, Y = map(np.asarray, DATA)
 ITEMS = [network(i, width) for i, width in enumerate([4, 2, 4])]

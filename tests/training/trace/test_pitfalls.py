@@ -12,8 +12,7 @@ from sklearn.model_selection import KFold
 
 import abreast as ab
 from tests.helpers import assert_close, keys
-from tests.training.problems import DATA, fit, loss, network
-from tests.training.test_long_runs import walk
+from tests.training.problems import DATA, fit, loss, network, walk
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 X, Y = map(np.asarray, DATA)
