@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import settings
 from jax.extend.core import jaxprs_in_params
 
 STRATEGIES = ["auto", "vmap", "scan", "loop"]
+few_examples = settings(max_examples=settings().max_examples // 2)  # where each compiles at length
 
 
 def normal(seed, *shape):

@@ -24,16 +24,23 @@ WITH_CUDNN = mock.patch.object(cudnn, "check_cudnn_version", lambda: 91200)
 pytestmark = only_on_a_cpu("there it all really runs")
 
 
-@pytest.fixture(params=CARDS)
-def platform(request):
-    """Plans are made for that platform, and JAX takes cuDNN to be installed."""
-    with pretending(**CARDS[request.param]), WITH_CUDNN:
-        yield request.param
-
-
-@pytest.fixture(params=[jnp.float32, jnp.bfloat16])
-def dtype(request):
+@pytest.fixture(
+    params=[("cuda", "float32"), ("cuda", "bfloat16"), ("tpu", "bfloat16")], ids=" ".join
+)
+def target(request):
     return request.param
+
+
+@pytest.fixture
+def platform(target):
+    """Plans are made for that platform, and JAX takes cuDNN to be installed."""
+    with pretending(**CARDS[target[0]]), WITH_CUDNN:
+        yield target[0]
+
+
+@pytest.fixture
+def dtype(target):
+    return jnp.dtype(target[1])
 
 
 def text_for(platform, fn, *args):
@@ -101,20 +108,21 @@ def test_the_step_of_a_fit(platform, dtype, widths):
     def lower_instead(program, arrays=None):
         traced = program._run.trace(program._closed_over, *program._types)
         texts.append(traced.lower(lowering_platforms=(platform,)).as_text())
-        program.compile_seconds = 0
+        if "stablehlo.dot_general" in texts[-1]:
+            raise InterruptedError  # or the call would compile the step for the CPU
 
     # Compiler options are not part of the text, so they are checked where they are made.
     with (
         mock.patch.object(BlockCall, "compile", lower_instead),
         mock.patch.object(_block_map, "_cpu_options", return_value=()) as cpu_options,
+        pytest.raises(InterruptedError),
     ):
-        run = ab.fit(cast(nets, dtype), loss, optax.adam(0.1), x, epochs=1, batch_size=4)
-    assert run.plan.programs == 1 and any("stablehlo.dot_general" in text for text in texts)
+        ab.fit(cast(nets, dtype), loss, optax.adam(0.1), x, epochs=1, batch_size=4)
+    assert len({text for text in texts if "stablehlo.dot_general" in text}) == 1
     assert not any(CPU_MARK in text for text in texts) and not cpu_options.called
 
 
-@pytest.mark.parametrize("tokens", [5, 6])
-@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(("tokens", "masked"), [(5, False), (5, True), (6, True)])
 def test_attention_in_a_map(platform, dtype, tokens, masked):
     x = normal(0, 2, tokens, 16).astype(dtype)
     inputs = (x, MASK[:, :tokens]) if masked else x

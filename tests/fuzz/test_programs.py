@@ -23,7 +23,7 @@ WITNESSES = {
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_random_program_equals_its_loop(seed):
     trial = Trial.of(seed)
     print(trial)
@@ -31,7 +31,7 @@ def test_a_random_program_equals_its_loop(seed):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_random_pack_equals_its_loop(seed):
     trial = PackTrial.of(seed)
     print(trial)

@@ -42,7 +42,7 @@ CONTEXTS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("context", CONTEXTS)
+@pytest.mark.parametrize("context", ["alone", "dynamic_unroll", "vmap"])  # the second is a scan
 def test_map_equals_the_loop_in_parameters_state_draws_and_gradients(context):
     def evaluate(mapper):
         def forward(x):

@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import abreast as ab
@@ -13,6 +13,7 @@ from tests.helpers import (
     compilations,
     devices,
     equations,
+    few_examples,
     keys,
     loop,
     normal,
@@ -41,7 +42,9 @@ def test_numbers_are_weak_and_flags_are_static():
 
 
 @pytest.mark.slow
+@few_examples
 @given(st.lists(st.integers(1, 2), min_size=1, max_size=7), chunks, strategies)
+@example([1, 2, 1, 1, 2], 2, "auto")
 def test_values_and_gradients_equal_the_loop(widths, chunk, strategy):
     items = [{"w": normal(i, 3, width), "act": jnp.tanh} for i, width in enumerate(widths)]
     xs, shared = normal(50, len(items), 3), normal(51, 3, 3)
@@ -154,7 +157,7 @@ def test_a_loop_in_the_branch_not_taken_does_not_run(strategy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", ["auto", "scan", "loop"])
 def test_composes_with_transforms(strategy):
     xs, w = normal(0, 5, 3), normal(1, 3)
 

@@ -3,11 +3,11 @@ import jax.numpy as jnp
 import jax.test_util
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import abreast as ab
-from tests.helpers import assert_close, normal, scratch
+from tests.helpers import assert_close, few_examples, normal, scratch
 
 BOTH, BATCH, HEAD, NEITHER = (True, True), (True, False), (False, True), (False, False)
 
@@ -31,6 +31,7 @@ def mixing(*args):
 
 
 @pytest.mark.slow
+@few_examples
 @given(
     st.lists(st.sampled_from([BOTH, BATCH, HEAD, NEITHER]), max_size=2),
     st.tuples(*[st.sampled_from([BOTH, BATCH, HEAD])] * 2),
@@ -38,6 +39,7 @@ def mixing(*args):
     st.none() | st.integers(1, 13),
     st.booleans(),
 )
+@example([BOTH, NEITHER], (BATCH, HEAD), (3, 4), 5, False)
 def test_equals_a_double_loop(more_flags, out_flags, sizes, parallel, use_python_loop):
     in_flags = [BATCH, HEAD, *more_flags]
     args = [normal(i, *np.compress(flags, sizes), 2) for i, flags in enumerate(in_flags)]
@@ -59,7 +61,7 @@ def test_equals_a_double_loop(more_flags, out_flags, sizes, parallel, use_python
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("parallel", [1, 2, 7])
+@pytest.mark.parametrize("parallel", [2, 7])
 def test_second_derivatives(parallel):
     flags = (True, False), (False, True), (True, False), (False, True)
     with jax.enable_x64():

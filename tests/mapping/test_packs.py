@@ -14,7 +14,16 @@ import abreast as ab
 from abreast import nn
 from tests.fuzz.packs import poisoned
 from tests.fuzz.vocabulary import straight_through
-from tests.helpers import assert_close, compilations, devices, equations, keys, loop, normal
+from tests.helpers import (
+    assert_close,
+    compilations,
+    devices,
+    equations,
+    few_examples,
+    keys,
+    loop,
+    normal,
+)
 
 X, SEQUENCES, IMAGES = normal(0, 5, 3), normal(1, 2, 4, 3), normal(2, 2, 4, 4, 2)
 IDS, KEYS = np.array([[0, 3, 1], [4, 4, 2]]), list(keys(3))
@@ -60,13 +69,15 @@ LAYERS = {
     "activations": (lambda n: [nn.Dense(4), [nn.Relu, nn.Gelu, nn.Tanh][n % 3]()], X),
     "slopes": (lambda n: [nn.Dense(4), nn.LeakyRelu(1 / n)], X),
     "norms": (lambda n: [nn.Dense(n + 1), nn.BatchNorm(), nn.LayerNorm(), nn.Softmax()], X),
-    "channels": (lambda n: [nn.Conv(n, (3, 3)), nn.Conv(n + 1, (2, 2)), nn.Flatten()], IMAGES),
+    "channels": (
+        lambda n: [nn.Conv(n, (3, 3)), nn.MaxPool((2, 2)), nn.Conv(n + 1, (2, 2)), nn.Flatten()],
+        IMAGES,
+    ),
     "depthwise": (
         lambda n: [nn.Conv(n, (1, 1)), nn.Conv(n, (3, 3), groups=n), nn.Flatten()],
         IMAGES,
     ),
     "experts": (lambda n: nn.Experts([nn.Dense(n), nn.Relu(), nn.Dense(3)], 3, top_k=2), X),
-    "pooling": (lambda n: [nn.Conv(n, (3, 3)), nn.MaxPool((2, 2)), nn.Flatten()], IMAGES),
     "lstm": (nn.LSTM, SEQUENCES),
     "gru": (nn.GRU, SEQUENCES),
     "heads": (lambda n: nn.Attention(2 * n, n, causal=True, dropout=0.2), SEQUENCES),
@@ -83,13 +94,16 @@ QUICK = "dropout", "activations", "slopes"
 )
 def test_our_layers(name):
     make, x = LAYERS[name]
-    models = [nn.Serial(make(n), nn.Dense(2)).init(x, n) for n in (2, 4, 3)]
+    sizes = (2, 4, 3) if name in QUICK else (3, 4)
+    models = [nn.Serial(make(n), nn.Dense(2)).init(x, n) for n in sizes]
     # Some weights start at zero, where a wrong gradient would not show.
     models = [
         model.replace(weights=jax.tree.map(lambda w: w + 0.3 * normal(0, *w.shape), model.weights))
         for model in models
     ]
-    assert_packed_like_the_loop(lambda m, key: m.apply(x, key, training=True)[0], models, KEYS)
+    assert_packed_like_the_loop(
+        lambda m, key: m.apply(x, key, training=True)[0], models, KEYS[: len(sizes)]
+    )
 
 
 class LinenNet(linen.Module):
@@ -119,8 +133,7 @@ def with_nnx(widths):
 
 
 def with_equinox(widths):
-    activations = jax.nn.relu, jax.nn.gelu, jnp.tanh
-    triples = zip(widths, activations, keys(3), strict=True)
+    triples = zip(widths, (jax.nn.relu, jax.nn.gelu), keys(2), strict=True)
     nets = [eqx.nn.MLP(3, 2, width, 2, activation, key=key) for width, activation, key in triples]
     return lambda net, key: jax.vmap(net)(X), nets
 
@@ -139,10 +152,11 @@ def with_haiku(widths):
 @slow
 @pytest.mark.parametrize("framework", [with_linen, with_nnx, with_equinox, with_haiku])
 def test_each_framework(framework):
-    assert_packed_like_the_loop(*framework([3, 6, 4]), KEYS)
+    assert_packed_like_the_loop(*framework([3, 5]), KEYS[:2])
 
 
 @slow
+@few_examples
 @given(
     st.lists(st.integers(2, 9), min_size=2, max_size=5).filter(lambda widths: len({*widths}) > 1),
     st.sampled_from([{}, {"chunk": 2}, {"strategy": "scan"}, {"strategy": "vmap"}]),

@@ -4,11 +4,11 @@ import jax.numpy as jnp
 import jax.test_util
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import abreast as ab
-from tests.helpers import assert_close, equations, keys, normal
+from tests.helpers import assert_close, equations, few_examples, keys, normal
 
 
 def apply(expert, x):
@@ -36,7 +36,7 @@ def check(widths, index):
 
 
 @pytest.mark.extended
-@settings(max_examples=12)
+@few_examples
 @given(st.lists(st.integers(1, 2), min_size=1, max_size=6), st.integers(1, 40), st.data())
 def test_equals_running_every_expert(widths, examples, data):
     generator = np.random.default_rng(data.draw(st.integers(0, 99)))

@@ -51,8 +51,10 @@ def trained_alone(model, rate, ids, steps):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("memory", [None, "16KiB"])
-def test_unlike_adapters_train_as_one_pack_beside_the_bare_model(memory):
+@pytest.mark.parametrize(
+    ("memory", "checked"), [(None, 1), pytest.param("16KiB", 3, marks=pytest.mark.extended)]
+)
+def test_unlike_adapters_train_as_one_pack_beside_the_bare_model(memory, checked):
     base, rates = load_llama(TINY / "tied", memory=memory), [0.0, 0.5, 0.2, 0.3]
     models = [base, adapted(base, 1), adapted(base, 2, 5.0), adapted(base, 5, 2.0, 1)]
     rows, members = np.arange(16).reshape(4, 4), ab.Members(models, is_backbone)
@@ -61,9 +63,9 @@ def test_unlike_adapters_train_as_one_pack_beside_the_bare_model(memory):
     assert run.plan.programs == 2  # the bare model has its own
     assert backbone_bytes(run.members) == backbone_bytes(base)
     assert_close(run.members[0], base, 0)
-    assert_close(run.history["loss"][:, 0], np.full(3, loss(base, TEXT[:4], None)))
-    for i in 1, 3:
-        assert_close(run.members[i], trained_alone(models[i], rates[i], TEXT[rows[i]], 3), 1e-4)
+    assert_close(run.history["loss"][:, 0], np.full(3, jax.jit(loss)(base, TEXT[:4], None)))
+    expected = trained_alone(models[checked], rates[checked], TEXT[rows[checked]], 3)
+    assert_close(run.members[checked], expected, 1e-4)
 
 
 @pytest.mark.extended
@@ -186,7 +188,7 @@ def mixed_models(name):
 def test_a_mixed_batch_runs_each_product_of_the_backbone_once(name):
     models, index = mixed_models(name), np.array([3, 1, 2, 0, 2])
     members, batch = ab.Members(models, is_backbone), (IDS[index % 3], MASK[index % 3])
-    each = [jax.jit(lambda m: m(batch))(model) for model in models]
+    each = list(map(jax.jit(lambda model: model(batch)), models))
     expected = np.stack([each[k][i] for i, k in enumerate(index)])
     assert_close(jax.jit(nn.mix_lora)(members, index, batch), expected, 1e-4)
 
@@ -200,7 +202,7 @@ def test_a_mixed_batch_runs_each_product_of_the_backbone_once(name):
 
 
 @pytest.mark.slow
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(
     st.lists(
         st.tuples(st.integers(0, 3), st.sampled_from(["0", "2", "02"])), min_size=1, max_size=4

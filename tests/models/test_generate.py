@@ -13,7 +13,7 @@ import abreast as ab
 from abreast import nn
 from abreast.models import _generate, generate, load_llama
 from abreast.models._sampling import checked_sampling, filtered
-from tests.helpers import assert_close
+from tests.helpers import assert_close, few_examples
 from tests.models.make_families import DECODERS, FILTERS, INDEX, LOGITS, NEW_TOKENS, smollm_adapters
 from tests.models.make_reference import IDS, MASK, SMOLLM, with_random_adapters
 from tests.models.tiny_models import OUTPUTS, edited, tiny
@@ -59,6 +59,7 @@ def in_a_loop(model, prompt, count, stop, choose=lambda step, logits: logits.arg
 
 
 @slow
+@few_examples
 @given(st.integers(0, 999), st.sampled_from([[2, 0, 1, 0], [1, 2, 2, 1], [2, 0, 2, 0]]))
 def test_mixed_rows_equal_a_loop_over_each_prompt_alone(seed, index):
     draw, (models, members) = np.random.default_rng(seed), adapters()

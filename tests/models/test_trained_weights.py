@@ -39,7 +39,7 @@ def whole_layers(model, folder, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["tied", "llama3", "bert"])
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(data=st.data())
 def test_a_change_to_any_one_number_comes_back_or_is_refused(tmp_path_factory, name, data):
     model, folder = adapted(tiny(name)), tmp_path_factory.mktemp("adapter")

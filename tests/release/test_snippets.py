@@ -25,7 +25,7 @@ PAGES = [  # listed, so that a lost file fails
 UPGRADES = {"devices": ("m(x).mean()", "m.apply(x, training=False)[0].mean()")}
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("page", PAGES)
 def test_released_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

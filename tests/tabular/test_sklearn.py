@@ -1,5 +1,7 @@
 """The estimators inside scikit-learn's own checks and tools."""
 
+import re
+
 import joblib
 import numpy as np
 import pandas as pd
@@ -19,13 +21,21 @@ EXPECTED_FAILURES = {
         "A weight of 2 is not a repeated row: two copies fall into other batches and folds."
     ),
 }
+# These reach only code that both estimators share, and each of them compiles a fit.
+FOR_ONE_ESTIMATOR = re.compile(
+    "overwrite_par|n_features_in|positive_only|estimators_dtypes|check_sample_weights|is_fitted|"
+    "1feature|idempotent|f_contiguous|pipeline|takes_y|not_an_array|readonly_memmap"
+)
 
 
 @pytest.mark.extended
 @parametrize_with_checks([TabularClassifier(**QUICK), TabularRegressor(**QUICK)])
 def test_it_passes_the_checks_of_scikit_learn(estimator, check):
-    if reason := EXPECTED_FAILURES.get(getattr(check, "func", check).__name__):
+    name = getattr(check, "func", check).__name__
+    if reason := EXPECTED_FAILURES.get(name):
         pytest.xfail(reason)
+    if isinstance(estimator, TabularClassifier) and FOR_ONE_ESTIMATOR.search(name):
+        pytest.skip("It runs on the regressor.")
     check(estimator)
 
 

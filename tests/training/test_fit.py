@@ -4,12 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import abreast as ab
 from abreast.training.data import shuffled
-from tests.helpers import STRATEGIES, assert_close, compilations, keys, normal
+from tests.helpers import assert_close, compilations, keys, normal
 from tests.training.loops import train_alone
 from tests.training.problems import DATA, fit, loss, network, noisy_loss
 
@@ -19,8 +17,9 @@ def clipped_adam(learning_rate):
 
 
 @pytest.mark.slow
-@settings(max_examples=8)
-@given(st.sampled_from(STRATEGIES), st.none() | st.integers(1, 4))
+@pytest.mark.parametrize(
+    ("strategy", "chunk"), [("auto", None), ("vmap", 2), ("scan", 3), ("loop", None)]
+)
 def test_equals_a_loop_of_plain_optax(strategy, chunk):
     items = [network(i, width) for i, width in enumerate([4, 2, 4, 4])]
     rates, rows = [0.01, 0.02, 0.05, 0.1], np.random.default_rng(0).integers(0, 23, (4, 9))

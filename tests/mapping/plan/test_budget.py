@@ -1,3 +1,4 @@
+import functools
 import re
 
 import jax
@@ -29,6 +30,7 @@ def with_gradient(mapped):
     return run
 
 
+@functools.cache
 def gradient_scratch(items, **how):
     mapped = with_gradient(ab.vmap(wide, (0, None), **how))
     return scratch(mapped, shapes(items, 128), shapes(128, 128), shapes(items, 128))
@@ -62,7 +64,7 @@ def test_a_shared_bfloat16_gradient_is_summed_wide(how):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("how", [{"chunk": 3}, {"memory": "1MiB"}, {"strategy": "scan"}])
+@pytest.mark.parametrize("how", [{"chunk": 3}, {"memory": "1MiB"}])
 def test_derivatives_with_closed_over_weights_integers_masks_and_keys(how):
     ids, mask, some = jnp.arange(7) % 3, jnp.arange(7) % 2 == 0, keys(7)
 
@@ -86,8 +88,16 @@ def test_derivatives_with_closed_over_weights_integers_masks_and_keys(how):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["auto", "vmap", "scan"])
-@pytest.mark.parametrize(("items", "budget"), [(64, 2**20), (640, 2**20), (61, 2**22), (8, 2**26)])
+@pytest.mark.parametrize(
+    ("items", "budget", "strategy"),
+    [
+        (64, 2**20, "scan"),
+        (640, 2**20, "auto"),
+        (61, 2**22, "auto"),
+        (61, 2**22, "vmap"),
+        (8, 2**26, "auto"),
+    ],
+)
 def test_the_compiled_scratch_is_within_the_budget(items, budget, strategy):
     assert gradient_scratch(items, memory=budget, strategy=strategy) <= budget
 

@@ -1,9 +1,11 @@
+import functools
 import tomllib
 from pathlib import Path
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import psutil
 import pytest
 from hypothesis import given, settings
@@ -92,13 +94,20 @@ def test_the_table_of_plans(machine):
     assert found == tomllib.loads(Path(__file__).with_name("plans.toml").read_text())[machine]
 
 
+SMALL = {"mlp": mlp(3, 2), "rnn": rnn(2, 2), "convnet": convnet(2, 4, 2), "attention": attention(3)}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def one_members_gradient(fn, weights, x):
+    return jax.value_and_grad(lambda w: jnp.sin(fn(w, x)).sum())(weights)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mlp", "rnn", "convnet", "attention"])
+@pytest.mark.parametrize("name", SMALL)
 @given(data=st.data())
 @settings(max_examples=5)
 def test_any_candidate_equals_the_loop(name, data):
-    small = {"mlp": mlp(3, 2), "rnn": rnn(2, 2), "convnet": convnet(2, 4, 2)}
-    fn, weights, x = small.get(name, attention(3))
+    fn, weights, x = SMALL[name]
     members, ranked = data.draw(st.sampled_from([6, 7, 12])), Candidates.ranked
     args = [normal(i, members, *shape) / 3 for i, shape in enumerate(weights)], normal(9, *x)
     picked = data.draw(st.integers(0, 999))
@@ -107,15 +116,16 @@ def test_any_candidate_equals_the_loop(name, data):
         found = ranked(*args)
         return [found[picked % len(found)]]
 
-    def gradient(mapper):
-        total = jax.value_and_grad(lambda w, x: jnp.sin(mapper(w, x)).sum())
-        return jax.jit(total)(*args)
+    def total(w, x):
+        return jnp.sin(ab.vmap(fn, (0, None))(w, x)).sum()
 
     ab.clear_caches()
     with mock.patch.object(Candidates, "ranked", any_first):
-        ours = gradient(ab.vmap(fn, (0, None)))
+        ours = jax.jit(jax.value_and_grad(total))(*args)
     ab.clear_caches()
-    assert_close(ours, gradient(lambda w, x: loop(lambda *w: fn(w, x), *w)), 1e-4)
+    each = map(np.asarray, args[0])
+    values, gradients = loop(lambda *w: one_members_gradient(fn, list(w), args[1]), *each)
+    assert_close(ours, (values.sum(), gradients), 1e-4)
 
 
 def test_the_hardware_is_read_from_the_machine():

@@ -62,15 +62,13 @@ def test_the_winner_is_remembered_by_program_and_device(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "damage", [b"", b'{"one st', b"\xff\x00", b"[1]", b'{"one step": NaN}', b'{"two": 1.0}']
-)
-def test_a_damaged_file_is_measured_again(folder, damage):
+def test_a_damaged_file_is_measured_again(folder):
     plan_of(member, XS[:2])
     (file,) = folder.iterdir()
-    file.write_bytes(damage)
-    assert plan_of(member, XS[:2]).reason.startswith("timed fastest")
-    assert "one step" in json.loads(file.read_text())
+    for damage in b"", b'{"one st', b"\xff\x00", b"[1]", b'{"one step": NaN}', b'{"two": 1.0}':
+        file.write_bytes(damage)
+        assert plan_of(member, XS[:2]).reason.startswith("timed fastest")
+        assert "one step" in json.loads(file.read_text())
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(folder):

@@ -19,15 +19,21 @@ def mesh(*shape, kind=AxisType.Auto):
     return Mesh(devices, ("members", "examples")[: len(shape)], (kind,) * len(shape))
 
 
-MESHES = pytest.mark.parametrize(
-    ("shape", "kind"), [((2,), AxisType.Auto), ((4,), AxisType.Explicit), ((2, 2), AxisType.Auto)]
-)
+PAIR, EXPLICIT, GRID = ((2,), AxisType.Auto), ((4,), AxisType.Explicit), ((2, 2), AxisType.Auto)
+MESHES = pytest.mark.parametrize(("shape", "kind"), [PAIR, EXPLICIT, GRID])
 
 
 @pytest.mark.slow
-@MESHES
 @pytest.mark.parametrize(
-    ("items", "how"), [(5, {}), (6, {}), (8, {"chunk": 1}), (1, {}), (9, {"memory": "1MB"})]
+    ("shape", "kind", "items", "how"),
+    [
+        (*PAIR, 5, {}),
+        (*EXPLICIT, 6, {}),
+        (*GRID, 6, {}),
+        (*EXPLICIT, 8, {"chunk": 1}),
+        (*GRID, 1, {}),
+        (*PAIR, 9, {"memory": "1MB"}),
+    ],
 )
 def test_values_and_gradients_equal_one_device(shape, kind, items, how):
     def member(x, w):
@@ -124,8 +130,9 @@ def test_only_splitting_examples_needs_collectives(shape, needs_them):
 
 
 @pytest.mark.slow
-@MESHES
-@pytest.mark.parametrize("batch", [7, 8, 10])
+@pytest.mark.parametrize(
+    ("shape", "kind", "batch"), [(*PAIR, 7), (*EXPLICIT, 7), (*EXPLICIT, 8), (*GRID, 7), (*GRID, 8)]
+)
 def test_data_parallelism_equals_one_device(shape, kind, batch):
     x, devices = normal(0, batch, 3), mesh(*shape, kind=kind)
     model = nn.Serial(nn.Dense(4), nn.BatchNorm(), nn.Dropout(0.5)).init(x)

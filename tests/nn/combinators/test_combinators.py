@@ -95,7 +95,7 @@ def test_each_chunk_draws_and_normalises_as_a_batch_of_its_own(examples):
             y, model = model.apply(x, 0, training=True)
             return jnp.sin(y).sum(), (y, list(model.state.values()))
 
-        gradient, results = jax.grad(total, has_aux=True, allow_int=True)(model)
+        gradient, results = jax.jit(jax.grad(total, has_aux=True, allow_int=True))(model)
         return list(gradient.weights.values()), results
 
     assert_close(outcome(model), outcome(nn.Serial(nn.transform(by_hand), Noise()).init(x)), 1e-4)

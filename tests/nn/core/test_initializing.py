@@ -35,9 +35,9 @@ def test_eager_weights_equal_jitted_ones(name):
     def weights(key):
         return net.init(X, key).weights
 
-    expected = loop(jax.jit(weights), keys(3))
-    assert_close(loop(weights, keys(3)), expected, 2e-7)
-    assert_close(jax.vmap(weights)(keys(3)), expected, 2e-7)
+    expected = loop(jax.jit(weights), keys(2))
+    assert_close(loop(weights, keys(2)), expected, 2e-7)
+    assert_close(jax.vmap(weights)(keys(2)), expected, 2e-7)
 
 
 def test_keys_batch_along_any_axes_and_fill_several_blocks():

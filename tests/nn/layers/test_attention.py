@@ -13,7 +13,7 @@ from abreast import nn
 from abreast.nn.layers import token_positions
 from abreast.nn.layers._attend import Attend
 from abreast.nn.layers._cudnn import attend_fused
-from tests.helpers import assert_close, compilations, devices, normal, scratch
+from tests.helpers import assert_close, compilations, devices, few_examples, normal, scratch
 
 
 def one_head(q, k, v, allowed):
@@ -50,11 +50,11 @@ def oracle(weights, x, context, allowed, heads, groups, rotary):
         ys = [one_head(q, ks[g], vs[g], allowed) for q, g in zip(qs, group, strict=True)]
         return project("output", jnp.concatenate(ys, -1))
 
-    return jnp.stack(list(map(example, x, context, allowed)))
+    return jax.vmap(example)(x, context, allowed)
 
 
 @pytest.mark.slow
-@settings(max_examples=12)
+@few_examples
 @given(
     st.booleans(),
     st.booleans(),
@@ -64,6 +64,7 @@ def oracle(weights, x, context, allowed, heads, groups, rotary):
     st.sampled_from([None, 7.0, [0.9, 0.2]]),
 )
 @example(True, True, 2, 2, True, 7.0)
+@example(True, False, 3, 1, False, [0.9, 0.2])
 @head_by_head()
 def test_equals_a_loop_over_heads(causal, cross, mask_rank, groups, budgeted, rotary):
     x, context = normal(0, 2, 5, 6), normal(1, 2, 7, 3)

@@ -38,8 +38,10 @@ def check(model, oracle, x=X):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [{}, {"chunk": 2}, {"memory": "1MB"}, {"strategy": "loop"}])
-@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize(
+    ("how", "mixed"),
+    [({}, False), ({"strategy": "loop"}, True), ({"chunk": 2}, False), ({"memory": "1MB"}, True)],
+)
 def test_ensemble(how, mixed):
     one = block()
     layers = ([one, block(2), one], None) if mixed else (one, 3)

@@ -1,5 +1,7 @@
 """One table of transforms against one table of layers."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,35 +74,40 @@ REFUSED = {
 }
 
 
+def compiled(net, has_gradient):
+    def total(weights, x, state):
+        y, state = net.pure_fn(x, weights, state, training=True)
+        return jnp.sin(y).sum(), (y, state)
+
+    return jax.jit(jax.value_and_grad(total, (0, 1), has_aux=True) if has_gradient else total)
+
+
+@functools.cache
+def in_plain_python(plain, layer, has_gradient):
+    held = LAYERS[layer]()
+    net = nn.transform(lambda scope, x: plain(scope, lambda s, x: s.run(held, x), x))
+    return compiled(net, has_gradient)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_equals_plain_python(transform, layer):
-    lifted, plain = TRANSFORMS[transform]
-    make, held = LAYERS[layer], LAYERS[layer]()
+    (lifted, plain), make = TRANSFORMS[transform], LAYERS[layer]
     ours = nn.transform(lambda scope, x: lifted(scope, lambda s, x: s.run(make(), x), x))
-    theirs = nn.transform(lambda scope, x: plain(scope, lambda s, x: s.run(held, x), x))
-
-    def evaluate(net):
-        def total(weights, x):
-            y, state = net.pure_fn(x, weights, model.state, training=True)
-            return jnp.sin(y).sum(), (y, state)
-
-        has_gradient = transform != "while_loop"
-        run = jax.value_and_grad(total, (0, 1), has_aux=True) if has_gradient else total
-        return jax.jit(run)(model.weights, X)
-
     if message := REFUSED.get((transform, layer)):
         with pytest.raises(nn.LayerError, match=message):
             ours.init(X).apply(X, training=True)
         return
+    has_gradient = transform != "while_loop"
     with jax.checking_leaks():
         model = ours.init(X)
-        result = evaluate(ours)
+        result = compiled(ours, has_gradient)(model.weights, X, model.state)
     assert {path.split("/")[0] for path in (*model.weights, *model.state)} == {
-        f"{type(held).__name__}_0"
+        f"{type(make()).__name__}_0"
     }
-    assert_close(result, evaluate(theirs), 1e-4)
+    expected = in_plain_python(plain, layer, has_gradient)(model.weights, X, model.state)
+    assert_close(result, expected, 1e-4)
 
 
 @pytest.mark.slow
@@ -142,12 +149,11 @@ def masks_of_vmap(scope, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("masks", [masks_of_scan, masks_of_fori, masks_of_while, masks_of_vmap])
-@pytest.mark.parametrize(("split_rng", "distinct"), [(True, 6), (False, 2)])
-def test_each_step_and_item_draws_afresh(masks, split_rng, distinct):
-    net = nn.transform(lambda s, _: jnp.concatenate([masks(s, split_rng=split_rng) for _ in "ab"]))
-    first = net(rng=0, training=True)
-    assert len(np.unique(first, axis=0)) == distinct
-    assert_close(net(rng=0, training=True), first)
+def test_each_step_and_item_draws_afresh(masks):
+    net = nn.transform(lambda s, _: [masks(s, split_rng=split) for split in (True, False) * 2])
+    split, whole, split_again, whole_again = jax.jit(lambda: net(rng=0, training=True))()
+    assert len(np.unique(np.concatenate([split, split_again]), axis=0)) == 6
+    assert len(np.unique(np.concatenate([whole, whole_again]), axis=0)) == 2
 
 
 def test_branches_and_bodies_traced_twice_keep_their_names():

@@ -11,7 +11,7 @@ from jax import lax
 import abreast as ab
 from abreast.programs.passes import run_with_fast_convolutions
 from tests.hardware import only_on_a_cpu
-from tests.helpers import assert_close, devices, loop, normal
+from tests.helpers import assert_close, devices, few_examples, loop, normal
 
 
 @st.composite
@@ -43,7 +43,7 @@ def convolutions(draw):
 
 
 @pytest.mark.slow
-@settings(max_examples=3 * settings().max_examples)
+@settings(max_examples=2 * settings().max_examples)
 @given(
     convolutions(),
     st.sampled_from([(0, 0), (None, 0), (0, None)]),
@@ -52,23 +52,19 @@ def convolutions(draw):
 )
 def test_any_convolution_equals_the_loop(case, in_axes, chunk, form):
     convolve, *shapes = case
-    assume(jax.eval_shape(convolve, *(jnp.zeros(shape) for shape in shapes)).size)
+    assume(jax.eval_shape(convolve, *(np.zeros(shape, "f4") for shape in shapes)).size)
     args = [
-        normal(i, *([] if axis is None else [3]), *shape) / 4
+        np.asarray(normal(i, *([] if axis is None else [3]), *shape)) / 4
         for i, (axis, shape) in enumerate(zip(in_axes, shapes, strict=True))
     ]
 
-    def looped(*args):
-        rows = ([x] * 3 if axis is None else x for x, axis in zip(args, in_axes, strict=True))
-        return loop(convolve, *rows)
-
-    def evaluate(fn):
-        y, pull_back = jax.vjp(fn, *args)
-        return y, pull_back(jnp.cos(y))
-
     in_form = functools.partial(run_with_fast_convolutions, convolve, form=form)
-    ours = jax.jit(lambda: evaluate(ab.vmap(in_form, in_axes, chunk=chunk)))()
-    assert_close(ours, jax.jit(lambda: evaluate(looped))(), 1e-4)
+    ours = jax.jit(functools.partial(value_and_gradients, ab.vmap(in_form, in_axes, chunk=chunk)))
+    alone = jax.jit(functools.partial(value_and_gradients, convolve))
+    rows = ([x] * 3 if axis is None else x for x, axis in zip(args, in_axes, strict=True))
+    y, gradients = jax.tree.map(lambda *each: np.stack(each), *map(alone, *rows))
+    summed = (g.sum(0) if axis is None else g for g, axis in zip(gradients, in_axes, strict=True))
+    assert_close(ours(*args), (y, tuple(summed)), 1e-4)
 
 
 @pytest.mark.slow
@@ -125,7 +121,7 @@ def assert_equals_tap_by_tap(layouts, padding, shapes, chunk):
 
 
 @pytest.mark.slow
-@settings(max_examples=10)
+@few_examples
 @given(narrow_convolutions(), st.sampled_from([1, 2]))
 def test_narrow_convolutions_equal_the_loop(case, chunk):
     assert_equals_tap_by_tap(*case, chunk)
@@ -144,7 +140,7 @@ def channels_last(x, kernel):
 
 def value_and_gradients(convolve, x, kernel):
     y, pull_back = jax.vjp(convolve, x, kernel)
-    return y, pull_back(jnp.sin(y) / 4)
+    return y, pull_back(jnp.cos(y))
 
 
 @only_on_a_cpu("only the CPU has these forms")

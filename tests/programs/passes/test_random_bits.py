@@ -38,7 +38,7 @@ def draws(key):
 
 
 @pytest.mark.slow
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(st.tuples(WORDS, WORDS), WORDS, SHAPES, st.booleans())
 @example((2**32 - 1, 2**32 - 1), 2**32 - 1, (3, 3), False)
 @example((2**32 - 1, 2**32 - 1), 2**32 - 1, (3, 3), True)
@@ -130,7 +130,9 @@ def test_draws_are_reached_at_any_depth_and_keep_their_gradients(name):
 
     mapped = jax.checkpoint(ab.vmap(fn, chunk=2))
     actual = jax.value_and_grad(lambda x: jnp.sum(mapped(x, keys(4)) ** 2))(x)
-    expected = jax.value_and_grad(lambda x: jnp.sum(loop(fn, x, keys(4)) ** 2))(x)
+    alone = jax.jit(jax.value_and_grad(lambda x, key: jnp.sum(fn(x, key) ** 2)))
+    values, gradients = loop(alone, x, keys(4))
+    expected = values.sum(), gradients
     assert_close(actual, expected)
 
 

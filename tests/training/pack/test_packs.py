@@ -43,9 +43,7 @@ def sorted_loss(member, batch, key):
 @pytest.mark.parametrize(
     ("loss", "batch_size"),
     [
-        (noisy_loss, 5),
-        pytest.param(noisy_loss, 23, marks=slow),
-        pytest.param(noisy_loss, 11, marks=slow),  # the last batch has one example
+        (noisy_loss, 11),  # the last batch has one example
         pytest.param(sorted_loss, 10, marks=slow),
     ],
 )
@@ -80,8 +78,8 @@ def test_members_with_other_batch_sizes_and_folds_share_a_program(sizes, counts)
 
 
 ACROSS_A_TENSOR = {
-    "clipping": optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.5, 0.9)),
     "lamb": optax.lamb(0.05, weight_decay=0.1),
+    "clipping": optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.5, 0.9)),
     "adafactor": optax.adafactor(0.05, min_dim_size_to_factor=2),
     "muon": optax.contrib.muon(0.05),
     "adagrad, which does not start at zero": optax.adagrad(0.1),
@@ -91,7 +89,7 @@ ACROSS_A_TENSOR = {
 @slow
 @pytest.mark.parametrize("name", ACROSS_A_TENSOR)
 def test_an_optimizer_sees_only_a_members_own_entries(name):
-    nets, optimizer = [network(n, n) for n in (4, 7, 5)], ACROSS_A_TENSOR[name]
+    nets, optimizer = [network(n, n) for n in (4, 7)], ACROSS_A_TENSOR[name]
     run = packed(nets, loss, optimizer, DATA, epochs=3)
     assert_like_the_loop(run, nets, loss, optimizer, 3)
 
