@@ -10,6 +10,7 @@ import pytest
 
 from abreast.mapping import BlockCall
 from abreast.training.data import RowTable
+from abreast.training.pack import _store
 from abreast.training.state import Placement
 from tests.hardware import GPU, pretending
 from tests.helpers import assert_close
@@ -96,3 +97,13 @@ def test_members_with_the_same_rows_share_their_indices():
     table = RowTable.of("rows", rows, 400, 9)
     assert table.indices.size == 11
     assert all(np.array_equal(table.of_member(i), row) for i, row in enumerate(rows))
+
+
+def test_handing_back_the_members_is_traced_once():
+    with pretending(**GPU):
+        run = fit(ITEMS, loss, optax.sgd(0.05), DATA, epochs=1)
+        with counting(_store, "_resized") as traces:
+            run = run.resume(1)
+    assert not traces.called
+    for member, item in zip(run.members, ITEMS, strict=True):
+        assert_close(member, train_alone(item, optax.sgd(0.05), [DATA] * 2)[0], 1e-4)

@@ -103,8 +103,9 @@ class Store:
             members = [group.members[is_wanted[group.members]] for group in groups]
             types = [stored_types(pick(group, *group.types)) for group in groups]
             trees = [pick(groups[0], b.state, b.constants._replace(place=None)) for b in holders]
-            cut = functools.partial(_cut, types)
-            found = self._placement.compute(cut, trees, rows, _positions(members, held))
+            leaves, structure = jax.tree.flatten(types)
+            cut, key = functools.partial(_cut, types), (_cut, structure, *leaves)
+            found = self._placement.compute(cut, trees, rows, _positions(members, held), key=key)
             parts += zip(members, found, strict=True)
         return parts
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import mmap
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import cast
 
 import jax
@@ -13,7 +13,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from abreast.programs import Hardware, call_compiled, hardware_of
+from abreast.programs import Hardware, cached_for, call_compiled, hardware_of
 from abreast.support import format_bytes
 from abreast.trees import PyTree, from_host, member_sharding, to_host, with_auto_axes
 
@@ -96,15 +96,21 @@ class Placement:
         """As `whole`. On a CPU, an array that is mapped from a file stays out of memory."""
         return self.whole(jax.tree.map(_usable_in_place, tree) if self.has_threads else tree)
 
-    def compute(self, fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    def compute(self, fn: Callable[..., PyTree], *args: PyTree, key: Hashable = None) -> PyTree:
         """`fn` on arrays of members, which it cuts, pads and joins.
 
         An accelerator runs it compiled, so that the arrays stay there. On a CPU NumPy runs it, with
         nothing to compile; and so it does for several devices, between which rows would move.
+
+        Args:
+            key: stands for `fn` and all that it closes over, so that it is not traced again.
         """
         if self.hardware.is_cpu or self.is_spread:
             return fn(*jax.tree.map(to_host, args))
-        return call_compiled(fn, *jax.device_put(args, self.device))
+        args = jax.device_put(args, self.device)
+        if key is None:
+            return call_compiled(fn, *args)
+        return cached_for([], key, lambda _: jax.jit(fn))(*args)
 
     def zeros(self, types: PyTree, members: int) -> PyTree:
         """Arrays of those types, with a row for each of that many members."""
