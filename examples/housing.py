@@ -29,6 +29,7 @@ def main():
     form = {"sep": given.separator, "decimal": given.decimal, "encoding": given.encoding}
     try:
         table = pd.read_csv(given.path, skiprows=given.skip, index_col=False, **form)
+        table = table.dropna(how="all")  # as spreadsheets write an empty row
     except (OSError, LookupError, ValueError) as error:
         parser.error(f"cannot read {given.path}: {error}. See --encoding, --separator and --skip")
     if TARGET not in table:

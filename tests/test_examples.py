@@ -114,6 +114,7 @@ def run_main(example, monkeypatch, *arguments):
 @pytest.mark.extended
 def test_housing_learns_from_made_up_rows(tmp_path, monkeypatch, capsys):
     made_up_housing(200).to_csv(path := tmp_path / "housing.csv", index=False)
+    path.write_text(path.read_text() + ",,,\n")
     run_main(housing, monkeypatch, path, "--configs=1")
     assert float(capsys.readouterr().out.split()[-1]) < 10_000
 
