@@ -51,10 +51,8 @@ def trained_alone(model, rate, ids, steps):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("memory", "checked"), [(None, 1), pytest.param("16KiB", 3, marks=pytest.mark.extended)]
-)
-def test_unlike_adapters_train_as_one_pack_beside_the_bare_model(memory, checked):
+@pytest.mark.parametrize("memory", [None, pytest.param("16KiB", marks=pytest.mark.extended)])
+def test_unlike_adapters_train_as_one_pack_beside_the_bare_model(memory):
     base, rates = load_llama(TINY / "tied", memory=memory), [0.0, 0.5, 0.2, 0.3]
     models = [base, adapted(base, 1), adapted(base, 2, 5.0), adapted(base, 5, 2.0, 1)]
     rows, members = np.arange(16).reshape(4, 4), ab.Members(models, is_backbone)
@@ -64,8 +62,8 @@ def test_unlike_adapters_train_as_one_pack_beside_the_bare_model(memory, checked
     assert backbone_bytes(run.members) == backbone_bytes(base)
     assert_close(run.members[0], base, 0)
     assert_close(run.history["loss"][:, 0], np.full(3, jax.jit(loss)(base, TEXT[:4], None)))
-    expected = trained_alone(models[checked], rates[checked], TEXT[rows[checked]], 3)
-    assert_close(run.members[checked], expected, 1e-4)
+    for i in 1, 3:
+        assert_close(run.members[i], trained_alone(models[i], rates[i], TEXT[rows[i]], 3), 1e-4)
 
 
 @pytest.mark.extended

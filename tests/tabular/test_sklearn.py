@@ -24,7 +24,7 @@ EXPECTED_FAILURES = {
 # These reach only code that both estimators share, and each of them compiles a fit.
 FOR_ONE_ESTIMATOR = re.compile(
     "overwrite_par|n_features_in|positive_only|estimators_dtypes|check_sample_weights|is_fitted|"
-    "1feature|idempotent|f_contiguous|pipeline|takes_y|not_an_array|readonly_memmap"
+    "1feature|idempotent|f_contiguous|pipeline|takes_y|readonly_memmap"
 )
 
 

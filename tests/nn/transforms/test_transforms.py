@@ -151,7 +151,9 @@ def masks_of_vmap(scope, **options):
 @pytest.mark.parametrize("masks", [masks_of_scan, masks_of_fori, masks_of_while, masks_of_vmap])
 def test_each_step_and_item_draws_afresh(masks):
     net = nn.transform(lambda s, _: [masks(s, split_rng=split) for split in (True, False) * 2])
-    split, whole, split_again, whole_again = jax.jit(lambda: net(rng=0, training=True))()
+    first, second = jax.jit(lambda: [net(rng=0, training=True) for _ in range(2)])()
+    assert_close(second, first)
+    split, whole, split_again, whole_again = first
     assert len(np.unique(np.concatenate([split, split_again]), axis=0)) == 6
     assert len(np.unique(np.concatenate([whole, whole_again]), axis=0)) == 2
 

@@ -62,7 +62,7 @@ def test_any_convolution_equals_the_loop(case, in_axes, chunk, form):
     ours = jax.jit(functools.partial(value_and_gradients, ab.vmap(in_form, in_axes, chunk=chunk)))
     alone = jax.jit(functools.partial(value_and_gradients, convolve))
     rows = ([x] * 3 if axis is None else x for x, axis in zip(args, in_axes, strict=True))
-    y, gradients = jax.tree.map(lambda *each: np.stack(each), *map(alone, *rows))
+    y, gradients = loop(alone, *rows)
     summed = (g.sum(0) if axis is None else g for g, axis in zip(gradients, in_axes, strict=True))
     assert_close(ours(*args), (y, tuple(summed)), 1e-4)
 

@@ -78,8 +78,8 @@ def test_members_with_other_batch_sizes_and_folds_share_a_program(sizes, counts)
 
 
 ACROSS_A_TENSOR = {
-    "lamb": optax.lamb(0.05, weight_decay=0.1),
     "clipping": optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.5, 0.9)),
+    "lamb": optax.lamb(0.05, weight_decay=0.1),
     "adafactor": optax.adafactor(0.05, min_dim_size_to_factor=2),
     "muon": optax.contrib.muon(0.05),
     "adagrad, which does not start at zero": optax.adagrad(0.1),

@@ -104,8 +104,8 @@ def test_optaxs_own_code_is_traced_once_for_all_sizes(optimizer, traces, monkeyp
     with poisoned():
         run = fit(nets, loss, optimizer, DATA, epochs=2)
     assert len(calls) <= traces
-    for i in 0, 2:  # on either side of each branch
-        assert_close(run.members[i], alone(nets[i], i, loss, optimizer, 2)[0][-1], 1e-4)
+    for index, net in enumerate(nets):
+        assert_close(run.members[index], alone(net, index, loss, optimizer, 2)[0][-1], 1e-4)
 
 
 @pytest.mark.slow
